@@ -1,0 +1,70 @@
+cmake_minimum_required(VERSION 3.25)
+project(warpgather LANGUAGES CXX)
+
+set(WARPGATHER_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO if nvcc is found")
+option(WARPGATHER_TORCH "Build the PyTorch binding" OFF)
+option(WARPGATHER_TESTS "Build the C++ tests, which need GoogleTest" OFF)
+option(WARPGATHER_SANITIZE "Build host code with AddressSanitizer and UBSan" OFF)
+option(WARPGATHER_WERROR "Treat warnings as errors" OFF)
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_COMPILE_WARNING_AS_ERROR ${WARPGATHER_WERROR})
+
+add_library(warpgather_options INTERFACE)
+target_include_directories(warpgather_options INTERFACE src include)
+target_compile_options(warpgather_options INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
+if(WARPGATHER_SANITIZE)
+  set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${sanitizers};-g1;-O1>")
+  add_link_options(${sanitizers})
+endif()
+
+add_library(warpgather STATIC
+  src/common/check.cpp
+  src/common/geometry.cpp
+  src/common/cpu/isa.cpp
+  src/common/cpu/schedule.cpp
+  src/ms_deform_attn/problem.cpp
+  src/ms_deform_attn/cpu.cpp)
+target_include_directories(warpgather PUBLIC include)
+target_compile_features(warpgather PUBLIC cxx_std_20)
+target_link_libraries(warpgather PRIVATE warpgather_options)
+
+include(cmake/CpuKernels.cmake)
+warpgather_add_cpu_kernels(warpgather
+  FUSED src/ms_deform_attn/cpu_kernels.cpp
+  UNFUSED src/ms_deform_attn/cpu_samples.cpp)
+
+include(cmake/Cuda.cmake)
+if(WARPGATHER_HAS_CUDA)
+  add_library(warpgather_cuda STATIC
+    src/common/cuda/runtime.cpp
+    src/common/cuda/levels.cu
+    src/common/cuda/narrow.cu
+    src/ms_deform_attn/cuda.cu
+    src/ms_deform_attn/cuda_tuning.cpp
+    src/ms_deform_attn/cuda_forward.cu
+    src/ms_deform_attn/cuda_sample_gradients.cu
+    src/ms_deform_attn/cuda_scatter.cu)
+  target_link_libraries(warpgather_cuda
+    PUBLIC warpgather
+    PRIVATE warpgather_options CUDA::cudart_static)
+  set_source_files_properties(src/common/cuda/runtime.cpp PROPERTIES
+    COMPILE_DEFINITIONS "WARPGATHER_CUDA_ARCHITECTURES=\"${WARPGATHER_CUDA_DESCRIPTION}\"")
+endif()
+
+if(WARPGATHER_TORCH)
+  add_subdirectory(bindings/torch)
+endif()
+if(WARPGATHER_TESTS)
+  enable_testing()
+  add_subdirectory(tests/core)
+endif()

@@ -1,0 +1,45 @@
+// The library that every build has: the schemas, and the CPU kernels on PyTorch's threads.
+#include <string>
+
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/ops.h>
+
+#include "ms_deform_attn.h"
+
+namespace warpgather::binding {
+namespace {
+
+void on_torch_threads(int count, const std::function<void(int)>& task) {
+  torch::stable::parallel_for(0, count, 1, [&](int64_t first, int64_t last) {
+    for (int64_t index = first; index < last; ++index) task(static_cast<int>(index));
+  });
+}
+
+struct CpuBackend {
+  explicit CpuBackend(Device /*device*/) {}
+
+  CpuContext context{.threads = static_cast<int>(torch::stable::get_num_threads()),
+                     .parallel_for = on_torch_threads};
+};
+
+std::string cpu_isa_name() {
+  return cpu_isa();
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY(warpgather, library) {
+  library.def("_cpu_isa() -> str");
+  library.def("_cuda_build() -> str");
+  msda::define(library);
+}
+
+STABLE_TORCH_LIBRARY_IMPL(warpgather, CompositeExplicitAutograd, library) {
+  library.impl("_cpu_isa", TORCH_BOX(&cpu_isa_name));
+}
+
+STABLE_TORCH_LIBRARY_IMPL(warpgather, CPU, library) {
+  msda::implement<CpuBackend>(library);
+}
+
+}  // namespace warpgather::binding

@@ -1,0 +1,133 @@
+#include "tensor.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <stdexcept>
+#include <string>
+
+#include <torch/csrc/stable/ops.h>
+
+namespace warpgather::binding {
+namespace {
+
+using torch::headeronly::ScalarType;
+
+// PyTorch's codes for the dtypes, in the order of DType.
+const std::array<int32_t, 6>& dtype_codes() {
+  static const std::array codes{aoti_torch_dtype_float16(), aoti_torch_dtype_bfloat16(),
+                                aoti_torch_dtype_float32(), aoti_torch_dtype_float64(),
+                                aoti_torch_dtype_int32(),   aoti_torch_dtype_int64()};
+  return codes;
+}
+
+[[noreturn]] void reject(const char* op, const char* name, const std::string& complaint) {
+  throw std::invalid_argument(std::string(op) + ": " + name + " " + complaint);
+}
+
+DType dtype_of(const char* op, const char* name, const Tensor& tensor) {
+  int32_t code = 0;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &code));
+  const auto& codes = dtype_codes();
+  const auto* found = std::find(codes.begin(), codes.end(), code);
+  if (found == codes.end()) {
+    reject(op, name,
+           std::string("must be float16, bfloat16, float32 or float64 if it is data, and int32 or "
+                       "int64 if it is geometry, but got ") +
+               torch::headeronly::toString(static_cast<ScalarType>(code)));
+  }
+  return static_cast<DType>(found - codes.begin());
+}
+
+Device device_of(const char* op, const char* name, const Tensor& tensor) {
+  if (tensor.is_cuda()) return {.ordinal = tensor.get_device_index()};
+  if (!tensor.is_cpu()) reject(op, name, "must be on cpu or cuda, but is on another device");
+  return {};
+}
+
+// Touching fresh memory 4 KB at a time can take longer than the kernel that fills it.
+void ask_for_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr size_t kHugePage = size_t{2} << 20;
+  if (bytes < 2 * kHugePage) return;
+  const size_t skipped = -reinterpret_cast<uintptr_t>(data) % kHugePage;
+  madvise(static_cast<std::byte*>(data) + skipped, (bytes - skipped) / kHugePage * kHugePage,
+          MADV_HUGEPAGE);
+#endif
+}
+
+}  // namespace
+
+TensorView view_of(const char* op, const char* name, const Tensor& tensor) {
+  const DType dtype = dtype_of(op, name, tensor);
+  const Device device = device_of(op, name, tensor);
+  const auto sizes = tensor.sizes();
+  const auto strides = tensor.strides();
+  return {.data = tensor.const_data_ptr(),
+          .dtype = dtype,
+          .device = device,
+          .sizes = {sizes.data(), sizes.size()},
+          .strides = {strides.data(), strides.size()}};
+}
+
+Tensor dense(const Tensor& tensor) {
+  return tensor.is_contiguous() ? tensor : torch::stable::contiguous(tensor);
+}
+
+Tensor allocate(const char* op, std::span<const int64_t> sizes, DType dtype, Device device) {
+  std::array<int64_t, 8> strides{};
+  int64_t stride = 1;
+  for (size_t axis = sizes.size(); axis-- > 0;) {
+    strides.at(axis) = stride;
+    stride *= std::max<int64_t>(sizes[axis], 1);
+  }
+  const int32_t code = dtype_codes().at(static_cast<size_t>(dtype));
+  const size_t element_bytes = aoti_torch_dtype_element_size(code);
+
+  // Straight to the allocator: torch::stable::empty looks its operator up by name at every call.
+  AtenTensorHandle handle = nullptr;
+  if (aoti_torch_empty_strided(
+          static_cast<int64_t>(sizes.size()), sizes.data(), strides.data(), code,
+          device.is_host() ? aoti_torch_device_type_cpu() : aoti_torch_device_type_cuda(),
+          device.ordinal, &handle) != AOTI_TORCH_SUCCESS) {
+    // The stable ABI keeps the cause to itself. Tools that shrink the batch look for these words.
+    throw std::runtime_error(std::string(op) + (device.is_host() ? ": CPU" : ": CUDA") +
+                             " out of memory. Could not allocate " +
+                             std::to_string(stride * element_bytes) + " bytes");
+  }
+  Tensor tensor(handle);
+  if (device.is_host()) {
+    ask_for_huge_pages(tensor.mutable_data_ptr(), tensor.numel() * element_bytes);
+  }
+  return tensor;
+}
+
+IndexArgument::IndexArgument(const char* op, const char* name, const std::optional<Tensor>& tensor,
+                             const std::optional<IntList>& list, int64_t columns) {
+  if (tensor && list) reject(op, name, "must come as a tensor or as a list, but came as both");
+  if (tensor) view_ = view_of(op, name, *tensor);
+  if (!list) return;
+  const auto count = static_cast<int64_t>(list->size());
+  if (count % columns != 0) {
+    reject(op, name,
+           "must have " + std::to_string(columns) + " numbers a level, but has " +
+               std::to_string(count) + " in all");
+  }
+  sizes_ = {count / columns, columns};
+  strides_ = {columns, 1};
+  const size_t rank = columns > 1 ? 2 : 1;
+  view_ = TensorView{.data = list->data(),
+                     .dtype = DType::int64,
+                     .device = {},
+                     .sizes = {sizes_.data(), rank},
+                     .strides = {strides_.data(), rank}};
+}
+
+OwnedWorkspace::OwnedWorkspace(const char* op, size_t bytes, Device device) {
+  if (bytes == 0) return;
+  const std::array words{static_cast<int64_t>(bytes / sizeof(float) + 1)};
+  const Tensor& tensor = tensor_.emplace(allocate(op, words, DType::float32, device));
+  workspace_ = {static_cast<std::byte*>(tensor.mutable_data_ptr()), bytes};
+}
+
+}  // namespace warpgather::binding

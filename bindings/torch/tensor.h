@@ -1,0 +1,57 @@
+// Between PyTorch's tensors and the core's views. `op` and `name` are for error messages.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include <torch/csrc/stable/tensor.h>
+
+#include "warpgather/context.h"
+#include "warpgather/tensor.h"
+
+namespace warpgather::binding {
+
+using Tensor = torch::stable::Tensor;
+using IntList = std::vector<int64_t>;
+
+// Valid while the tensor is.
+TensorView view_of(const char* op, const char* name, const Tensor& tensor);
+
+// The tensor itself, or a dense copy.
+Tensor dense(const Tensor& tensor);
+
+// Dense and uninitialised.
+Tensor allocate(const char* op, std::span<const int64_t> sizes, DType dtype, Device device);
+
+// An integer argument that comes as a tensor, or as a flat list with `columns` numbers a row.
+class IndexArgument {
+ public:
+  IndexArgument(const char* op, const char* name, const std::optional<Tensor>& tensor,
+                const std::optional<IntList>& list, int64_t columns);
+  IndexArgument(const IndexArgument&) = delete;
+  IndexArgument& operator=(const IndexArgument&) = delete;
+
+  [[nodiscard]] const std::optional<TensorView>& view() const { return view_; }
+
+ private:
+  std::array<int64_t, 2> sizes_{};
+  std::array<int64_t, 2> strides_{};
+  std::optional<TensorView> view_;
+};
+
+// Comes from PyTorch's allocator, which keeps it safe for work that is queued on the current stream.
+class OwnedWorkspace {
+ public:
+  OwnedWorkspace(const char* op, size_t bytes, Device device);
+
+  [[nodiscard]] Workspace get() const { return workspace_; }
+
+ private:
+  std::optional<Tensor> tensor_;
+  Workspace workspace_;
+};
+
+}  // namespace warpgather::binding

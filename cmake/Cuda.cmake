@@ -1,0 +1,36 @@
+# Enables CUDA if it is wanted and nvcc is there, with or without a GPU. Sets WARPGATHER_HAS_CUDA.
+include(${CMAKE_CURRENT_LIST_DIR}/CudaArchitectures.cmake)
+set(WARPGATHER_HAS_CUDA OFF)
+if(NOT WARPGATHER_CUDA)
+  return()
+endif()
+
+if(NOT CMAKE_CUDA_COMPILER AND "$ENV{CUDACXX}" STREQUAL "")
+  find_program(nvcc nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda
+               PATH_SUFFIXES bin NO_CACHE)
+  if(nvcc)
+    set(CMAKE_CUDA_COMPILER ${nvcc} CACHE FILEPATH "The CUDA compiler")
+  elseif(WARPGATHER_CUDA STREQUAL "AUTO")
+    message(WARNING "nvcc was not found, so warpgather is built for the CPU only")
+    return()
+  else()
+    message(FATAL_ERROR "WARPGATHER_CUDA is on, but nvcc was not found: set CUDACXX to it")
+  endif()
+endif()
+
+set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+enable_language(CUDA)
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.1)
+  message(FATAL_ERROR
+    "warpgather needs CUDA 12.1 or later, but ${CMAKE_CUDA_COMPILER} is "
+    "${CMAKE_CUDA_COMPILER_VERSION}. Set CUDACXX to a newer nvcc, or WARPGATHER_CUDA=OFF.")
+endif()
+find_package(CUDAToolkit REQUIRED)
+
+warpgather_cuda_architectures("$ENV{TORCH_CUDA_ARCH_LIST}" ${CMAKE_CUDA_COMPILER_VERSION}
+                              CMAKE_CUDA_ARCHITECTURES WARPGATHER_CUDA_DESCRIPTION)
+message(STATUS "warpgather: CUDA architectures ${WARPGATHER_CUDA_DESCRIPTION}")
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_CUDA_STANDARD_REQUIRED ON)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+set(WARPGATHER_HAS_CUDA ON)

@@ -1,0 +1,36 @@
+// What an operator borrows from its caller: threads or a stream, and scratch memory.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <span>
+#include <string>
+
+struct CUstream_st;  // What cudaStream_t points to, so that this header needs no CUDA toolkit.
+
+namespace warpgather {
+
+/// Scratch memory on the inputs' device, aligned to 16 bytes. Its contents do not matter.
+using Workspace = std::span<std::byte>;
+
+struct CpuContext {
+  /// The most tasks that an operator asks to run at once. It never changes a result.
+  int threads = 1;
+  /// Calls `task(0)` to `task(count - 1)`, in any order or together, and returns when all are
+  /// done. Left empty, tasks run on the calling thread.
+  std::function<void(int count, const std::function<void(int)>& task)> parallel_for;
+};
+
+struct CudaContext {
+  /// Work is queued here and never waited for. The inputs' device must be the current one.
+  CUstream_st* stream = nullptr;
+};
+
+/// The instruction set that CPU kernels use: "baseline", "avx2" or "avx512". It is the widest
+/// that the processor has, unless the environment variable WARPGATHER_CPU_ISA names another.
+const char* cpu_isa();
+
+/// The toolkit and architectures of the CUDA kernels, as in "CUDA 12.9, architectures 8.0 9.0+PTX".
+std::string cuda_build();
+
+}  // namespace warpgather

@@ -1,0 +1,86 @@
+"""Swaps warpgather's kernels into a model that is already built."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from warpgather._adapters import transformers
+
+Forward = Callable[..., Any]
+
+
+@dataclass
+class _Swap:
+    layer: nn.Module
+    ours: Forward
+    before: Forward | None  # The instance's own `forward`, if it had one.
+
+
+@dataclass
+class Report:
+    """What one call of `accelerate` did. Layers go by their names in `model.named_modules()`."""
+
+    replaced: list[str] = field(default_factory=list)
+    already_replaced: list[str] = field(default_factory=list)
+    skipped: dict[str, str] = field(default_factory=dict)
+    """Layers that resemble a known one but were left alone, with the reason."""
+    _swaps: list[_Swap] = field(default_factory=list, repr=False)
+
+    def undo(self) -> None:
+        """Restores the layers that this call replaced."""
+        while self._swaps:
+            swap = self._swaps.pop()
+            if vars(swap.layer).get("forward") is not swap.ours:
+                continue
+            if swap.before is None:
+                del swap.layer.forward
+            else:
+                swap.layer.forward = swap.before
+
+    def __str__(self) -> str:
+        if self.replaced or self.already_replaced:
+            summary = f"warpgather replaced {len(self.replaced)} deformable attention layer(s)"
+            if self.already_replaced:
+                summary += f"; {len(self.already_replaced)} already ran on it"
+        else:
+            summary = (
+                "warpgather found no layer to replace, and the model is unchanged. It knows "
+                "the MultiScaleDeformableAttention layers of transformers models"
+            )
+        reasons = (f"  left {name} alone: {reason}" for name, reason in self.skipped.items())
+        return "\n".join([f"{summary}.", *reasons])
+
+
+def accelerate(model: nn.Module) -> Report:
+    """Makes the deformable attention layers of `model` run on warpgather, in place.
+
+    Other models, the classes and the `state_dict` stay as they are, and a second call changes
+    nothing. Warns if no layer is found, or if one is left alone.
+
+    Returns:
+        A report with the names of the layers, which prints as a summary and has `undo()`.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"accelerate: model must be a torch.nn.Module, but got {type(model).__name__}"
+        )
+    report = Report()
+    for name, layer in model.named_modules():
+        if not transformers.is_sampling_layer(layer):
+            continue
+        before = vars(layer).get("forward")
+        if before is transformers.forward:
+            report.already_replaced.append(name)
+        elif reason := transformers.obstacle(layer):
+            report.skipped[name] = reason
+        else:
+            # Set on the instance, so that its class, hooks and place in the model all stay.
+            layer.forward = transformers.forward
+            report.replaced.append(name)
+            report._swaps.append(_Swap(layer, transformers.forward, before))
+    if report.skipped or not (report.replaced or report.already_replaced):
+        warnings.warn(str(report), stacklevel=2)
+    return report

@@ -1,0 +1,36 @@
+"""How results are judged, by `warpgather check`, the tests and the benchmarks alike."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+# For `relative_error`, by the dtype of the result.
+TOLERANCES = {torch.float64: 1e-12, torch.float32: 2e-5, torch.float16: 1e-3, torch.bfloat16: 6e-3}
+
+
+def relative_error(got: Tensor, want: Tensor) -> float:
+    """`norm(got - want) / norm(want)`, and infinity where that is not a number."""
+    difference = (got.to(want.device).double() - want).norm()
+    if difference == 0:
+        return 0.0
+    return float((difference / want.norm()).nan_to_num(nan=torch.inf, posinf=torch.inf))
+
+
+def output_and_gradients(
+    function: Callable[..., Tensor], inputs: Sequence[Tensor], grad_output: Tensor
+) -> list[Tensor]:
+    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+    output = function(*leaves)
+    return [output.detach(), *torch.autograd.grad(output, leaves, grad_output.to(output))]
+
+
+def away_from_borders(locations: Tensor, shapes: Sequence[Sequence[int]] | Tensor) -> Tensor:
+    """Marks the samples whose cell does not depend on rounding; the location's gradient jumps there.
+
+    `locations` is `[..., L, P, 2]`, and the mask `[..., L, P, 1]`.
+    """
+    sides = torch.as_tensor(shapes, device=locations.device).view(-1, 1, 2).flip(-1)
+    pixels = locations.double() * sides - 0.5
+    margin = 2 * torch.finfo(torch.promote_types(locations.dtype, torch.float32)).eps * (sides + 1)
+    return ~((pixels - pixels.round()).abs() <= margin).any(-1, keepdim=True)

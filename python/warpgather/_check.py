@@ -1,0 +1,112 @@
+"""`warpgather check`: describes the install, and runs each operator against its reference."""
+
+import platform
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+import warpgather
+from warpgather import _native
+from warpgather._accuracy import (
+    TOLERANCES,
+    away_from_borders,
+    output_and_gradients,
+    relative_error,
+)
+
+
+def _ms_deform_attn_error(device: str, dtype: torch.dtype) -> float:
+    """The largest error of the output and the three gradients."""
+    shapes = [(12, 17), (6, 9), (3, 5)]
+    real = torch.promote_types(dtype, torch.float32)
+    uniform = partial(torch.rand, generator=torch.Generator().manual_seed(0), dtype=real)
+    value = (uniform(2, sum(height * width for height, width in shapes), 4, 32) - 0.5).to(dtype)
+    locations = uniform(2, 50, 4, 3, 4, 2) * 1.2 - 0.1
+    weights = uniform(2, 50, 4, 3, 4)
+    grad_output = (uniform(2, 50, 128) - 0.5).to(dtype)
+
+    def results(function: Callable[..., Tensor], *inputs: Tensor) -> list[Tensor]:
+        found = output_and_gradients(
+            lambda value, *samples: function(value, shapes, *samples), inputs, grad_output
+        )
+        found[2] = found[2].cpu() * away_from_borders(locations, shapes)
+        return found
+
+    inputs = (value, locations, weights)
+    got = results(warpgather.ms_deform_attn, *(tensor.to(device) for tensor in inputs))
+    want = results(warpgather.reference.ms_deform_attn, *(tensor.double() for tensor in inputs))
+    return max(map(relative_error, got, want))
+
+
+_OPERATORS = {"ms_deform_attn": _ms_deform_attn_error}
+
+
+def _show(label: str, text: object) -> None:
+    print(f"{label:<16}{text}", flush=True)
+
+
+def _describe_cpu(problems: list[str]) -> list[str]:
+    """Returns the devices to test, as `_describe_cuda` does."""
+    try:
+        _show("cpu", f"{_native.ops._cpu_isa()} kernels, {torch.get_num_threads()} threads")
+    except ValueError as error:
+        _show("cpu", "unusable")
+        problems.append(str(error))
+        return []
+    return ["cpu"]
+
+
+def _describe_cuda(problems: list[str]) -> list[str]:
+    _show("CUDA kernels", "none" if _native.CUDA_PROBLEM else _native.ops._cuda_build())
+    if not torch.cuda.is_available():
+        _show("cuda", "PyTorch sees no GPU")
+        if torch.version.cuda is not None and torch.cuda.device_count() > 0:
+            problems.append(
+                f"There is a GPU, but PyTorch (CUDA {torch.version.cuda}) cannot start it. Install "
+                "a newer NVIDIA driver, or a PyTorch for the CUDA version that nvidia-smi shows."
+            )
+        return []
+    devices = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    for device in devices:
+        gpu = torch.cuda.get_device_properties(device)
+        _show(device, f"{gpu.name}, architecture {gpu.major}.{gpu.minor}")
+    if _native.CUDA_PROBLEM:
+        problems.append(f"There is a GPU, but {_native.CUDA_PROBLEM}")
+        return []
+    return devices
+
+
+def _test(operator: str, device: str, problems: list[str]) -> None:
+    for dtype, tolerance in TOLERANCES.items():
+        case = f"{device:<8}{str(dtype).removeprefix('torch.'):<10}"
+        try:
+            error = _OPERATORS[operator](device, dtype)
+        except RuntimeError as failure:
+            _show(operator, f"{case}FAILED")
+            problems.append(f"{operator} did not run on {device}: {failure}")
+            return
+        verdict = "ok" if error <= tolerance else "WRONG"
+        _show(operator, f"{case}error {error:.1e}, limit {tolerance:.0e}  {verdict}")
+        if error > tolerance:
+            problems.append(
+                f"{operator} is wrong on {device} in {dtype}. Do not use this build: run "
+                f"{_native.REINSTALL}, and report this output if it is still wrong."
+            )
+
+
+def check() -> bool:
+    """Prints what it finds, and a remedy for each problem. Returns whether all is well."""
+    _show("warpgather", warpgather.__version__)
+    _show("Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}")
+    _show("PyTorch", f"{torch.__version__}, CUDA {torch.version.cuda or 'none'}")
+    problems: list[str] = []
+    devices = _describe_cpu(problems) + _describe_cuda(problems)
+    print()
+    for operator in _OPERATORS:
+        for device in devices:
+            _test(operator, device, problems)
+    print()
+    print("\n".join(f"Problem: {problem}" for problem in problems) or "All checks passed.")
+    return not problems

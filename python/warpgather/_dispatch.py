@@ -1,0 +1,52 @@
+"""What every operator decides before its kernel runs."""
+
+import warnings
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+_warned_devices: set[tuple[str, str]] = set()
+
+
+def reject_non_tensors(op: str, **arguments: Any) -> None:
+    for name, argument in arguments.items():
+        if not isinstance(argument, Tensor):
+            raise TypeError(f"{op}: {name} must be a tensor, but got {type(argument).__name__}")
+
+
+def warn_once_of_reference(op: str, device: torch.device) -> None:
+    if not torch.compiler.is_compiling() and (op, device.type) not in _warned_devices:
+        _warned_devices.add((op, device.type))
+        warnings.warn(
+            f"warpgather has no {op} kernel for {device.type} tensors, and runs the slow "
+            f"warpgather.reference.{op} on them",
+            stacklevel=3,
+        )
+
+
+def may_be_differentiated(first: Tensor, second: Tensor, third: Tensor) -> bool:
+    if torch.is_grad_enabled() and (
+        first.requires_grad or second.requires_grad or third.requires_grad
+    ):
+        return True
+    # Forward mode has no formula. It must reach autograd, which says so, not lose its tangents.
+    return getattr(forward_ad, "_current_level", 0) >= 0
+
+
+def alert_not_deterministic(what: str) -> None:
+    """Raises or warns under `torch.use_deterministic_algorithms`, as PyTorch's operators do."""
+    if not torch.are_deterministic_algorithms_enabled():
+        return
+    message = (
+        f"{what} does not have a deterministic implementation, but you set "
+        "'torch.use_deterministic_algorithms(True)'."
+    )
+    if not torch.is_deterministic_algorithms_warn_only_enabled():
+        raise RuntimeError(f"{message} Pass warn_only=True there to run it all the same.")
+    warnings.warn(message, stacklevel=2)
+
+
+def refuse_second_derivative(op: str) -> NoReturn:
+    raise RuntimeError(f"{op} has no second derivative; warpgather.reference.{op} has one")

@@ -1,0 +1,70 @@
+"""Level shapes and starts, which may come as tensors or as Python sequences."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Shapes = Tensor | Sequence[Sequence[int]]
+Starts = Tensor | Sequence[int]
+# An operator's two arguments for one of them: the tensor, or else the flat list.
+TensorOrList = tuple[Tensor | None, list[int] | None]
+
+
+def split_shapes(op: str, shapes: Any) -> TensorOrList:
+    if isinstance(shapes, Tensor):
+        return shapes, None
+    try:
+        flat = [side for height, width in shapes for side in (height, width)]
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"{op}: spatial_shapes must be a tensor or a sequence of (height, width) pairs, "
+            f"but got {shapes!r}"
+        ) from None
+    tensor, numbers = _split(op, "spatial_shapes", flat)
+    return None if tensor is None else tensor.view(-1, 2), numbers
+
+
+def split_starts(op: str, starts: Any) -> TensorOrList:
+    if starts is None or isinstance(starts, Tensor):
+        return starts, None
+    try:
+        flat = list(starts)
+    except TypeError:
+        raise ValueError(
+            f"{op}: level_start_index must be a tensor or a sequence of integers, "
+            f"but got {starts!r}"
+        ) from None
+    return _split(op, "level_start_index", flat)
+
+
+def _split(op: str, name: str, numbers: list[Any]) -> TensorOrList:
+    for number in numbers:
+        if type(number) is not int:
+            break
+    else:
+        return None, numbers
+
+    # Sizes are tensors under torch.jit.trace, and so are the items of an iterated tensor. Reading
+    # them would freeze the trace, or wait for the device.
+    devices = [number.device for number in numbers if isinstance(number, Tensor)]
+    if devices:
+        tensors = [
+            number.to(devices[0], non_blocking=devices[0].type != "cpu")
+            if isinstance(number, Tensor)
+            else torch.full((), _as_integer(op, name, number), device=devices[0])
+            for number in numbers
+        ]
+        return torch.stack(tensors), None
+    return None, [_as_integer(op, name, number) for number in numbers]
+
+
+def _as_integer(op: str, name: str, number: Any) -> Any:
+    if isinstance(number, int | torch.SymInt):
+        return number
+    try:
+        return operator.index(number)
+    except TypeError:
+        raise ValueError(f"{op}: {name} must hold integers, but holds {number!r}") from None

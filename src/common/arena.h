@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "common/inline.h"
+
+namespace warpgather {
+
+// Cuts a workspace into cache-line-aligned pieces. Without memory it only counts, so the code that
+// lays a workspace out is also the code that sizes it.
+class Arena {
+ public:
+  static constexpr int64_t kAlignment = 128;
+
+  WARPGATHER_INLINE explicit Arena(std::byte* memory = nullptr)
+      : next_(round_up(reinterpret_cast<intptr_t>(memory), kAlignment)) {}
+
+  template <class T>
+  WARPGATHER_INLINE T* take(int64_t count) {
+    const intptr_t address = next_ + used_;
+    used_ += round_up(count * static_cast<int64_t>(sizeof(T)), kAlignment);
+    return reinterpret_cast<T*>(address);
+  }
+
+  // Includes the room to align the first piece.
+  [[nodiscard]] WARPGATHER_INLINE size_t bytes_needed() const {
+    return used_ == 0 ? 0 : used_ + kAlignment;
+  }
+
+ private:
+  intptr_t next_;
+  int64_t used_ = 0;
+};
+
+}  // namespace warpgather

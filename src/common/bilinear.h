@@ -1,0 +1,119 @@
+// The bilinear sampler, for CPU and CUDA. It has no branches, so that CPU loops over it vectorise.
+#pragma once
+
+#include <cstdint>
+
+#include "common/inline.h"
+#include "common/level.h"
+
+namespace warpgather {
+
+// Corners are numbered 0 top left, 1 top right, 2 bottom left, 3 bottom right.
+inline constexpr int kCorners = 4;
+inline constexpr uint32_t kLeftCorners = 0b0101;
+inline constexpr uint32_t kRightCorners = 0b1010;
+
+// The 2x2 pixels around a location.
+template <class Real>
+struct Cell {
+  int32_t x;  // Of the top left corner, from -1.
+  int32_t y;
+  int32_t row;      // That corner's row in the table, as if the map went on past its edges.
+  uint32_t inside;  // A bit for each corner that is on the map; none for a skipped sample.
+  Real fx;          // How far the location is from that corner, from 0 to 1.
+  Real fy;
+};
+
+// The product is rounded before the subtraction, so every device and instruction set finds the
+// same cell. Host code that calls this is compiled with -ffp-contract=off.
+template <class Real>
+WARPGATHER_INLINE Real to_pixels(Real location, Real side) {
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof(Real) == sizeof(float)) {
+    return __fmul_rn(location, side) - 0.5F;
+  } else {
+    return __dmul_rn(location, side) - 0.5;
+  }
+#else
+  return location * side - Real{0.5};
+#endif
+}
+
+template <class Real>
+WARPGATHER_INLINE int32_t floor_to_int(Real x) {
+#ifdef __CUDA_ARCH__
+  return static_cast<int32_t>(floor(x));
+#else
+  const auto truncated = static_cast<int32_t>(x);  // SSE2 has no floor.
+  return truncated - static_cast<int32_t>(static_cast<Real>(truncated) > x);
+#endif
+}
+
+WARPGATHER_INLINE constexpr int32_t corner_row(int32_t top_left, int32_t width, int corner) {
+  // Unsigned, because the row of a corner that is off the map may wrap.
+  return static_cast<int32_t>(static_cast<uint32_t>(top_left) + (corner & 1) +
+                              (corner >= 2 ? width : 0));
+}
+
+template <class Real>
+WARPGATHER_INLINE Cell<Real> locate(Real u, Real v, int32_t height, int32_t width, int32_t start) {
+  Real x = to_pixels(u, static_cast<Real>(width));
+  Real y = to_pixels(v, static_cast<Real>(height));
+  // False for NaN. Only coordinates that pass are converted to integers.
+  const bool counts = (x > Real{-1}) & (x < static_cast<Real>(width)) & (y > Real{-1}) &
+                      (y < static_cast<Real>(height));
+  x = counts ? x : Real{0};
+  y = counts ? y : Real{0};
+  const int32_t x0 = floor_to_int(x);
+  const int32_t y0 = floor_to_int(y);
+  const auto column = static_cast<uint32_t>(x0);
+  const auto line = static_cast<uint32_t>(y0);
+  const auto columns = static_cast<uint32_t>(width);
+  const auto lines = static_cast<uint32_t>(height);
+  const uint32_t across =
+      (column < columns ? kLeftCorners : 0) | (column + 1 < columns ? kRightCorners : 0);
+  const uint32_t down = (line < lines ? 0b0011U : 0) | (line + 1 < lines ? 0b1100U : 0);
+  return {.x = x0,
+          .y = y0,
+          .row = static_cast<int32_t>(start + line * columns + column),
+          .inside = counts ? across & down : 0,
+          .fx = x - static_cast<Real>(x0),
+          .fy = y - static_cast<Real>(y0)};
+}
+
+template <class Real>
+struct alignas(16) CornerValues {
+  Real at[kCorners];
+};
+
+// What each corner is multiplied by.
+template <class Real>
+WARPGATHER_INLINE CornerValues<Real> corner_coefficients(Real fx, Real fy, Real weight) {
+  const Real top = weight * (1 - fy);
+  const Real bottom = weight * fy;
+  return {{top * (1 - fx), top * fx, bottom * (1 - fx), bottom * fx}};
+}
+
+template <class Real>
+struct SampleGradient {
+  Real u;
+  Real v;
+  Real weight;
+};
+
+// `dots` holds each corner's row times the output's gradient, and 0 for a corner off the map.
+template <class Real>
+WARPGATHER_INLINE SampleGradient<Real> sample_gradient(const Real* dots, Real fx, Real fy,
+                                                       Real weight, int32_t height, int32_t width,
+                                                       bool counts) {
+  const Real top = (1 - fx) * dots[0] + fx * dots[1];
+  const Real bottom = (1 - fx) * dots[2] + fx * dots[3];
+  const Real along_x = (1 - fy) * (dots[1] - dots[0]) + fy * (dots[3] - dots[2]);
+  const Real along_y = (1 - fx) * (dots[2] - dots[0]) + fx * (dots[3] - dots[1]);
+  const Real u = weight * static_cast<Real>(width) * along_x;
+  const Real v = weight * static_cast<Real>(height) * along_y;
+  const Real sample = (1 - fy) * top + fy * bottom;
+  return {.u = counts ? u : 0, .v = counts ? v : 0, .weight = counts ? sample : 0};
+}
+
+}  // namespace warpgather

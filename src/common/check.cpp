@@ -1,0 +1,108 @@
+#include "common/check.h"
+
+#include <algorithm>
+#include <array>
+#include <string>
+
+namespace warpgather {
+namespace {
+
+std::ostream& operator<<(std::ostream& stream, const Axis& axis) {
+  stream << axis.name;
+  return axis.size == Axis::kAnySize ? stream : stream << '=' << axis.size;
+}
+
+template <class Items>
+std::string joined(const Items& items, const char* last_separator = ", ") {
+  std::ostringstream text;
+  size_t index = 0;
+  for (const auto& item : items) {
+    if (index > 0) text << (index + 1 == items.size() ? last_separator : ", ");
+    text << item;
+    ++index;
+  }
+  return text.str();
+}
+
+}  // namespace
+
+std::ostream& operator<<(std::ostream& stream, DType dtype) {
+  constexpr std::array kNames{"float16", "bfloat16", "float32", "float64", "int32", "int64"};
+  return stream << kNames.at(static_cast<size_t>(dtype));
+}
+
+std::ostream& operator<<(std::ostream& stream, Device device) {
+  return device.is_host() ? stream << "cpu" : stream << "cuda:" << device.ordinal;
+}
+
+void Checker::shape(Argument argument, std::initializer_list<Axis> axes) const {
+  const auto& [name, view] = argument;
+  const auto matches = [](int64_t size, const Axis& axis) {
+    return axis.size == Axis::kAnySize || axis.size == size;
+  };
+  if (!std::equal(view.sizes.begin(), view.sizes.end(), axes.begin(), axes.end(), matches)) {
+    fail(name, " must have shape [", joined(axes), "], but got [", joined(view.sizes), "]");
+  }
+  for (const int64_t size : view.sizes) {
+    if (size < 0 || size > kMaxAxisSize) {
+      fail(name, " must have sizes from 0 to ", kMaxAxisSize, ", but got [", joined(view.sizes),
+           "]");
+    }
+  }
+  if (view.strides.size() != view.sizes.size()) {
+    fail(name, " must have ", view.sizes.size(), " strides, but got ", view.strides.size());
+  }
+}
+
+void Checker::dtype(Argument argument, std::initializer_list<DType> allowed,
+                    const char* why) const {
+  if (std::find(allowed.begin(), allowed.end(), argument.view.dtype) == allowed.end()) {
+    fail(argument.name, " must be ", joined(allowed, " or "), why, ", but got ",
+         argument.view.dtype);
+  }
+}
+
+void Checker::dense(Argument argument) const {
+  const auto& [name, view] = argument;
+  if (std::find(view.sizes.begin(), view.sizes.end(), 0) != view.sizes.end()) return;
+  int64_t expected = 1;
+  for (size_t axis = view.sizes.size(); axis-- > 0;) {
+    if (view.sizes[axis] != 1 && view.strides[axis] != expected) {
+      fail(name, " must be dense and row-major, but got strides [", joined(view.strides),
+           "] for shape [", joined(view.sizes), "]");
+    }
+    expected *= view.sizes[axis];
+  }
+}
+
+void Checker::same_device(Argument argument, Argument leader) const {
+  if (argument.view.device != leader.view.device) {
+    fail(argument.name, " must be on ", leader.view.device, " like ", leader.name, ", but is on ",
+         argument.view.device);
+  }
+}
+
+void Checker::runs_on(Argument argument, const CpuContext& context) const {
+  if (!argument.view.device.is_host()) {
+    fail(argument.name, " must be on cpu for a CpuContext, but is on ", argument.view.device);
+  }
+  if (context.threads < 1) fail("threads must be at least 1, but got ", context.threads);
+}
+
+void Checker::runs_on(Argument argument, const CudaContext& /*context*/) const {
+  if (argument.view.device.is_host()) {
+    fail(argument.name, " must be on a CUDA device for a CudaContext, but is on cpu");
+  }
+}
+
+void Checker::workspace(Workspace workspace, size_t needed_bytes) const {
+  if (workspace.size() < needed_bytes) {
+    fail("workspace must have ", needed_bytes, " bytes, but has ", workspace.size());
+  }
+  const uintptr_t misalignment = reinterpret_cast<uintptr_t>(workspace.data()) % 16;
+  if (needed_bytes > 0 && misalignment != 0) {
+    fail("workspace must be aligned to 16 bytes, but is ", misalignment, " bytes off");
+  }
+}
+
+}  // namespace warpgather

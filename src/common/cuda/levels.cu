@@ -1,0 +1,51 @@
+#include "common/cuda/levels.cuh"
+
+namespace warpgather {
+namespace {
+
+InlineColumn inline_column(IndexColumn column, int64_t first, int count) {
+  InlineColumn result{.column = column, .host_copy = {}};
+  if (column.on_host) {
+    for (int level = 0; level < count; ++level) {
+      result.host_copy[level] = static_cast<int32_t>(column[first + level]);
+    }
+  } else {
+    result.column.data = static_cast<const std::byte*>(column.data) +
+                         first * column.stride * (column.is_int64 ? 8 : 4);
+  }
+  return result;
+}
+
+// As many levels as fit, from `first` on.
+LevelSource inline_levels(const Geometry& geometry, int64_t first) {
+  const int count = static_cast<int>(smaller<int64_t>(kInlineLevels, geometry.levels - first));
+  return {.heights = inline_column(geometry.heights, first, count),
+          .widths = inline_column(geometry.widths, first, count),
+          .starts = inline_column(geometry.starts, first, geometry.packed ? 0 : count),
+          .packed = geometry.packed,
+          .count = count,
+          .pixels = static_cast<int32_t>(geometry.pixels),
+          .resolved = nullptr};
+}
+
+__global__ void resolve_levels_kernel(const __grid_constant__ LevelSource source, Level* levels,
+                                      bool follows_others) {
+  const Level before = follows_others ? levels[-1] : Level{};
+  resolve_levels(source, before.start + before.height * before.width, levels);
+}
+
+}  // namespace
+
+LevelSource make_level_source(const Geometry& geometry, Level* workspace, cudaStream_t stream) {
+  LevelSource source = inline_levels(geometry, 0);
+  if (geometry.levels <= kInlineLevels) return source;
+  for (int64_t first = 0; first < geometry.levels; first += kInlineLevels) {
+    resolve_levels_kernel<<<1, kWarpSize, 0, stream>>>(inline_levels(geometry, first),
+                                                       workspace + first, first > 0);
+    check_launch();
+  }
+  source.resolved = workspace;
+  return source;
+}
+
+}  // namespace warpgather

@@ -1,0 +1,109 @@
+// Loads and stores that convert between stored types and the type that is computed in.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#include "common/dtype.h"
+
+namespace warpgather {
+
+inline constexpr int kPacketBytes = 16;  // The widest load.
+
+template <class T>
+__device__ __forceinline__ RealFor<T> widen(T stored) {
+  if constexpr (std::is_same_v<T, Float16>) {
+    return __half2float(__ushort_as_half(static_cast<uint16_t>(stored)));
+  } else if constexpr (std::is_same_v<T, BFloat16>) {
+    return __uint_as_float(static_cast<uint32_t>(stored) << 16);
+  } else {
+    return stored;
+  }
+}
+
+template <class T>
+__device__ __forceinline__ T narrow(RealFor<T> real) {
+  if constexpr (std::is_same_v<T, Float16>) {
+    return T{__half_as_ushort(__float2half_rn(real))};
+  } else if constexpr (std::is_same_v<T, BFloat16>) {
+    return T{__bfloat16_as_ushort(__float2bfloat16_rn(real))};
+  } else {
+    return real;
+  }
+}
+
+// `kWidth` adjacent elements that move in one instruction. They are held as whole words, so that
+// 16-bit elements share a register until they are used.
+template <class T, int kWidth>
+struct Packet {
+  using Real = RealFor<T>;
+  static constexpr int kBytes = sizeof(T) * kWidth;
+  using Words = std::conditional_t<
+      kBytes == 16, uint4,
+      std::conditional_t<kBytes == 8, uint2, std::conditional_t<kBytes == 4, uint32_t, uint16_t>>>;
+
+  Words words{};
+
+  __device__ __forceinline__ static Packet read(const void* source) {
+    return {__ldg(static_cast<const Words*>(source))};
+  }
+
+  __device__ __forceinline__ static void write(void* target, const Real (&reals)[kWidth]) {
+    T elements[kWidth];
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) elements[i] = narrow<T>(reals[i]);
+    Words packed;
+    memcpy(&packed, elements, kBytes);
+    *static_cast<Words*>(target) = packed;
+  }
+
+  // `index` must be known at compile time.
+  __device__ __forceinline__ Real operator[](int index) const {
+    if constexpr (sizeof(T) == 2 && kWidth > 1) {
+      uint32_t pairs[kWidth / 2];
+      memcpy(pairs, &words, kBytes);
+      const uint32_t pair = pairs[index / 2];
+      if constexpr (std::is_same_v<T, BFloat16>) {
+        return __uint_as_float(index % 2 == 0 ? pair << 16 : pair & 0xffff0000);
+      } else {
+        __half2 halves;
+        memcpy(&halves, &pair, sizeof(pair));
+        return index % 2 == 0 ? __low2float(halves) : __high2float(halves);
+      }
+    } else {
+      T elements[kWidth];
+      memcpy(elements, &words, kBytes);
+      return widen(elements[index]);
+    }
+  }
+};
+
+// `base` plus `index * stride` bytes, in one instruction. Left to itself the compiler widens both
+// factors first, and needs five.
+template <class T>
+__device__ __forceinline__ T* offset_by(T* base, int32_t index, int32_t stride) {
+  T* address;
+  asm("mad.wide.s32 %0, %1, %2, %3;" : "=l"(address) : "r"(index), "r"(stride), "l"(base));
+  return address;
+}
+
+// Calls `body.template operator()<T>()` with the storage type of a tensor that is computed in
+// `Real`. All threads take the same branch, which costs less than a kernel for each mix of dtypes.
+template <class Real, class Body>
+__device__ __forceinline__ void with_stored_type(DType dtype, const Body& body) {
+  if (std::is_same_v<Real, double> || dtype == DType::float32) {
+    body.template operator()<Real>();
+  } else if constexpr (std::is_same_v<Real, float>) {
+    if (dtype == DType::bfloat16) {
+      body.template operator()<BFloat16>();
+    } else {
+      body.template operator()<Float16>();
+    }
+  }
+}
+
+}  // namespace warpgather

@@ -1,0 +1,29 @@
+// Host-side helpers around the CUDA runtime.
+#pragma once
+
+#include <cstdint>
+
+#include <cuda_runtime_api.h>
+
+#include "common/check.h"
+
+namespace warpgather {
+
+inline constexpr int kWarpSize = 32;
+inline constexpr unsigned kWholeWarp = 0xffffffff;
+
+// Throws std::runtime_error; where the build does not suit the machine, with the remedy.
+void check_cuda(cudaError_t status);
+
+inline void check_launch() {
+  check_cuda(cudaGetLastError());
+}
+
+// Of the current device.
+int device_attribute(cudaDeviceAttr attribute);
+
+void check_current_device(const Checker& check, Argument argument);
+
+unsigned checked_grid(const Checker& check, int64_t blocks);
+
+}  // namespace warpgather

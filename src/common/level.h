@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstdint>
+
+#include "common/inline.h"
+
+namespace warpgather {
+
+// One feature map in a table of rows: pixel (y, x) is row `start + y * width + x`.
+struct alignas(16) Level {
+  int32_t height;
+  int32_t width;
+  int32_t start;
+};
+
+// CUDA kernels pack a width and four corner flags into one word.
+inline constexpr int64_t kMaxLevelSide = (int64_t{1} << 28) - 1;
+
+WARPGATHER_INLINE constexpr bool is_valid_side(int64_t side) {
+  return side >= 1 && side <= kMaxLevelSide;
+}
+
+WARPGATHER_INLINE constexpr bool level_fits(int64_t height, int64_t width, int64_t start,
+                                            int64_t pixels) {
+  return is_valid_side(height) && is_valid_side(width) && start >= 0 &&
+         start <= pixels - height * width;
+}
+
+}  // namespace warpgather

@@ -1,0 +1,95 @@
+// The border between the CPU entry points and the kernels that are compiled per instruction set.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "common/arena.h"
+#include "common/bilinear.h"
+#include "common/cpu/isa.h"
+#include "common/level.h"
+#include "ms_deform_attn/problem.h"
+#include "ms_deform_attn/cpu_tuning.h"
+
+namespace warpgather::ms_deform_attn {
+
+// One head's rows: of the value, of a packed copy, or of the sums that become its gradient.
+struct HeadTable {
+  const std::byte* rows;
+  uint32_t stride;
+  // Stands in for the corners that are off the map, so that inner loops need no branch: a row of
+  // zeros to read, or one to add to that nobody reads.
+  const std::byte* outside;
+};
+
+// Some queries and levels of one head.
+struct CpuTask {
+  int64_t image;
+  int64_t head;
+  int64_t first_query;
+  int64_t last_query;
+  int64_t first_level;
+  int64_t last_level;
+  const Level* levels;
+  HeadTable table;
+  std::byte* scratch;  // Room for a SampleBlock.
+};
+
+// The samples of a few consecutive queries, an array for each field so that their geometry
+// vectorises whatever the numbers of levels and points.
+template <class Real>
+struct SampleBlock {
+  int64_t capacity;
+  int32_t* heights;
+  int32_t* widths;
+  int32_t* starts;
+  Real* locations;  // (x, y) pairs. The backward pass overwrites these two with their gradients.
+  Real* weights;
+  Real* fx;
+  Real* fy;
+  uint32_t* inside;
+  Real* coefficients;    // [kCorners, capacity]
+  int32_t* rows;         // [kCorners, capacity]; negative off the map.
+  uintptr_t* addresses;  // [kCorners, capacity]
+  Real* dots;            // [capacity, kCorners]
+
+  WARPGATHER_INLINE SampleBlock(Arena& arena, const Problem& problem)
+      : capacity(round_up(problem.samples > kCpuBlockSamples ? problem.samples : kCpuBlockSamples,
+                          kCpuBlockSamples)),
+        heights(arena.take<int32_t>(capacity)),
+        widths(arena.take<int32_t>(capacity)),
+        starts(arena.take<int32_t>(capacity)),
+        locations(arena.take<Real>(2 * capacity)),
+        weights(arena.take<Real>(capacity)),
+        fx(arena.take<Real>(capacity)),
+        fy(arena.take<Real>(capacity)),
+        inside(arena.take<uint32_t>(capacity)),
+        coefficients(arena.take<Real>(kCorners * capacity)),
+        rows(arena.take<int32_t>(kCorners * capacity)),
+        addresses(arena.take<uintptr_t>(kCorners * capacity)),
+        dots(arena.take<Real>(kCorners * capacity)) {}
+};
+
+struct CpuKernels {
+  void (*forward)(const Problem&, const CpuTask&, void* output);
+  void (*sample_gradients)(const Problem&, const CpuTask&, const void* grad_output,
+                           const Gradients&);
+  // Adds to the task's table, which holds `channels` sums a row in an order of the kernels' own.
+  void (*scatter)(const Problem&, const CpuTask&, const void* grad_output);
+  // Rounds `count` rows of those sums into rows of the value's gradient.
+  void (*write_sums)(const Problem&, const std::byte* sums, int64_t count, std::byte* target);
+  // Copies `count` rows of the value next to each other.
+  void (*pack)(const Problem&, const std::byte* rows, int64_t count, std::byte* target);
+};
+
+template <Isa kIsa>
+const CpuKernels& cpu_kernels();
+
+template <>
+const CpuKernels& cpu_kernels<Isa::baseline>();
+template <>
+const CpuKernels& cpu_kernels<Isa::avx2>();
+template <>
+const CpuKernels& cpu_kernels<Isa::avx512>();
+
+}  // namespace warpgather::ms_deform_attn

@@ -1,0 +1,30 @@
+// Choices that affect only the speed of the CPU kernels.
+#pragma once
+
+#include <cstdint>
+
+#include "common/bilinear.h"
+#include "common/dtype.h"
+#include "ms_deform_attn/problem.h"
+
+namespace warpgather::ms_deform_attn {
+
+inline constexpr int64_t kCpuBlockSamples = 128;
+inline constexpr int64_t kCpuPrefetchRows = 16;
+
+inline bool cpu_packs_value(const Problem& problem) {
+  const bool is_packed = problem.pixel_stride <= problem.channels * size_of(problem.value_dtype);
+  return !is_packed && int64_t{problem.queries} * problem.samples >= 2 * int64_t{problem.pixels};
+}
+
+// Waking a thread costs about as much as this many multiply-adds' worth of work.
+inline constexpr double kCpuWorkPerWorker = 1 << 16;
+
+inline int cpu_workers(const Problem& problem, int threads, bool has_tables) {
+  const double work =
+      static_cast<double>(problem.rows()) * problem.samples * (kCorners * problem.channels + 64.0) +
+      (has_tables ? static_cast<double>(problem.value_elements()) : 0);
+  return static_cast<int>(smaller<double>(threads, 1 + work / kCpuWorkPerWorker));
+}
+
+}  // namespace warpgather::ms_deform_attn
