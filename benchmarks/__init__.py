@@ -1,0 +1,1 @@
+"""Times each operator beside its peers: `python -m benchmarks --help`."""

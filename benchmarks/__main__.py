@@ -1,0 +1,108 @@
+"""Times warpgather beside every peer that can be imported, after checking all their results."""
+
+import argparse
+import json
+import platform
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import warpgather as wg
+from benchmarks import ms_deform_attn, runner, tables, timing
+from benchmarks.interface import OURS, PRECISIONS, Operator, Prepare
+from warpgather._native import ops
+
+OPERATORS = {"ms_deform_attn": ms_deform_attn.OPERATOR}
+
+
+def _parse(arguments: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    default_device = "cuda" if torch.cuda.is_available() else "cpu"
+    workloads = [name for operator in OPERATORS.values() for name in operator.workloads]
+    peers = sorted({peer.name for operator in OPERATORS.values() for peer in operator.peers})
+    parser.add_argument("--device", choices=["cpu", "cuda"], default=default_device)
+    parser.add_argument("--workloads", nargs="+", choices=workloads, default=workloads)
+    parser.add_argument("--peers", nargs="+", choices=peers, default=peers)
+    parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=list(PRECISIONS))
+    parser.add_argument("--runs", type=int, help="timed runs (default: 30 on cuda, 5 on cpu)")
+    parser.add_argument("--out", type=Path, default=Path("out"), help="folder for DEVICE.json/.md")
+    options = parser.parse_args(arguments)
+    if options.runs is not None and options.runs < 1:
+        parser.error(f"--runs must be at least 1, but is {options.runs}")
+    if options.device == "cuda" and not torch.cuda.is_available():
+        parser.error("--device is cuda, but PyTorch sees no GPU")
+    options.runs = options.runs or (30 if options.device == "cuda" else 5)
+    return options
+
+
+def _hardware(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    fields = {key.strip(): text.strip() for key, _, text in (line.partition(":") for line in lines)}
+    name = fields.get("model name", platform.machine())
+    if "cpu family" in fields:
+        name += f" (family {fields['cpu family']}, model {fields['model']})"
+    return f"{name}, {ops._cpu_isa()}, {torch.get_num_threads()} threads"
+
+
+def _load_peers(
+    operator: Operator, options: argparse.Namespace
+) -> tuple[dict[str, Prepare], dict[str, str]]:
+    present, absent = {}, {}
+    for peer in operator.peers:
+        if options.device in peer.devices and (peer.name == OURS or peer.name in options.peers):
+            try:
+                present[peer.name] = peer.load()
+            except ImportError as error:
+                absent[peer.name] = str(error)
+    return present, absent
+
+
+def _run(operator: Operator, options: argparse.Namespace, bandwidth: float) -> dict[str, Any]:
+    peers, absent = _load_peers(operator, options)
+    workloads = [name for name in operator.workloads if name in options.workloads]
+    cases = [(workload, precision) for workload in workloads for precision in options.precisions]
+    records = []
+    for number, (workload, precision) in enumerate(cases, 1):
+        print(f"[{number}/{len(cases)}] {workload}, {precision}", end=" ", flush=True)
+        start = time.perf_counter()
+        case = operator.case(workload, torch.device(options.device), PRECISIONS[precision])
+        truth = operator.truth(case)
+        for record in runner.measure(peers, case, truth, options.runs):
+            if record["peer"] == OURS and bandwidth:
+                record["floor"] = round(truth.floor_bytes[record["pass"]] / bandwidth, 1)
+            records.append({"workload": workload, "precision": precision} | record)
+        print(f"({time.perf_counter() - start:.0f} s)")
+    return {"baseline": operator.baselines[options.device], "absent": absent, "records": records}
+
+
+def main(arguments: list[str] | None = None) -> None:
+    options = _parse(arguments)
+    options.out.mkdir(parents=True, exist_ok=True)
+    device = torch.device(options.device)
+    bandwidth = timing.copy_bandwidth(device) if device.type == "cuda" else 0.0
+    try:
+        operators = {name: _run(item, options, bandwidth) for name, item in OPERATORS.items()}
+    except runner.WrongResultError as error:
+        sys.exit(f"\nwarpgather is wrong, so nothing was timed: {error}")
+    results = {
+        "device": device.type,
+        "hardware": _hardware(device),
+        "software": f"warpgather {wg.__version__}, PyTorch {torch.__version__}",
+        "runs": options.runs,
+        "copy_gb_per_second": round(bandwidth / 1e3) or None,
+        "operators": operators,
+    }
+    table = tables.full(results)
+    stem = options.out / device.type
+    stem.with_suffix(".json").write_text(json.dumps(results, indent=1) + "\n")
+    stem.with_suffix(".md").write_text(table)
+    print(f"\n{table}\nWrote {stem}.json and {stem}.md")
+
+
+if __name__ == "__main__":
+    main()

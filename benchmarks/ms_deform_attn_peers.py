@@ -1,0 +1,191 @@
+"""Implementations of deformable attention, each given the nearest form of a case that it takes."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import warpgather as wg
+from benchmarks.interface import OURS, Call, Case, Peer, Prepare
+
+_BATCH_STEP = 64
+
+
+def _geometry(case: Case) -> tuple[Tensor, Tensor]:
+    return case.constants["spatial_shapes"], case.constants["level_start_index"]
+
+
+def _with_geometry(function: Callable[..., Tensor], case: Case) -> Callable[..., Tensor]:
+    """For the usual argument order: value, shapes, starts, and the rest."""
+    shapes, starts = _geometry(case)
+    return lambda value, *rest: function(value, shapes, starts, *rest)
+
+
+def _form(case: Case, in_16_bits: str) -> str:
+    return "" if case.inputs[0].dtype == torch.float32 else in_16_bits
+
+
+def _load_ours() -> Prepare:
+    def prepare(case: Case) -> list[Call]:
+        shapes, starts = _geometry(case)
+
+        def run(value: Tensor, locations: Tensor, weights: Tensor) -> Tensor:
+            return wg.ms_deform_attn(value, shapes, locations, weights, level_start_index=starts)
+
+        return [Call(run, case.inputs)]
+
+    return prepare
+
+
+def grid_sample_form(
+    shapes: Sequence[Sequence[int]], value: Tensor, locations: Tensor, weights: Tensor
+) -> Tensor:
+    """What models fall back to: each level resampled as an image, with heads in the batch."""
+    batch, _, heads, _ = value.shape
+    images = value.permute(0, 2, 3, 1).split([height * width for height, width in shapes], -1)
+    grids = (2 * locations - 1).transpose(1, 2).unbind(3)
+    samples = [
+        F.grid_sample(
+            image.reshape(batch * heads, -1, *shape), grid.flatten(0, 1), align_corners=False
+        )
+        for image, grid, shape in zip(images, grids, shapes, strict=True)
+    ]
+    factors = weights.transpose(1, 2).flatten(3).flatten(0, 1)[:, None]
+    summed = (torch.cat(samples, -1) * factors).sum(-1)
+    return summed.unflatten(0, (batch, heads)).flatten(1, 2).transpose(1, 2).contiguous()
+
+
+def _load_grid_sample(compiled: bool) -> Prepare:
+    def prepare(case: Case) -> list[Call]:
+        shapes = case.constants["spatial_shapes"].tolist()
+
+        def run(value: Tensor, locations: Tensor, weights: Tensor) -> Tensor:
+            return grid_sample_form(shapes, value.float(), locations, weights)
+
+        if compiled:
+            torch.compiler.reset()  # Or dynamo would give up after a few shapes.
+            # The backward pass is timed by running it again, which donated buffers forbid.
+            import_module("torch._functorch.config").donated_buffer = False  # type: ignore[attr-defined]
+        function = torch.compile(run, fullgraph=True, dynamic=False) if compiled else run
+        return [Call(function, case.inputs, _form(case, "computes in float32, as under autocast"))]
+
+    return prepare
+
+
+class _Extension(torch.autograd.Function):
+    """Autograd for a bare pair of kernels, whose backward gives a gradient for each input."""
+
+    @staticmethod
+    def forward(ctx: Any, forward: Any, backward: Any, *inputs: Tensor) -> Tensor:
+        ctx.save_for_backward(*inputs)
+        ctx.backward_kernel = backward
+        return forward(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *ctx.backward_kernel(*ctx.saved_tensors, grad_output.contiguous())
+
+
+def _extension(
+    case: Case, forward: Any, backward: Any, forward_tail: Any, backward_tail: Any
+) -> Callable[..., Tensor]:
+    run_forward = _with_geometry(lambda *inputs: forward(*inputs, *forward_tail), case)
+    run_backward = _with_geometry(lambda *inputs: backward(*inputs, *backward_tail), case)
+
+    def run(*inputs: Tensor) -> Tensor:
+        if not torch.is_grad_enabled():
+            return run_forward(*inputs)
+        return _Extension.apply(run_forward, run_backward, *inputs)
+
+    return run
+
+
+def _load_original() -> Prepare:
+    extension = import_module("MultiScaleDeformableAttention")
+
+    def prepare(case: Case) -> list[Call]:
+        kernels = extension.ms_deform_attn_forward, extension.ms_deform_attn_backward
+        run = _extension(case, *kernels, [_BATCH_STEP], [_BATCH_STEP])
+        inputs = [tensor.to(case.inputs[0].dtype) for tensor in case.inputs]
+        return [Call(run, inputs, _form(case, "all bfloat16"))]
+
+    return prepare
+
+
+def _load_flash_deform_attn() -> Prepare:
+    extension = import_module("DCNv4.ext")
+    kernels = extension.flash_deform_attn_forward, extension.flash_deform_attn_backward
+
+    def prepare(case: Case) -> list[Call]:
+        value, locations, weights = case.inputs
+        dtype = torch.float32 if value.dtype == torch.float32 else torch.float16
+        # It applies a softmax, which undoes the logarithm of weights that sum to one.
+        packed = torch.cat([locations.flatten(3), weights.flatten(3).log()], -1)
+
+        def gradients(found: Sequence[Tensor]) -> list[Tensor | None]:
+            return [found[0], found[1][..., : -weights[0, 0, 0].numel()].reshape_as(locations), None]
+
+        def setting(lane_channels: int, queries: int) -> list[int]:
+            threads = queries * value.shape[2] * value.shape[3] // lane_channels
+            return [_BATCH_STEP, weights.shape[4], lane_channels, threads]
+
+        # Channels for a thread and queries for a block; forward, then backward.
+        settings = [((8, 2), (1, 1)), ((8, 4), (2, 1)), ((8, 8), (2, 2)), ((4, 2), (4, 2))]
+        return [
+            Call(
+                _extension(case, *kernels, setting(*forward), setting(*backward)),
+                (value.to(dtype), packed.to(dtype)),
+                _form(case, "all float16"),
+                gradients,
+            )
+            for forward, backward in settings
+        ]
+
+    return prepare
+
+
+def _load_deformops() -> Prepare:
+    registry = import_module("deformops.registry")
+
+    def prepare(case: Case) -> list[Call]:
+        value, locations, weights = case.inputs
+        inputs = (value, locations, weights.to(value.dtype))
+        backends = [None, registry.Backend.CUDA] if value.is_cuda else [None]
+        return [
+            Call(
+                _with_geometry(partial(registry.msda, backend=backend), case),
+                inputs,
+                _form(case, "bfloat16 weights"),
+            )
+            for backend in backends
+        ]
+
+    return prepare
+
+
+def _load_torch_ms_deform_attn() -> Prepare:
+    package = import_module("torch_ms_deform_attn")
+
+    def prepare(case: Case) -> list[Call]:
+        def run(value: Tensor, *rest: Tensor) -> Tensor:
+            return package.ms_deform_attn(value.float(), *rest)
+
+        form = _form(case, "computes in float32, as under autocast")
+        return [Call(_with_geometry(run, case), case.inputs, form)]
+
+    return prepare
+
+
+PEERS = [
+    Peer(OURS, _load_ours),
+    Peer("original", _load_original, devices=("cuda",)),
+    Peer("FlashDeformAttn", _load_flash_deform_attn, devices=("cuda",)),
+    Peer("deformops", _load_deformops),
+    Peer("torch-ms-deform-attn", _load_torch_ms_deform_attn),
+    Peer("grid_sample", partial(_load_grid_sample, compiled=False)),
+    Peer("grid_sample compiled", partial(_load_grid_sample, compiled=True)),
+]

@@ -1,0 +1,99 @@
+"""Checks every peer's results on a case, and times the ones that are right."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from benchmarks import timing
+from benchmarks.interface import OURS, Call, Case, Prepare, Truth
+from warpgather._accuracy import TOLERANCES, relative_error
+
+PASSES = ("forward", "backward")
+# Peers are held to less than we are. In 16 bits they round coordinates by design, so there the
+# error is only shown.
+_PEER_FLOAT32_TOLERANCE = 1e-3
+
+
+class WrongResultError(Exception):
+    """warpgather's own result is out of tolerance, so no time of this run may be reported."""
+
+
+@dataclass
+class _Entry:
+    peer: str
+    form: str
+    pass_name: str
+    task: timing.Task
+    error: float
+    is_right: bool
+
+
+def _check(peer: str, call: Call, case: Case, truth: Truth) -> Iterator[_Entry]:
+    leaves = [tensor.detach().requires_grad_() for tensor in call.inputs]
+    output = call.function(*leaves)
+    grad_output = case.grad_output.to(output.dtype)
+
+    def forward() -> Tensor:
+        return call.function(*call.inputs)
+
+    def backward() -> Sequence[Tensor]:
+        return torch.autograd.grad(output, leaves, grad_output, retain_graph=True)
+
+    with torch.no_grad():
+        results = {
+            "forward": [(forward(), truth.output)],
+            "backward": [
+                (got, want) if mask is None else (got * mask, want * mask)
+                for got, want, mask in zip(
+                    call.gradients(backward()), truth.gradients, truth.masks, strict=True
+                )
+                if got is not None
+            ],
+        }
+    for pass_name, task in zip(PASSES, (forward, backward), strict=True):
+        errors = [(relative_error(got, want), got.dtype) for got, want in results[pass_name]]
+        worst = max(error for error, _ in errors)
+        if peer == OURS and any(error > TOLERANCES[dtype] for error, dtype in errors):
+            raise WrongResultError(f"the {pass_name} pass has errors of {errors}")
+        limit = _PEER_FLOAT32_TOLERANCE if case.grad_output.dtype == torch.float32 else torch.inf
+        yield _Entry(peer, call.form, pass_name, task, worst, is_right=worst < limit)
+
+
+def measure(
+    peers: Mapping[str, Prepare], case: Case, truth: Truth, runs: int
+) -> list[dict[str, Any]]:
+    """A record for each peer and pass: its best time, or a `problem` that says why it has none."""
+    device = case.grad_output.device
+    entries: list[_Entry] = []
+    problems = {}
+    for peer, prepare in peers.items():
+        for call in prepare(case):
+            try:
+                entries += _check(peer, call, case, truth)
+            except Exception as error:
+                if peer == OURS:
+                    raise
+                problems[peer] = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+    problems |= {
+        entry.peer: f"wrong: error {entry.error:.1e}" for entry in entries if not entry.is_right
+    }
+
+    right = [entry for entry in entries if entry.is_right]
+    with torch.no_grad():
+        times = timing.median_times([entry.task for entry in right], device, runs)
+        records: dict[tuple[str, str], dict[str, Any]] = {}
+        for time, entry in sorted(zip(times, right, strict=True), key=lambda pair: pair[0]):
+            if (entry.peer, entry.pass_name) in records:
+                continue
+            record = {"form": entry.form, "time": round(time, 1), "error": float(f"{entry.error:.2g}")}
+            if device.type == "cuda" and entry.pass_name == "forward":
+                record["host_time"] = round(timing.host_time(entry.task), 1)
+            records[entry.peer, entry.pass_name] = record
+    return [
+        {"peer": peer, "pass": name} | (records.get((peer, name)) or {"problem": problems[peer]})
+        for name in PASSES
+        for peer in peers
+    ]

@@ -1,0 +1,104 @@
+"""Markdown from the JSON that a benchmark run writes."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from benchmarks.interface import OURS
+
+Record = dict[str, Any]
+
+
+def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [header, ["---", *["---:"] * (len(header) - 1)], *rows]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def distinct(records: Iterable[Record], field: str) -> list[Any]:
+    return list(dict.fromkeys(record[field] for record in records))
+
+
+def select(records: Iterable[Record], **fields: str) -> list[Record]:
+    wanted = {name.rstrip("_"): text for name, text in fields.items()}
+    return [record for record in records if wanted.items() <= record.items()]
+
+
+def speedup(operator: Record, record: Record) -> float | None:
+    """The baseline's float32 time over this record's, if both were timed."""
+    baselines = select(
+        operator["records"],
+        peer=operator["baseline"],
+        precision="float32",
+        workload=record["workload"],
+        pass_=record["pass"],
+    )
+    if not baselines or "time" not in baselines[0] or "time" not in record:
+        return None
+    return baselines[0]["time"] / record["time"]
+
+
+def _times(ratio: float | None) -> str:
+    return "" if ratio is None else f"{ratio:.1f}x" if ratio >= 1.5 else f"{ratio:.2f}x"
+
+
+def _pass_table(operator: Record, records: list[Record], device: str) -> str:
+    def time(microseconds: float) -> str:
+        number = microseconds if device == "cuda" else microseconds / 1e3
+        return f"{number:.0f}" if number >= 100 else f"{number:.1f}"
+
+    rows = []
+    for workload in distinct(records, "workload"):
+        found = select(records, workload=workload)
+        [ours] = select(found, peer=OURS)
+        others = [record["time"] for record in found if record is not ours and "time" in record]
+        rows.append(
+            [
+                workload,
+                *(f"{time(r['time'])} ({r['error']:.0e})" if "time" in r else "-" for r in found),
+                _times(speedup(operator, ours)),
+                _times(min(others) / ours["time"] if others else None),
+                *([time(ours["floor"])] if "floor" in ours else []),
+            ]
+        )
+    header = ["workload", *distinct(records, "peer")]
+    header += [f"against float32 {operator['baseline']}", "against the best peer"]
+    return markdown(header + (["floor"] if device == "cuda" else []), rows)
+
+
+def _notes(operator: Record) -> list[str]:
+    records = operator["records"]
+    notes = [f"{peer} is absent: {reason}." for peer, reason in operator["absent"].items()]
+    notes += [f"{r['peer']}, {r['precision']}: {r['form']}." for r in records if r.get("form")]
+    notes += [
+        f"{r['peer']} has no time for {r['workload']}, {r['precision']}: {r['problem']}."
+        for r in records
+        if "problem" in r
+    ]
+    return [f"- {note}\n" for note in dict.fromkeys(notes)]
+
+
+def _host_table(records: list[Record]) -> str:
+    peers = distinct(records, "peer")
+    times = [[record["host_time"] for record in select(records, peer=peer)] for peer in peers]
+    return markdown(["", *peers], [["least to most", *(f"{min(t)} to {max(t)}" for t in times)]])
+
+
+def full(results: Record) -> str:
+    unit = "microseconds" if results["device"] == "cuda" else "milliseconds"
+    introduction = f"{results['hardware']}; {results['software']}. "
+    introduction += f"Medians of {results['runs']} runs in {unit}, with the error in brackets."
+    if results["copy_gb_per_second"]:
+        introduction += f" A copy moved {results['copy_gb_per_second']} GB/s."
+    parts = [introduction + "\n"]
+    for name, operator in results["operators"].items():
+        records = operator["records"]
+        for pass_name in distinct(records, "pass"):
+            for precision in distinct(records, "precision"):
+                chosen = select(records, pass_=pass_name, precision=precision)
+                parts += [f"### {name}: {pass_name}, {precision}\n"]
+                parts += [_pass_table(operator, chosen, results["device"])]
+        if with_host_time := [record for record in records if "host_time" in record]:
+            parts += [f"### {name}: host time of an eager forward call\n"]
+            parts += [_host_table(with_host_time)]
+        if notes := _notes(operator):
+            parts += ["".join(notes)]
+    return "\n".join(parts)

@@ -1,0 +1,64 @@
+"""The one timing routine. All times are medians, in microseconds."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+
+Task = Callable[[], object]
+
+_FLUSH_BYTES = 256 << 20  # Several times any L2 cache.
+_CYCLES_PER_MICROSECOND = 3000  # More than any GPU's clock, so that a wait is never too short.
+
+
+def median_times(tasks: Sequence[Task], device: torch.device, runs: int) -> list[float]:
+    """Takes the tasks in turn, so that a drift in the machine's speed reaches all of them."""
+    for task in tasks:
+        task()
+    timers = [_gpu_timer(task) if device.type == "cuda" else _wall_timer(task) for task in tasks]
+    rounds = [[timer() for timer in timers] for _ in range(runs)]
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+
+
+def host_time(task: Task, runs: int = 30, burst: int = 10) -> float:
+    """How long the caller is kept by a task that only queues work on the GPU."""
+    timer = _wall_timer(task)
+    times = []
+    for _ in range(runs):
+        torch.cuda.synchronize()
+        times += [timer() for _ in range(burst)]
+    return statistics.median(times)
+
+
+def copy_bandwidth(device: torch.device) -> float:
+    """Bytes read plus bytes written by a large copy, per microsecond."""
+    source = torch.rand(_FLUSH_BYTES, device=device)
+    target = torch.empty_like(source)
+    return 2 * source.nbytes / median_times([lambda: target.copy_(source)], device, 10)[0]
+
+
+def _wall_timer(task: Task) -> Callable[[], float]:
+    def timer() -> float:
+        start = time.perf_counter()
+        task()
+        return (time.perf_counter() - start) * 1e6
+
+    return timer
+
+
+def _gpu_timer(task: Task) -> Callable[[], float]:
+    wait = int((2 * host_time(task, runs=3, burst=1) + 200) * _CYCLES_PER_MICROSECOND)
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+
+    def timer() -> float:
+        # The GPU spins until all launches are queued, so that the events see no host time.
+        torch.cuda._sleep(wait)
+        torch.zeros(_FLUSH_BYTES, dtype=torch.uint8, device="cuda")
+        start.record()
+        task()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) * 1e3
+
+    return timer
