@@ -80,7 +80,8 @@ class Pass {
                                           : problem_.head_values(image(share), head(share)),
                       .stride = static_cast<uint32_t>(has_tables_ ? row_bytes_
                                                                   : problem_.pixel_stride),
-                      .outside = outside_rows_[share.worker]},
+                      .outside = outside_rows_[share.worker],
+ .is_cold = !has_tables_ && !reuses_rows(problem_)},
             .scratch = scratch_[share.worker]};
   }
 

@@ -112,10 +112,13 @@ void scatter_as(const Problem& problem, const CpuTask& task, const T* grad_outpu
   const auto spread = [samples]<class S>(int64_t /*query*/, auto corners, const T* source) {
     const S gradient = S::read(source);
     for (int64_t sample = 0; sample < samples; ++sample) {
+      RealFor<T>* rows[kCorners];
+      RealFor<T> factors[kCorners];
       for (int corner = 0; corner < kCorners; ++corner) {
-        gradient.add_to_sums(corners.template row<RealFor<T>>(sample, corner),
-                             corners.coefficient(sample, corner));
+        rows[corner] = corners.template row<RealFor<T>>(sample, corner);
+        factors[corner] = corners.coefficient(sample, corner);
       }
+      gradient.add_to_sums(rows, factors);
     }
   };
   while (walk.advance()) for_each_query_slab(problem, walk, grad_output, spread);

@@ -20,6 +20,7 @@ struct HeadTable {
   // Stands in for the corners that are off the map, so that inner loops need no branch: a row of
   // zeros to read, or one to add to that nobody reads.
   const std::byte* outside;
+  bool is_cold;  // Most rows that are read will come from memory, so they are worth prefetching.
 };
 
 // Some queries and levels of one head.

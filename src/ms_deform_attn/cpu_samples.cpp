@@ -49,6 +49,7 @@ bool SampleWalk<Real>::advance() {
   read_field(problem_.locations, problem_.locations_dtype, 2, block.locations);
   read_field(problem_.weights, problem_.weights_dtype, 1, block.weights);
   locate_corners();
+  if (task_.table.is_cold) prefetch_corners();
   return true;
 }
 
@@ -118,6 +119,16 @@ void SampleWalk<Real>::locate_corners() {
     for (int64_t i = 0; i < count; ++i) {
       const uintptr_t address = table + uint64_t{static_cast<uint32_t>(rows[i])} * stride;
       addresses[i] = rows[i] < 0 ? outside : address;
+    }
+  }
+}
+
+template <class Real>
+void SampleWalk<Real>::prefetch_corners() const {
+  const int64_t row_bytes = problem_.channels * size_of(problem_.value_dtype);
+  for (int64_t i = 0; i < queries * samples; ++i) {
+    for (int corner = 0; corner < kCorners; ++corner) {
+      prefetch(block.addresses[corner * block.capacity + i], row_bytes);
     }
   }
 }

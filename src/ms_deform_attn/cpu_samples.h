@@ -31,6 +31,7 @@ class SampleWalk {
   void read_field(const void* source, DType dtype, int64_t width, Real* target) const;
   void write_field(const Real* source, int64_t width, void* target, DType dtype) const;
   void locate_corners();
+  void prefetch_corners() const;
 
   const ms_deform_attn::Problem& problem_;
   const ms_deform_attn::CpuTask& task_;

@@ -9,12 +9,21 @@
 
 namespace warpgather::ms_deform_attn {
 
+// Located at once. 64 to 256 are within 5% of each other; 512 no longer fits the L1 cache.
 inline constexpr int64_t kCpuBlockSamples = 128;
-inline constexpr int64_t kCpuPrefetchRows = 16;
 
+// How far ahead a copy to or from a table prefetches.
+inline constexpr int64_t kCpuPrefetchRows = 64;
+
+// At 2.6 samples a pixel a packed copy wins by 10%; at 0.9 it loses by 25%.
+inline bool reuses_rows(const Problem& problem) {
+  return int64_t{problem.queries} * problem.samples >= 2 * int64_t{problem.pixels};
+}
+
+// In place, the rows of one of eight heads can use only an eighth of each cache's sets.
 inline bool cpu_packs_value(const Problem& problem) {
   const bool is_packed = problem.pixel_stride <= problem.channels * size_of(problem.value_dtype);
-  return !is_packed && int64_t{problem.queries} * problem.samples >= 2 * int64_t{problem.pixels};
+  return !is_packed && reuses_rows(problem);
 }
 
 // Waking a thread costs about as much as this many multiply-adds' worth of work.

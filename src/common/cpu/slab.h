@@ -57,10 +57,17 @@ struct Slab {
     return slab;
   }
 
-  WARPGATHER_INLINE void add_to_sums(Real* sums, Real factor) const {
+  // Adds a multiple of the slab to each of `kRows` rows of sums. All are read before any is written,
+  // so that no load waits to learn whether it overlaps a store; of a repeated row, one sum is lost.
+  template <int kRows>
+  WARPGATHER_INLINE void add_to_sums(Real* const (&rows)[kRows],
+                                     const Real (&factors)[kRows]) const {
     for (int part = 0; part < kParts; ++part) {
-      store<kLanes>(sums + part * kLanes,
-                    load<kLanes>(sums + part * kLanes) + parts[part] * factor);
+      Part sums[kRows];
+      for (int row = 0; row < kRows; ++row) {
+        sums[row] = load<kLanes>(rows[row] + part * kLanes) + parts[part] * factors[row];
+      }
+      for (int row = 0; row < kRows; ++row) store<kLanes>(rows[row] + part * kLanes, sums[row]);
     }
   }
 
@@ -90,13 +97,20 @@ WARPGATHER_INLINE void convert(const From* source, To* target, int64_t count) {
   });
 }
 
-// Hardware prefetchers lose track of one head's rows, which lie a kilobyte or so apart.
+// Hardware prefetchers lose track of one head's rows, which lie a kilobyte or so apart. This asks
+// for the L2 cache, which can await more lines at once than the L1 can.
+WARPGATHER_INLINE void prefetch(uintptr_t address, uintptr_t bytes) {
+  constexpr uintptr_t kLineBytes = 64;
+  for (uintptr_t offset = 0; offset < bytes; offset += kLineBytes) {
+    __builtin_prefetch(reinterpret_cast<const void*>(address + offset), 0, 2);
+    asm volatile("");  // GCC deletes calls to a function that does nothing but prefetch.
+  }
+}
+
+// The `count` elements from `data + ahead`, which may be past the end of the tensor.
 template <class T>
 WARPGATHER_INLINE void prefetch(const T* data, int64_t ahead, int64_t count) {
-  const uintptr_t first = reinterpret_cast<uintptr_t>(data) + ahead * sizeof(T);
-  for (uintptr_t offset = 0; offset < count * sizeof(T); offset += 64) {
-    __builtin_prefetch(reinterpret_cast<const void*>(first + offset));
-  }
+  prefetch(reinterpret_cast<uintptr_t>(data) + ahead * sizeof(T), count * sizeof(T));
 }
 
 }  // namespace warpgather::WARPGATHER_ISA

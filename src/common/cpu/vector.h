@@ -156,16 +156,19 @@ WARPGATHER_INLINE V add_neighbours(V a, V b) {
   return alternate_lanes<0>(a, b, kAll) + alternate_lanes<1>(a, b, kAll);
 }
 
+template <class Real, class V, int... kLane>
+WARPGATHER_INLINE auto add_halves(V x, std::integer_sequence<int, kLane...> /*half*/) {
+  constexpr int kHalf = sizeof...(kLane);
+  return Vector<Real, kHalf>{x[kLane]...} + Vector<Real, kHalf>{x[kHalf + kLane]...};
+}
+
 template <class Real, int kLanes>
 WARPGATHER_INLINE Vector<Real, 4> add_groups_of_four(Vector<Real, kLanes> x) {
   if constexpr (kLanes == 4) {
     return x;
   } else {
-    struct Halves {
-      Vector<Real, kLanes / 2> low, high;
-    };
-    const auto halves = same_bits<Halves>(x);
-    return add_groups_of_four<Real, kLanes / 2>(halves.low + halves.high);
+    return add_groups_of_four<Real, kLanes / 2>(
+        add_halves<Real>(x, std::make_integer_sequence<int, kLanes / 2>()));
   }
 }
 
