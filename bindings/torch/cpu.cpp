@@ -35,7 +35,7 @@ STABLE_TORCH_LIBRARY(warpgather, library) {
 }
 
 STABLE_TORCH_LIBRARY_IMPL(warpgather, CompositeExplicitAutograd, library) {
-  library.impl("_cpu_isa", TORCH_BOX(&cpu_isa_name));
+  library.impl("_cpu_isa", with_runtime_errors<TORCH_BOX(&cpu_isa_name)>);
 }
 
 STABLE_TORCH_LIBRARY_IMPL(warpgather, CPU, library) {

@@ -118,9 +118,9 @@ void define(Library& library) {
 
 template <class Backend, class Library>
 void implement(Library& library) {
-  library.impl("ms_deform_attn", TORCH_BOX(&forward<Backend>));
-  library.impl("_ms_deform_attn_forward", TORCH_BOX(&forward<Backend>));
-  library.impl("_ms_deform_attn_backward", TORCH_BOX(&backward<Backend>));
+  library.impl("ms_deform_attn", with_runtime_errors<TORCH_BOX(&forward<Backend>)>);
+  library.impl("_ms_deform_attn_forward", with_runtime_errors<TORCH_BOX(&forward<Backend>)>);
+  library.impl("_ms_deform_attn_backward", with_runtime_errors<TORCH_BOX(&backward<Backend>)>);
 }
 
 }  // namespace warpgather::binding::msda

@@ -5,8 +5,10 @@
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <stdexcept>
 #include <vector>
 
+#include <torch/csrc/stable/c/shim.h>
 #include <torch/csrc/stable/tensor.h>
 
 #include "warpgather/context.h"
@@ -53,5 +55,16 @@ class OwnedWorkspace {
   std::optional<Tensor> tensor_;
   Workspace workspace_;
 };
+
+// Some versions of PyTorch turn std::invalid_argument into ValueError and some into RuntimeError.
+// This makes it RuntimeError everywhere, as from PyTorch's own operators.
+template <auto kBoxedKernel>
+void with_runtime_errors(StableIValue* stack, uint64_t arguments, uint64_t results) {
+  try {
+    kBoxedKernel(stack, arguments, results);
+  } catch (const std::invalid_argument& error) {
+    throw std::runtime_error(error.what());
+  }
+}
 
 }  // namespace warpgather::binding

@@ -51,7 +51,7 @@ def _describe_cpu(problems: list[str]) -> list[str]:
     """Returns the devices to test, as `_describe_cuda` does."""
     try:
         _show("cpu", f"{_native.ops._cpu_isa()} kernels, {torch.get_num_threads()} threads")
-    except ValueError as error:
+    except RuntimeError as error:
         _show("cpu", "unusable")
         problems.append(str(error))
         return []

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+# PyTorch is removing torch.jit piece by piece.
+is_jit_tracing = getattr(torch._C, "_is_tracing", lambda: False)
 _warned_devices: set[tuple[str, str]] = set()
 
 

@@ -19,7 +19,7 @@ def split_shapes(op: str, shapes: Any) -> TensorOrList:
     try:
         flat = [side for height, width in shapes for side in (height, width)]
     except (TypeError, ValueError):
-        raise ValueError(
+        raise TypeError(
             f"{op}: spatial_shapes must be a tensor or a sequence of (height, width) pairs, "
             f"but got {shapes!r}"
         ) from None
@@ -33,7 +33,7 @@ def split_starts(op: str, starts: Any) -> TensorOrList:
     try:
         flat = list(starts)
     except TypeError:
-        raise ValueError(
+        raise TypeError(
             f"{op}: level_start_index must be a tensor or a sequence of integers, "
             f"but got {starts!r}"
         ) from None
@@ -67,4 +67,4 @@ def _as_integer(op: str, name: str, number: Any) -> Any:
     try:
         return operator.index(number)
     except TypeError:
-        raise ValueError(f"{op}: {name} must hold integers, but holds {number!r}") from None
+        raise TypeError(f"{op}: {name} must hold integers, but holds {number!r}") from None

@@ -53,7 +53,7 @@ def ms_deform_attn(
     shapes, shape_list = split_shapes(_OP, spatial_shapes)
     starts, start_list = split_starts(_OP, level_start_index)
     inputs = (value, locations, weights, shapes, starts, shape_list, start_list)
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+    if torch.compiler.is_compiling() or _dispatch.is_jit_tracing():
         return _differentiable(*inputs)
     # The registered derivative costs more host time than a decoder's kernel runs for.
     if _dispatch.may_be_differentiated(value, locations, weights):
@@ -97,15 +97,19 @@ class _RecordedBackward(torch.autograd.Function):
 
 
 def _fake_forward(value: Tensor, locations: Tensor, weights: Tensor, *geometry: Any) -> Tensor:
-    # Only what the output's shape needs is checked here; the kernel checks the rest when it runs.
+    # Only what decides the output is checked here; the kernel checks the rest when it runs.
     for name, tensor, rank in (("value", value, 4), ("locations", locations, 6)):
         if tensor.dim() != rank:
-            raise ValueError(f"{_OP}: {name} must have {rank} axes, but has {tensor.dim()}")
-    if locations.device != value.device or weights.device != value.device:
-        raise ValueError(
-            f"{_OP}: locations and weights must be on {value.device} like value, "
-            f"but are on {locations.device} and {weights.device}"
-        )
+            raise RuntimeError(f"{_OP}: {name} must have {rank} axes, but has {tensor.dim()}")
+    others = {"locations": locations, "weights": weights}
+    for name, tensor in zip(("spatial_shapes", "level_start_index"), geometry, strict=False):
+        if tensor is not None and tensor.device.type != "cpu":
+            others[name] = tensor
+    for name, tensor in others.items():
+        if tensor.device != value.device:
+            raise RuntimeError(
+                f"{_OP}: {name} must be on {value.device} like value, but is on {tensor.device}"
+            )
     batch, _, heads, channels = value.shape
     return value.new_empty(batch, locations.shape[1], heads * channels)
 

@@ -5,8 +5,12 @@
 
 #include "ms_deform_attn/problem.h"
 
+#ifndef X_BT
+#define X_BT 512
+#define X_BB 2
+#endif
 #ifndef X_BOUNDS
-#define X_BOUNDS 512, 2
+#define X_BOUNDS X_BT, X_BB
 #endif
 #ifndef X_TILE
 #define X_TILE 256

@@ -1,0 +1,62 @@
+"""Streams, graphs, other GPUs and memory."""
+
+import pytest
+import torch
+from msda_cases import LEVELS, assert_matches_reference, make_case
+
+
+def test_work_is_queued_on_the_current_stream(gpu):
+    case = make_case(gpu, torch.bfloat16)
+    late = case.but(value=torch.zeros_like(case.value))
+    late.results()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        # A kernel on any other stream would run during the wait, and read zeros.
+        torch.cuda._sleep(200_000_000)
+        late.value.copy_(case.value)
+        results = late.results()
+    torch.cuda.synchronize()
+    assert_matches_reference(case, results)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("shapes", [LEVELS, [(2, 3)] * 20], ids=["few levels", "many levels"])
+@pytest.mark.parametrize("where", ["list", "cpu", "cuda"])
+def test_a_captured_graph_replays_on_new_inputs(gpu, dtype, shapes, where):
+    case, later = (make_case(gpu, dtype, shapes=shapes) for _ in range(2))
+    if where != "list":
+        case = case.but(shapes=torch.tensor(shapes, device=where))
+    case.results()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = case.results()
+    for field in ("value", "locations", "weights", "grad_output"):
+        getattr(case, field).copy_(getattr(later, field))
+    graph.replay()
+    graph.replay()
+    assert_matches_reference(later, results)
+
+
+def test_a_gpu_that_is_not_the_current_one(gpu):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    assert_matches_reference(make_case("cuda:1"))
+    assert torch.cuda.current_device() == 0
+    with pytest.raises(RuntimeError, match="weights must be on cuda:1 like value, but is on cuda:0"):
+        make_case("cuda:1").but(weights=make_case(gpu).weights).forward()
+
+
+def bytes_beyond_results(compute):
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    results = compute()
+    peak = torch.cuda.memory_stats()["requested_bytes.all.peak"]
+    return peak - before - sum(result.nbytes for result in results)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_memory_is_the_results_and_a_float32_sum(gpu, dtype):
+    case = make_case(gpu, dtype, shapes=[(40, 50)], queries=2000)
+    assert bytes_beyond_results(lambda: [case.forward()]) == 0
+    sums = 0 if dtype == torch.float32 else 4 * case.value.numel()
+    assert sums <= bytes_beyond_results(case.results) <= sums + 1024

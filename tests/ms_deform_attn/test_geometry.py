@@ -1,0 +1,100 @@
+"""The forms that shapes and starts take, and what happens when they are wrong."""
+
+import numpy as np
+import pytest
+import torch
+from msda_cases import LEVELS, assert_matches_reference, assert_same_bits, make_case
+
+FORMS = {
+    "list": lambda numbers, device: numbers,
+    "numpy": lambda numbers, device: np.array(numbers),
+    "host int32": lambda numbers, device: torch.tensor(numbers, dtype=torch.int32),
+    "int64": lambda numbers, device: torch.tensor(numbers, device=device),
+    "strided int32": lambda numbers, device: (
+        torch.tensor(numbers, dtype=torch.int32, device=device)[..., None]
+        .repeat_interleave(3, -1)
+        .select(-1, 1)
+    ),
+    "list of tensors": lambda numbers, device: list(torch.tensor(numbers, device=device)),
+}
+
+
+@pytest.mark.parametrize("shapes_form", FORMS)
+@pytest.mark.parametrize("starts_form", [None, *FORMS])
+def test_every_form_gives_the_same_bits(device, shapes_form, starts_form):
+    case = make_case(device)
+    starts = starts_form and FORMS[starts_form]([0, 117, 152], device)
+    formed = case.but(shapes=FORMS[shapes_form](LEVELS, device), starts=starts)
+    assert_same_bits([formed.forward()], [case.forward()])
+    assert_matches_reference(case, formed.results())
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("form", ["list", "int64"])
+@pytest.mark.parametrize(
+    "starts", [[60, 20, 3], [5, 130, 190], [0, 100, 110], [0, 0, 0], None], ids=str
+)
+def test_levels_may_be_reordered_apart_or_overlapping(backend, form, starts):
+    case = make_case(backend, pixels=200, queries=40)
+    assert_matches_reference(case.but(starts=starts and FORMS[form](starts, backend)))
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("form", ["list", "int64", "strided int32"])
+@pytest.mark.parametrize("count", [16, 17, 70])
+@pytest.mark.parametrize("with_starts", [False, True])
+def test_many_levels(device, form, count, with_starts):
+    shapes = [(1 + level % 3, 1 + level % 5) for level in range(count)]
+    case = make_case(device, shapes=shapes, points=2)
+    starts = FORMS[form](list(range(count, 0, -1)), device) if with_starts else None
+    assert_matches_reference(case.but(shapes=FORMS[form](shapes, device), starts=starts))
+
+
+BAD_GEOMETRY = [
+    ([(9, 13), (5, 7), (3, 3)], None, "describes 161 pixels, but value has only 158"),
+    ([(9, 13), (0, 7), (2, 3)], None, r"spatial_shapes\[1\] must be .* from 1 .* got \(0, 7\)"),
+    ([(9, 13), (-5, -7), (2, 3)], None, r"spatial_shapes\[1\] .* got \(-5, -7\)"),
+    ([(2**32, 2**32), (5, 7), (2, 3)], None, r"spatial_shapes\[0\] .* got \(4294967296,"),
+    ([(2**32 + 9, 13), (5, 7), (2, 3)], None, r"spatial_shapes\[0\] .* got \(4294967305,"),
+    ([(2**16, 2**16), (5, 7), (2, 3)], [0, 0, 0], "describes 4294967296 pixels, but .* 158"),
+    (LEVELS, [0, 117, 153], r"level_start_index\[2\] = 153 .* 159 pixels, but .* 158"),
+    (LEVELS, [0, -1, 152], r"level_start_index\[1\] must be one of the 158 pixels .* got -1"),
+    (LEVELS, [2**32, 117, 152], r"level_start_index\[0\] .* got 4294967296"),
+    (LEVELS, [0, 2**63 - 1, 152], r"level_start_index\[1\] .* got 9223372036854775807"),
+]
+
+
+@pytest.mark.parametrize("form", [lambda numbers: numbers, torch.tensor], ids=["list", "tensor"])
+@pytest.mark.parametrize(("shapes", "starts", "message"), BAD_GEOMETRY)
+def test_bad_geometry_on_the_host_raises(device, form, shapes, starts, message):
+    case = make_case(device)
+    with pytest.raises(RuntimeError, match=message):
+        case.but(shapes=form(shapes), starts=starts and form(starts)).forward()
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("queries", [11, 158])
+@pytest.mark.parametrize(("shapes", "starts"), [bad[:2] for bad in BAD_GEOMETRY])
+def test_bad_geometry_on_the_gpu_gives_nan_and_stays_in_bounds(gpu, queries, shapes, starts):
+    case = make_case(gpu, queries=queries)
+    bad = case.but(
+        shapes=torch.tensor(shapes, device=gpu), starts=starts and torch.tensor(starts, device=gpu)
+    )
+    output, *gradients = bad.results()
+    assert output.isnan().all()
+    assert all(gradient.isfinite().all() for gradient in gradients)
+    assert_matches_reference(case)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_no_form_synchronises(gpu, form):
+    case = make_case(gpu)
+    case = case.but(shapes=FORMS[form](LEVELS, gpu), starts=FORMS[form]([0, 117, 152], gpu))
+    torch.cuda.synchronize()
+    case.results()  # The first launch of a kernel may wait while it is loaded.
+    torch.cuda._sleep(2_000_000_000)
+    sleeping = torch.cuda.Event()
+    sleeping.record()
+    case.results()
+    assert not sleeping.query()
+    torch.cuda.synchronize()
