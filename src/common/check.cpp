@@ -35,6 +35,10 @@ std::ostream& operator<<(std::ostream& stream, Device device) {
   return device.is_host() ? stream << "cpu" : stream << "cuda:" << device.ordinal;
 }
 
+bool has_no_elements(const TensorView& view) {
+  return std::find(view.sizes.begin(), view.sizes.end(), 0) != view.sizes.end();
+}
+
 void Checker::shape(Argument argument, std::initializer_list<Axis> axes) const {
   const auto& [name, view] = argument;
   const auto matches = [](int64_t size, const Axis& axis) {
@@ -52,6 +56,7 @@ void Checker::shape(Argument argument, std::initializer_list<Axis> axes) const {
   if (view.strides.size() != view.sizes.size()) {
     fail(name, " must have ", view.sizes.size(), " strides, but got ", view.strides.size());
   }
+  if (view.data == nullptr && !has_no_elements(view)) fail(name, " must have data, but is null");
 }
 
 void Checker::dtype(Argument argument, std::initializer_list<DType> allowed,
@@ -64,7 +69,7 @@ void Checker::dtype(Argument argument, std::initializer_list<DType> allowed,
 
 void Checker::dense(Argument argument) const {
   const auto& [name, view] = argument;
-  if (std::find(view.sizes.begin(), view.sizes.end(), 0) != view.sizes.end()) return;
+  if (has_no_elements(view)) return;
   int64_t expected = 1;
   for (size_t axis = view.sizes.size(); axis-- > 0;) {
     if (view.sizes[axis] != 1 && view.strides[axis] != expected) {

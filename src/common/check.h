@@ -17,6 +17,8 @@ inline constexpr int64_t kMaxAxisSize = INT32_MAX;
 std::ostream& operator<<(std::ostream& stream, DType dtype);
 std::ostream& operator<<(std::ostream& stream, Device device);
 
+bool has_no_elements(const TensorView& view);
+
 struct Argument {
   const char* name;
   const TensorView& view;

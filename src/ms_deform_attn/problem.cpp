@@ -1,7 +1,5 @@
 #include "ms_deform_attn/problem.h"
 
-#include <algorithm>
-
 #include "common/dtype.h"
 
 namespace warpgather::ms_deform_attn {
@@ -32,7 +30,7 @@ void check_sample_tensor(Argument argument, Argument value) {
 
 bool can_read_in_place(const TensorView& value) {
   if (value.sizes.size() != 4 || value.strides.size() != 4) return false;
-  if (std::find(value.sizes.begin(), value.sizes.end(), 0) != value.sizes.end()) return true;
+  if (has_no_elements(value)) return true;
   return (value.sizes[3] == 1 || value.strides[3] == 1) &&
          (value.sizes[1] == 1 || (value.strides[1] >= 0 && value.strides[1] <= kMaxPixelStride));
 }

@@ -1,0 +1,99 @@
+# `make demo` and `make test` set up all that they need, and rebuild only what changed.
+#
+#   PYTHON=python3.12   the interpreter that .venv is made from (3.11 or later)
+#   VENV=0              use $(PYTHON) and its packages as they are: no .venv, no install, no build
+#   ARGS="..."          passed on to the demo, to pytest or to the benchmark
+PYTHON ?= python3
+VENV ?= 1
+
+CXX_FILES := $(shell find include src bindings tests -name '*.h' -o -name '*.cpp' -o -name '*.cu*')
+BUILD_FILES := $(filter-out tests/%,$(CXX_FILES)) $(wildcard cmake/*) CMakeLists.txt \
+               bindings/torch/CMakeLists.txt pyproject.toml
+# A new module has to be entered in the editable install.
+MODULES := $(shell find python -name '*.py')
+
+# Development builds are for this machine's GPUs, or for 9.0 if it has none.
+GPUS = $(sort $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -E '^[0-9.]+$$'))
+ARCHITECTURES = $(or $(TORCH_CUDA_ARCH_LIST),$(GPUS),9.0)
+SETTINGS = $(ARCHITECTURES) $(WARPGATHER_CUDA) $(WARPGATHER_WERROR) $(shell command -v nvcc) $(MODULES)
+
+ifeq ($(VENV),0)
+  RUN := $(PYTHON)
+else
+  RUN := .venv/bin/python
+  TOOLS := .venv/requirements.stamp
+  PACKAGE := .venv/warpgather.stamp
+  export PATH := $(CURDIR)/.venv/bin:$(PATH)
+endif
+
+.PHONY: demo test build lint format sanitize sanitize-gpu check-oldest-gpu bench wheel clean FORCE
+
+demo: $(PACKAGE)
+	$(RUN) examples/detect.py $(ARGS)
+
+test: $(PACKAGE)
+	$(RUN) -m pytest $(ARGS)
+
+build: $(PACKAGE)
+
+bench: $(PACKAGE)
+	$(RUN) -m benchmarks $(ARGS)
+
+.venv/requirements.stamp: requirements-dev.txt
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("The pinned tools need \
+	Python 3.11 or later, but $(PYTHON) is " + sys.version.split()[0] + ". Try PYTHON=python3.12")'
+	test -x $(RUN) || $(PYTHON) -m venv .venv
+	$(RUN) -m pip install --requirement $<
+	touch $@
+
+build/settings: FORCE
+	@mkdir -p build
+	@echo '$(SETTINGS)' | cmp -s - $@ || echo '$(SETTINGS)' > $@
+
+.venv/warpgather.stamp: $(TOOLS) $(BUILD_FILES) build/settings
+	TORCH_CUDA_ARCH_LIST='$(ARCHITECTURES)' $(RUN) -m pip install --verbose --no-deps \
+	  --no-build-isolation --editable . --config-settings build-dir=build/dev
+	touch $@
+
+# For every supported GPU, unless TORCH_CUDA_ARCH_LIST is set. CUDACXX chooses the toolkit.
+wheel: $(TOOLS)
+	$(RUN) -m pip wheel --verbose --no-deps --no-build-isolation --wheel-dir dist .
+
+lint: $(PACKAGE)
+	ruff check
+	ruff format --check
+	$(RUN) -m mypy
+	clang-format --dry-run --Werror $(CXX_FILES)
+	cmake -S . -B build/tidy -G Ninja -DCMAKE_EXPORT_COMPILE_COMMANDS=ON -DWARPGATHER_TORCH=ON \
+	  -DWARPGATHER_TESTS=ON -DPython_EXECUTABLE="$$($(RUN) -c 'import sys; print(sys.executable)')"
+	grep -o '"file": ".*\.cpp"' build/tidy/compile_commands.json | cut -d '"' -f 4 | sort -u | \
+	  xargs -d '\n' -n 1 -P "$$(nproc)" clang-tidy -p build/tidy --quiet
+
+format: $(TOOLS)
+	ruff format
+	ruff check --fix
+	clang-format -i $(CXX_FILES)
+
+# The core alone, under AddressSanitizer and UBSan. Needs GoogleTest.
+sanitize: $(TOOLS)
+	cmake -S . -B build/sanitize -G Ninja -DWARPGATHER_TESTS=ON -DWARPGATHER_SANITIZE=ON \
+	  -DWARPGATHER_CUDA=OFF
+	cmake --build build/sanitize
+	ctest --test-dir build/sanitize --output-on-failure
+
+# The caching allocator would hide an overrun inside one of its large blocks.
+sanitize-gpu: sanitize-gpu-memcheck sanitize-gpu-racecheck sanitize-gpu-initcheck
+sanitize-gpu-%: $(PACKAGE)
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $* --error-exitcode 1 \
+	  $(if $(filter initcheck,$*),,--kernel-name kns=warpgather) \
+	  $(RUN) -m pytest --require-gpu -m sanitize -k cuda $(ARGS)
+
+# Compiles the fallbacks that the oldest supported GPU uses, and runs the C++ tests on that build.
+check-oldest-gpu: $(TOOLS)
+	TORCH_CUDA_ARCH_LIST=7.5 cmake -S . -B build/oldest -G Ninja -DWARPGATHER_CUDA=ON \
+	  -DWARPGATHER_TESTS=ON -DWARPGATHER_WERROR=ON
+	TORCH_CUDA_ARCH_LIST=7.5 cmake --build build/oldest
+	ctest --test-dir build/oldest --output-on-failure
+
+clean:
+	rm -rf build dist out .venv/warpgather.stamp

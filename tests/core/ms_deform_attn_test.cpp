@@ -1,0 +1,189 @@
+// The core through its public header, with no framework. Accuracy is tested from Python; these tests
+// are for the C++ contract, and give the sanitizers every CPU path with buffers of exact size.
+#include "warpgather/ms_deform_attn.h"
+
+#include <gtest/gtest.h>
+
+#include <array>
+#include <cmath>
+#include <cstdlib>
+#include <limits>
+#include <random>
+#include <stdexcept>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "dense_tensor.h"
+
+namespace warpgather::testing {
+namespace {
+
+namespace msda = ms_deform_attn;
+
+struct Case {
+  DenseTensor value;
+  DenseTensor shapes;
+  DenseTensor locations;
+  DenseTensor weights;
+  DenseTensor grad_output;
+
+  [[nodiscard]] msda::Inputs inputs() const {
+    return {value.view(), shapes.view(), std::nullopt, locations.view(), weights.view()};
+  }
+
+  // The output and the three gradients. Results and workspaces start out as `filler` bytes.
+  [[nodiscard]] std::array<DenseTensor, 4> run(const CpuContext& context, std::byte filler) const {
+    std::array results{grad_output.filled_twin(filler), value.filled_twin(filler),
+                       locations.filled_twin(filler), weights.filled_twin(filler)};
+    std::vector workspace(msda::forward_workspace_bytes(inputs(), context), filler);
+    msda::forward(inputs(), results[0].data(), workspace, context);
+    const msda::Gradients gradients{results[1].data(), results[2].data(), results[3].data()};
+    std::vector other(msda::backward_workspace_bytes(inputs(), gradients, context),
+                      filler);
+    msda::backward(inputs(), grad_output.view(), gradients, other, context);
+    return results;
+  }
+};
+
+// One sample on the map {{1, 2}, {3, 4}}, at x = 0.25 and y = 0.5 in pixels, with weight 2.
+Case small_case() {
+  Case small{{DType::float32, {1, 4, 1, 1}},
+             {DType::int32, {1, 2}},
+             {DType::float32, {1, 1, 1, 1, 1, 2}},
+             {DType::float32, {1, 1, 1, 1, 1}},
+             {DType::float32, {1, 1, 1}}};
+  small.value.set(0, std::array{1.F, 2.F, 3.F, 4.F});
+  small.shapes.set(0, std::array{2, 2});
+  small.locations.set(0, std::array{0.375F, 0.5F});
+  small.weights.set(0, 2.F);
+  small.grad_output.set(0, 1.F);
+  return small;
+}
+
+Case random_case(std::mt19937& random) {
+  const auto draw = [&](int64_t least, int64_t most) {
+    return std::uniform_int_distribution(least, most)(random);
+  };
+  const auto rarely_zero = [&](int64_t most) { return draw(0, 30) == 0 ? 0 : draw(1, most); };
+  const auto fill = [&](DType dtype, std::vector<int64_t> sizes, bool wild) {
+    constexpr double kInfinity = std::numeric_limits<double>::infinity();
+    const std::array wild_numbers{1e7, -3e38, kInfinity, -kInfinity, std::nan("")};
+    DenseTensor tensor(dtype, std::move(sizes));
+    for (int64_t i = 0; i < tensor.count(); ++i) {
+      const double number = wild && draw(0, 20) == 0
+                                ? wild_numbers.at(draw(0, 4))
+                                : std::uniform_real_distribution(-0.3, 1.3)(random);
+      if (tensor.has_16_bits()) {
+        tensor.set(i, static_cast<uint16_t>(wild ? draw(0, 0xffff) : draw(0x3000, 0x3fff)));
+      } else if (dtype == DType::float32) {
+        tensor.set(i, static_cast<float>(number));
+      } else {
+        tensor.set(i, number);
+      }
+    }
+    return tensor;
+  };
+
+  const auto dtype = static_cast<DType>(draw(0, 3));
+  const auto sample_dtype = [&] {
+    return dtype == DType::float64 ? dtype : static_cast<DType>(draw(0, 2));
+  };
+  const int64_t batch = rarely_zero(3), queries = rarely_zero(40), heads = rarely_zero(3);
+  const int64_t channels = rarely_zero(70), levels = rarely_zero(4);
+  const int64_t points = rarely_zero(draw(0, 9) == 0 ? 150 : 5);
+  DenseTensor shapes(DType::int64, {levels, 2});
+  int64_t pixels = 0;
+  for (int64_t level = 0; level < levels; ++level) {
+    const std::array sides{draw(1, 12), draw(1, 12)};
+    shapes.set(level, sides);
+    pixels += sides[0] * sides[1];
+  }
+  return {fill(dtype, {batch, pixels, heads, channels}, false), shapes,
+          fill(sample_dtype(), {batch, queries, heads, levels, points, 2}, true),
+          fill(sample_dtype(), {batch, queries, heads, levels, points}, false),
+          fill(dtype, {batch, queries, heads * channels}, false)};
+}
+
+void on_new_threads(int count, const std::function<void(int)>& task) {
+  std::vector<std::jthread> threads;
+  threads.reserve(count);
+  for (int index = 0; index < count; ++index) threads.emplace_back(task, index);
+}
+
+class EachIsa : public ::testing::TestWithParam<const char*> {
+ protected:
+  void SetUp() override {
+    setenv("WARPGATHER_CPU_ISA", GetParam(), 1);
+    try {
+      ASSERT_STREQ(cpu_isa(), GetParam());
+    } catch (const std::invalid_argument&) {
+      GTEST_SKIP() << "the processor has no " << GetParam();
+    }
+  }
+
+  void TearDown() override { unsetenv("WARPGATHER_CPU_ISA"); }
+};
+
+TEST_P(EachIsa, GivesAKnownAnswer) {
+  const auto [output, grad_value, grad_locations, grad_weights] = small_case().run({}, std::byte{0xff});
+  EXPECT_EQ(output.get<float>(0), 4.5F);
+  EXPECT_EQ((grad_value.get<std::array<float, 4>>(0)), (std::array{0.75F, 0.25F, 0.75F, 0.25F}));
+  EXPECT_EQ((grad_locations.get<std::array<float, 2>>(0)), (std::array{4.F, 8.F}));
+  EXPECT_EQ(grad_weights.get<float>(0), 2.25F);
+}
+
+TEST_P(EachIsa, ResultsDependOnNeitherThreadsNorWhatMemoryHeld) {
+  for (int seed = 0; seed < 300; ++seed) {
+    std::mt19937 random(seed);
+    const Case drawn = random_case(random);
+    const CpuContext threaded{.threads = 2 + seed % 7, .parallel_for = on_new_threads};
+    ASSERT_TRUE(drawn.run({}, std::byte{0xff}) == drawn.run(threaded, std::byte{0x11})) << "seed " << seed;
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(MsDeformAttn, EachIsa, ::testing::Values("baseline", "avx2", "avx512"),
+                         [](const auto& info) { return std::string(info.param); });
+
+// What only a C++ caller can get wrong; the PyTorch binding never does.
+TEST(MsDeformAttn, RefusesBadCallsAndWritesNothing) {
+  const Case small = small_case();
+  std::vector<std::byte> memory(msda::forward_workspace_bytes(small.inputs(), CpuContext{}) + 1);
+  float output = -1;
+  const auto expect_error = [&](const char* words, const msda::Inputs& inputs, void* target,
+                                Workspace workspace, const CpuContext& context = {}) {
+    try {
+      msda::forward(inputs, target, workspace, context);
+      ADD_FAILURE() << "no error for: " << words;
+    } catch (const std::invalid_argument& error) {
+      EXPECT_PRED_FORMAT2(::testing::IsSubstring, words, error.what());
+    }
+    EXPECT_EQ(output, -1);
+  };
+
+  expect_error("bytes, but has 8", small.inputs(), &output, Workspace(memory).first(8));
+  expect_error("workspace must be aligned", small.inputs(), &output, Workspace(memory).subspan(1));
+  expect_error("output must point to 4 bytes", small.inputs(), nullptr, memory);
+  expect_error("threads must be at least 1", small.inputs(), &output, memory, {0, nullptr});
+
+  msda::Inputs inputs = small.inputs();
+  const std::array<int64_t, 6> strides{0, 0, 0, 0, 0, 2};
+  inputs.locations.strides = strides;
+  expect_error("locations must be dense", inputs, &output, memory);
+
+  inputs = small.inputs();
+  const std::array<int64_t, 4> backwards{4, -1, 1, 1};
+  inputs.value.strides = backwards;
+  expect_error("a pixel stride from 0", inputs, &output, memory);
+
+  inputs = small.inputs();
+  inputs.weights.data = nullptr;
+  expect_error("weights must have data", inputs, &output, memory);
+
+  inputs = small.inputs();
+  inputs.value.device = inputs.locations.device = inputs.weights.device = Device{0};
+  expect_error("value must be on cpu for a CpuContext", inputs, &output, memory);
+}
+
+}  // namespace
+}  // namespace warpgather::testing

@@ -1,0 +1,106 @@
+"""A small seeded model of each transformers family that has a MultiScaleDeformableAttention."""
+
+import torch
+import transformers
+from detectors import randomise
+
+
+def _resnet(stages):
+    return transformers.ResNetConfig(
+        embedding_size=8, hidden_sizes=[8, 16, 32, 64], depths=[1] * 4, out_indices=stages
+    )
+
+
+def _swin():
+    return transformers.SwinConfig(
+        image_size=96, embed_dim=8, depths=[1] * 4, num_heads=[1] * 4, window_size=3, out_indices=[2, 3, 4]
+    )
+
+
+_TEXT = {
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
+_DECODER = {"decoder_layers": 2, "decoder_ffn_dim": 32, "num_queries": 10}
+_DETR = {**_DECODER, "encoder_layers": 1, "encoder_ffn_dim": 32, "d_model": 64}
+_VIT = {
+    "hidden_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "image_size": 96,
+    "patch_size": 8,
+    "out_indices": [1, 2],
+}
+
+
+def _tokens(*ids):
+    return torch.tensor([ids, ids])
+
+
+def _grounding():
+    return {**_DETR, "backbone_config": _swin(), "text_config": {"model_type": "bert", **_TEXT}}
+
+
+def _omdet_inputs():
+    words = _tokens(49406, 320, 49407)
+    return {
+        "classes_input_ids": words,
+        "classes_attention_mask": torch.ones_like(words),
+        "tasks_input_ids": words,
+        "tasks_attention_mask": torch.ones_like(words),
+        "classes_structure": torch.tensor([1, 1]),
+    }
+
+
+# The prefix of the classes' names: the configuration, and any inputs beside the images.
+FAMILIES = {
+    "DeformableDetr": lambda: ({**_DETR, "backbone_config": _resnet([2, 3, 4])}, {}),
+    "RTDetr": lambda: (
+        {**_DECODER, "backbone_config": _resnet([2, 3, 4]), "encoder_in_channels": [16, 32, 64]},
+        {},
+    ),
+    "GroundingDino": lambda: (_grounding(), {"input_ids": _tokens(101, 4937, 1012, 102)}),
+    "MMGroundingDino": lambda: (_grounding(), {"input_ids": _tokens(101, 4937, 1012, 102)}),
+    "OmDetTurbo": lambda: (
+        {
+            "backbone_config": _swin(),
+            "apply_layernorm_after_vision_backbone": False,
+            "text_config": {"model_type": "clip_text_model", **_TEXT},
+            "encoder_in_channels": [16, 32, 64],
+            "text_projection_in_dim": 32,
+            "text_projection_out_dim": 32,
+            "class_embed_dim": 32,
+            "decoder_num_layers": 2,
+            "num_queries": 10,
+            "cache_size": 1,
+        },
+        _omdet_inputs(),
+    ),
+    "LwDetr": lambda: (
+        {
+            **_DECODER,
+            "backbone_config": transformers.LwDetrViTConfig(**_VIT, num_windows=4),
+            "projector_scale_factors": [2.0, 0.5],
+        },
+        {},
+    ),
+    "RfDetr": lambda: ({**_DECODER, "backbone_config": transformers.RfDetrDinov2Config(**_VIT)}, {}),
+    "PPDocLayoutV2": lambda: (
+        {**_DECODER, "class_thresholds": [0.0, 0.0], "class_order": [0, 1]},
+        {},
+    ),
+    "PPDocLayoutV3": lambda: (_DECODER, {}),
+}
+
+
+def small_model(family, device="cpu", dtype=torch.float32):
+    """The model, in evaluation mode, and its keyword inputs."""
+    torch.manual_seed(0)
+    settings, inputs = FAMILIES[family]()
+    config = getattr(transformers, f"{family}Config")(**settings)
+    model = getattr(transformers, f"{family}ForObjectDetection")(config)
+    randomise(model)
+    inputs = {"pixel_values": torch.randn(2, 3, 96, 96, dtype=dtype), **inputs}
+    return model.to(device, dtype).eval(), {name: item.to(device) for name, item in inputs.items()}

@@ -1,0 +1,163 @@
+import copy
+import pickle
+import warnings
+
+import pytest
+import torch
+from small_models import FAMILIES, small_model
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers.models.deformable_detr.modeling_deformable_detr import (
+    MultiScaleDeformableAttention,
+)
+
+import warpgather as wg
+from warpgather._accuracy import relative_error
+
+
+class Samplers(TorchDispatchMode):
+    """Counts the calls of our forward kernel and of grid_sample."""
+
+    ours = theirs = 0
+
+    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+        self.ours += "_ms_deform_attn_forward" in str(function)
+        self.theirs += "grid_sampler" in str(function)
+        return function(*arguments, **(keywords or {}))
+
+
+def kernel_calls(model, inputs):
+    with torch.no_grad(), Samplers() as samplers:
+        model(**inputs)
+    assert bool(samplers.ours) != bool(samplers.theirs)
+    return samplers.ours
+
+
+def scores(outputs):
+    logits = outputs["logits" if "logits" in outputs else "decoder_class_logits"]
+    return logits[logits.isfinite()]
+
+
+def scores_and_gradients(model, inputs):
+    found = scores(model(**inputs))
+    names = ("sampling_offsets", "attention_weights", "value_proj")
+    parameters = [
+        module.weight for name, module in model.named_modules() if name.endswith(names)
+    ]
+    gradients = torch.autograd.grad(found.sin().sum(), parameters)
+    assert all(gradient.any() for gradient in gradients)
+    return [found.detach(), *gradients]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_gives_the_same_outputs_and_gradients(device, family):
+    model, inputs = small_model(family, device, torch.float64)
+    accelerated = copy.deepcopy(model)
+    report = wg.accelerate(accelerated)
+    assert kernel_calls(copy.deepcopy(accelerated), inputs) == len(report.replaced) > 0
+    got, want = scores_and_gradients(accelerated, inputs), scores_and_gradients(model, inputs)
+    # Some of these models drop to float32 in places, whatever their weights are.
+    assert max(map(relative_error, got, want)) < 1e-6
+
+
+@pytest.mark.parametrize("how", ["autocast", "half"])
+def test_16_bit_models(device, how):
+    model, inputs = small_model("DeformableDetr", device)
+    expected = scores(model(**inputs)).detach().double()
+    wg.accelerate(model)
+    if how == "half":
+        model.half()
+        inputs["pixel_values"] = inputs["pixel_values"].half()
+    with torch.autocast(device.type, torch.bfloat16, enabled=how == "autocast"):
+        found, *gradients = scores_and_gradients(model, inputs)
+    assert relative_error(found, expected) < 0.03
+    assert all(gradient.isfinite().all() for gradient in gradients)
+
+
+def test_only_that_model_changes_and_not_its_state():
+    (model, inputs), (other, _) = small_model("DeformableDetr"), small_model("DeformableDetr")
+    report = wg.accelerate(model)
+    assert report.replaced == [
+        "model.encoder.layers.0.self_attn.attn",
+        "model.decoder.layers.0.encoder_attn.attn",
+        "model.decoder.layers.1.encoder_attn.attn",
+    ]
+    assert "replaced 3" in str(report)
+    assert (kernel_calls(model, inputs), kernel_calls(other, inputs)) == (3, 0)
+    assert list(model.state_dict()) == list(other.state_dict())
+    torch.testing.assert_close(model.state_dict(), other.state_dict(), rtol=0, atol=0)
+
+
+def test_a_second_call_changes_nothing_and_undo_restores():
+    model, inputs = small_model("DeformableDetr")
+    first = wg.accelerate(model)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        second = wg.accelerate(model)
+    assert (second.replaced, second.already_replaced) == ([], first.replaced)
+    second.undo()
+    assert kernel_calls(model, inputs) == 3
+    first.undo()
+    first.undo()
+    assert kernel_calls(model, inputs) == 0
+
+
+def test_undo_brings_back_a_forward_that_another_library_set():
+    layer = MultiScaleDeformableAttention()
+    layer.forward = print
+    report = wg.accelerate(layer)
+    assert layer.forward is not print
+    report.undo()
+    assert layer.forward is print
+
+
+def test_a_pickled_model_stays_accelerated_under_a_fixed_name():
+    model, inputs = small_model("DeformableDetr")
+    wg.accelerate(model)
+    stored = pickle.dumps(model, protocol=2)
+    assert b"warpgather._adapters.transformers\nforward\n" in stored
+    assert kernel_calls(pickle.loads(stored), inputs) == 3
+
+
+def test_an_accelerated_model_compiles(device):
+    model, inputs = small_model("DeformableDetr", device)
+    wg.accelerate(model)
+    targets = []
+
+    def backend(graph, _):
+        targets.extend(node.target for node in graph.graph.nodes)
+        return graph
+
+    torch.compiler.reset()
+    with torch.no_grad():
+        compiled = torch.compile(model, fullgraph=True, backend=backend)
+        torch.testing.assert_close(compiled(**inputs).logits, model(**inputs).logits)
+    assert targets.count(torch.ops.warpgather.ms_deform_attn.default) == 3
+
+
+def test_finding_nothing_is_said():
+    with pytest.warns(UserWarning, match="found no layer to replace"):
+        report = wg.accelerate(torch.nn.Linear(2, 2))
+    assert report.replaced == []
+
+
+def test_a_layer_with_a_forward_of_its_own_is_left_alone():
+    class Doubled(MultiScaleDeformableAttention):
+        def forward(self, *arguments):
+            return 2 * super().forward(*arguments)
+
+    model = torch.nn.ModuleDict({"own": Doubled(), "plain": MultiScaleDeformableAttention()})
+    with pytest.warns(UserWarning, match="left own alone: its forward comes from test_accelerate"):
+        report = wg.accelerate(model)
+    assert (report.replaced, list(report.skipped)) == (["plain"], ["own"])
+    assert "forward" not in vars(model["own"])
+
+
+def test_a_layer_whose_arguments_changed_is_left_alone(monkeypatch):
+    monkeypatch.setattr(MultiScaleDeformableAttention, "forward", lambda self, value: value)
+    with pytest.warns(UserWarning, match=r"its forward takes \(value\), not"):
+        assert wg.accelerate(MultiScaleDeformableAttention()).replaced == []
+
+
+def test_something_that_is_no_model():
+    with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module, but got dict"):
+        wg.accelerate({})

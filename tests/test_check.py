@@ -1,0 +1,90 @@
+"""`warpgather check`, and what a broken or partial install says."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import warpgather as wg
+from warpgather import _native
+from warpgather._cli import main
+
+
+def python(*arguments, **environment):
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+
+
+def test_a_good_install_passes(capsys):
+    assert main(["check"]) == 0
+    output = capsys.readouterr().out
+    for fact in (wg.__version__, torch.__version__, f"{_native.ops._cpu_isa()} kernels"):
+        assert fact in output
+    assert output.count(" ok\n") == 4 * (1 + torch.cuda.device_count())
+
+
+def test_a_wrong_result_fails_with_a_remedy(capsys, monkeypatch):
+    right = wg.ms_deform_attn
+    monkeypatch.setattr(wg, "ms_deform_attn", lambda *inputs: right(*inputs) * 1.0001)
+    assert main(["check"]) == 1
+    assert "wrong on cpu in torch.float32. Do not use this build: run" in capsys.readouterr().out
+
+
+def test_a_bad_instruction_set_fails_the_process():
+    result = python("-m", "warpgather", "check", WARPGATHER_CPU_ISA="neon9")
+    assert result.returncode == 1
+    assert "Problem: WARPGATHER_CPU_ISA must be unset or name" in result.stdout
+
+
+@pytest.fixture
+def install_without(tmp_path):
+    """Runs code on a copy of the package that lacks one library."""
+
+    def run(library, code):
+        for folder in wg.__path__:
+            ignore = shutil.ignore_patterns(library, "__pycache__")
+            shutil.copytree(folder, tmp_path / "warpgather", dirs_exist_ok=True, ignore=ignore)
+        # Without `site`, so that an editable install cannot redirect the import.
+        paths = [str(tmp_path), *(path for path in sys.path if Path(path).is_dir())]
+        return python("-S", "-c", code, PYTHONPATH=os.pathsep.join(paths))
+
+    return run
+
+
+needs_cuda_pytorch = pytest.mark.skipif(torch.version.cuda is None, reason="PyTorch has no CUDA")
+
+
+@needs_cuda_pytorch
+def test_a_build_without_cuda_says_how_to_rebuild(install_without):
+    result = install_without(
+        "libwarpgather_torch_cuda.so",
+        "import torch, warpgather\n"
+        "cuda = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)\n"
+        "tensors = [torch.zeros(1)] * 3\n"
+        "torch.ops.warpgather.ms_deform_attn.default.redispatch(cuda, *tensors, *[None] * 4)",
+    )
+    assert "got a CUDA tensor, but this warpgather was built without CUDA" in result.stderr
+    assert "nvcc" in result.stderr
+    assert "pip install" in result.stderr
+
+
+def test_a_build_without_cuda_on_a_gpu(gpu, install_without):
+    result = install_without(
+        "libwarpgather_torch_cuda.so",
+        "import torch, warpgather._cli\n"
+        "print('exit', warpgather._cli.main(['check']))\n"
+        "value, locations = torch.zeros(1, 1, 1, 1).cuda(), torch.zeros(1, 1, 1, 1, 1, 2).cuda()\n"
+        "warpgather.ms_deform_attn(value, [(1, 1)], locations, locations[..., 0])",
+    )
+    assert "Problem: There is a GPU, but this warpgather was built without CUDA" in result.stdout
+    assert "exit 1" in result.stdout
+    assert "got a CUDA tensor, but this warpgather was built without CUDA" in result.stderr
+
+
+def test_a_missing_library_says_how_to_rebuild(install_without):
+    result = install_without("libwarpgather_torch.so", "import warpgather")
+    assert "ImportError: warpgather's compiled library is missing. Run `pip install" in result.stderr

@@ -1,0 +1,71 @@
+import re
+import sys
+
+import detect
+import pytest
+import train_step
+import transformers
+from detectors import DEFORMABLE_DETR, RT_DETR
+from PIL import Image
+from small_models import small_model
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    def run_example(example, *arguments):
+        monkeypatch.setattr(sys, "argv", [example.__name__, "--runs", "1", *map(str, arguments)])
+        example.main()
+        return capsys.readouterr().out
+
+    return run_example
+
+
+def assert_shows_small_differences(output, picture):
+    differences = re.findall(r"^(?:attention layers|whole model) .* (\S+)$", output, re.MULTILINE)
+    assert len(differences) == 2
+    # Above zero, or the two runs were the same code or saw no image.
+    assert all(1e-12 < float(difference) < 1e-3 for difference in differences)
+    assert Image.open(picture).width > 500
+
+
+def test_detect_loads_stored_weights_and_the_users_picture(device, run, tmp_path):
+    small_model("DeformableDetr")[0].save_pretrained(tmp_path)
+    size = {"shortest_edge": 96, "longest_edge": 160}
+    transformers.DeformableDetrImageProcessor(size=size).save_pretrained(tmp_path)
+    Image.effect_noise((90, 60), 50).save(tmp_path / "grey.png")
+    picture = tmp_path / "new" / "boxes.png"
+    options = ["--model", tmp_path, "--image", tmp_path / "grey.png", "--out", picture]
+    output = run(detect, "--device", device, *options)
+    assert "96x144 pixels" in output
+    assert "SEEDED" not in output
+    assert_shows_small_differences(output, picture)
+
+
+def test_detect_says_when_it_falls_back_to_seeded_weights(run, tmp_path, monkeypatch):
+    def offline(name):
+        raise OSError("no network")
+
+    monkeypatch.setattr(transformers.AutoModelForObjectDetection, "from_pretrained", offline)
+    output = run(detect, "--device", "cpu", "--model", RT_DETR, "--out", tmp_path / "boxes.png")
+    assert "could not be had: no network" in output
+    assert "SEEDED RANDOM weights" in output
+    assert_shows_small_differences(output, tmp_path / "boxes.png")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--image", __file__], "--image must be a picture"),
+        (["--seeded", "--model", "other"], f"--model must be {DEFORMABLE_DETR} or .*, not other"),
+    ],
+)
+def test_detect_refuses_bad_options(run, options, message):
+    with pytest.raises(SystemExit, match=message):
+        run(detect, *options)
+
+
+def test_train_step_gives_the_same_results_before_and_after(device, run):
+    output = run(train_step, "--device", device, "--size", 64, 96, "--batch", 1)
+    results = [float(text) for text in re.findall(r" ms .* (\S+)$", output, re.MULTILINE)]
+    assert len(results) == 6
+    assert results[1::2] == pytest.approx(results[::2], rel=0.02)
