@@ -1,5 +1,6 @@
 """Implementations of deformable attention, each given the nearest form of a case that it takes."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from importlib import import_module
@@ -130,6 +131,8 @@ def _load_flash_deform_attn() -> Prepare:
             return [found[0], found[1][..., : -weights[0, 0, 0].numel()].reshape_as(locations), None]
 
         def setting(lane_channels: int, queries: int) -> list[int]:
+            # It aborts the process unless the blocks come out even.
+            queries = math.gcd(queries, locations.shape[0] * locations.shape[1])
             threads = queries * value.shape[2] * value.shape[3] // lane_channels
             return [_BATCH_STEP, weights.shape[4], lane_channels, threads]
 

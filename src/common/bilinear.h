@@ -82,15 +82,27 @@ WARPGATHER_INLINE Cell<Real> locate(Real u, Real v, int32_t height, int32_t widt
 }
 
 template <class Real>
-struct alignas(16) CornerValues {
+struct CornerValues {
   Real at[kCorners];
 };
 
+// A sample's weight, shared between the cell's two lines: the four coefficients in three numbers.
+template <class Real>
+struct LineWeights {
+  Real fx;
+  Real top;
+  Real bottom;
+};
+
+template <class Real>
+WARPGATHER_INLINE LineWeights<Real> line_weights(Real fx, Real fy, Real weight) {
+  return {.fx = fx, .top = weight * (1 - fy), .bottom = weight * fy};
+}
+
 // What each corner is multiplied by.
 template <class Real>
-WARPGATHER_INLINE CornerValues<Real> corner_coefficients(Real fx, Real fy, Real weight) {
-  const Real top = weight * (1 - fy);
-  const Real bottom = weight * fy;
+WARPGATHER_INLINE CornerValues<Real> corner_coefficients(const LineWeights<Real>& weights) {
+  const auto [fx, top, bottom] = weights;
   return {{top * (1 - fx), top * fx, bottom * (1 - fx), bottom * fx}};
 }
 

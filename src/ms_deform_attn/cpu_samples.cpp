@@ -98,7 +98,7 @@ void SampleWalk<Real>::locate_corners() {
     const Real weight = b.weights[i];
     const int32_t width = b.widths[i];
     const auto coefficients =
-        corner_coefficients(cell.fx, cell.fy, cell.inside != 0 ? weight : Real{0});
+        corner_coefficients(line_weights(cell.fx, cell.fy, cell.inside != 0 ? weight : Real{0}));
     b.fx[i] = cell.fx;
     b.fy[i] = cell.fy;
     b.inside[i] = cell.inside;

@@ -72,6 +72,17 @@ class Team {
     first_sample = row * static_cast<uint32_t>(problem.samples);
     values = problem.head_values(image, head);
     upcoming_ = read(lane);
+#if X_PF & 24
+    const int step = 1 << params.block_heads_log2;
+    if (has_row && head + step < problem.heads) {
+      const int64_t next = first_sample + step * problem.samples;
+      if (X_PF & 8) {
+        if (lane * 4 < problem.samples) asm volatile("prefetch.global.L2 [%0];" :: "l"((const float2*)problem.locations + next + lane * 4));
+        if (lane * 8 < problem.samples) asm volatile("prefetch.global.L2 [%0];" :: "l"((const float*)problem.weights + next + lane * 8));
+      }
+      if ((X_PF & 16) && params.band_rows && lane * 32 < problem.head_stride) asm volatile("prefetch.global.L2 [%0];" :: "l"(offset_by(values + step * problem.head_stride + lane * 32, query, problem.pixel_stride)));
+    }
+#endif
     if (params.band_rows == 0) levels_ = stage_levels(params.levels);
   }
 
@@ -111,13 +122,20 @@ class Team {
 };
 
 // All that the other lanes need to read a cell, in two words.
-struct alignas(8) CellAddress {
+struct CellAddress {
   int32_t row;
   uint32_t width_and_inside;
 
   template <class Real>
   __device__ __forceinline__ static CellAddress of(const Cell<Real>& cell, const Level& level) {
     return {cell.row, static_cast<uint32_t>(level.width) << kCorners | cell.inside};
+  }
+
+  // The one that belongs to a lane of this lane's group.
+  template <int kLanes>
+  __device__ __forceinline__ CellAddress from_lane(int lane) const {
+    return {__shfl_sync(kWholeWarp, row, lane, kLanes),
+            __shfl_sync(kWholeWarp, width_and_inside, lane, kLanes)};
   }
 };
 
@@ -139,6 +157,20 @@ class CornerReader {
     Packet<T, kWidth> packet;
     if (cell.width_and_inside & wanted_ & (1 << corner)) packet = Packet<T, kWidth>::read(address);
     return packet;
+  }
+
+  __device__ __forceinline__ void prefetch(CellAddress cell, const std::byte* values) const {
+#if X_PF & 7
+#pragma unroll
+    for (int corner = 0; corner < kCorners; ++corner) {
+      const std::byte* a = offset_by(values, corner_row(cell.row, cell.width_and_inside >> kCorners, corner), stride_);
+      if (cell.width_and_inside & (1 << corner)) {
+        if ((X_PF & 7) == 3) asm volatile("prefetch.global.L1 [%0];" :: "l"(a));
+        else asm volatile("prefetch.global.L2 [%0];" :: "l"(a));
+        if ((X_PF & 7) == 2 && sizeof(T) == 4) asm volatile("prefetch.global.L2 [%0+64];" :: "l"(a));
+      }
+    }
+#endif
   }
 
  private:

@@ -40,7 +40,8 @@ struct ScatterParams {
   int tile_queries;
   int band_rows;
   Divisor points;
-  Divisor level_count;
+  int block_levels;
+  Divisor level_groups;
   Divisor slices;
   Divisor heads;
   Divisor tiles;
@@ -54,9 +55,7 @@ struct alignas(16) Channels {
 template <class Real>
 struct alignas(16) SortedSample {
   int32_t row;
-  Real fx;
-  Real top;  // The weight's share for the upper corners, and for the lower.
-  Real bottom;
+  LineWeights<Real> weights;
 };
 
 // Followed by the tile's rows of the output's gradient, and by their queries.
@@ -106,12 +105,11 @@ class CellSums {
   __device__ __forceinline__ void add(const SortedSample<Real>& sample, uint32_t inside,
                                       const Channels<Real>& gradient) {
     if (sample.row != row_ || inside != inside_) move_to(sample.row, inside);
-    const Real factors[kCorners] = {sample.top * (1 - sample.fx), sample.top * sample.fx,
-                                    sample.bottom * (1 - sample.fx), sample.bottom * sample.fx};
+    const CornerValues<Real> factors = corner_coefficients(sample.weights);
 #pragma unroll
     for (int corner = 0; corner < kCorners; ++corner) {
 #pragma unroll
-      for (int i = 0; i < kWidth; ++i) sums_[corner].at[i] += factors[corner] * gradient.at[i];
+      for (int i = 0; i < kWidth; ++i) sums_[corner].at[i] += factors.at[corner] * gradient.at[i];
     }
   }
 
@@ -227,10 +225,7 @@ __device__ __forceinline__ int sort_by_cell(const Sample<Real> (&samples)[kThrea
 #pragma unroll
   for (int i = 0; i < kThreadSamples; ++i) {
     if (cells[i].inside == 0) continue;
-    storage.samples[places[i]] = {.row = cells[i].row,
-                                  .fx = cells[i].fx,
-                                  .top = samples[i].weight * (1 - cells[i].fy),
-                                  .bottom = samples[i].weight * cells[i].fy};
+    storage.samples[places[i]] = {cells[i].row, line_weights(cells[i].fx, cells[i].fy, samples[i].weight)};
     storage.position_and_inside[places[i]] = positions[i] << kCorners | cells[i].inside;
   }
   __syncthreads();
@@ -247,20 +242,14 @@ __global__ __launch_bounds__(kThreads, sizeof(Real) == 4 ? X_SBLOCKS : 1) void s
   auto* queries = reinterpret_cast<int*>(gradients + params.tile_queries * kLanes);
 
   int image = blockIdx.x;
-  const int level_index = params.level_count.take_remainder(image);
+  const int first_level = params.level_groups.take_remainder(image) * params.block_levels;
   const int first_channel = params.slices.take_remainder(image) * kSliceChannels;
-#ifdef X_TILES_FASTEST
   const int first_position = params.tiles.take_remainder(image) * params.tile_queries;
   const int head = params.heads.take_remainder(image);
-#else
-  const int head = params.heads.take_remainder(image);
-  const int first_position = params.tiles.take_remainder(image) * params.tile_queries;
-#endif
   const int tile_queries = min(params.tile_queries, problem.queries - first_position);
   const int channels_left = problem.channels - first_channel;
 
   const Level* levels = stage_levels(params.levels);
-  const Level level = levels[level_index];
   for (int i = threadIdx.x; i < tile_queries; i += kThreads) {
     queries[i] = params.band_rows == 0 ? first_position + i
                                        : query_in_band_order(first_position + i, params.band_rows,
@@ -272,7 +261,10 @@ __global__ __launch_bounds__(kThreads, sizeof(Real) == 4 ? X_SBLOCKS : 1) void s
   Real* target = sums + int64_t{image} * problem.pixels * row_elements + head * problem.channels +
                  first_channel;
   const int tile_samples = tile_queries * problem.points;
+  const int last_level = min(first_level + params.block_levels, problem.levels);
+  for (int level_index = first_level; level_index < last_level; ++level_index)
   for (int first = 0; first < tile_samples; first += kRoundSamples) {
+    const Level level = levels[level_index];
     Sample<Real> samples[kThreadSamples];
     int positions[kThreadSamples];
 #pragma unroll
@@ -283,8 +275,15 @@ __global__ __launch_bounds__(kThreads, sizeof(Real) == 4 ? X_SBLOCKS : 1) void s
       const int64_t row = problem.row(image, queries[positions[i]], head);
       samples[i] =
           read_sample<Real>(problem, row * problem.samples + level_index * problem.points + point);
+#ifdef X_SPF
+      if (point == 0 && level_index + 1 < last_level) {
+        const int64_t next = row * problem.samples + (level_index + 1) * problem.points;
+        asm volatile("prefetch.global.L2 [%0];" :: "l"((const float2*)problem.locations + next));
+        asm volatile("prefetch.global.L2 [%0];" :: "l"((const float*)problem.weights + next));
+      }
+#endif
     }
-    if (first == 0) {
+    if (first == 0 && level_index == first_level) {
       with_stored_type<Real>(problem.value_dtype, [&]<class T>() {
 #pragma unroll 8
         for (int position = threadIdx.x / kLanes; position < tile_queries; position += kGroups) {
@@ -323,13 +322,14 @@ void launch_scatter_as(const Launch& launch, const ScatterShape& shape, const vo
                              .tile_queries = shape.tile_queries,
                              .band_rows = shape.band_rows,
                              .points = Divisor(problem.points),
-                             .level_count = Divisor(problem.levels),
+                             .block_levels = shape.block_levels,
+.level_groups = Divisor(ceil_div(problem.levels, shape.block_levels)),
                              .slices = Divisor(ceil_div(problem.channels, kSliceChannels)),
                              .heads = Divisor(problem.heads),
                              .tiles = Divisor(ceil_div(problem.queries, shape.tile_queries))};
   const unsigned blocks =
       checked_grid(kCheck, int64_t{problem.batch} * params.tiles.value() * problem.heads *
-                               params.slices.value() * problem.levels);
+                               params.slices.value() * params.level_groups.value());
   const auto shared_bytes = [](int tile_queries) {
     return static_cast<int>(sizeof(SortStorage<Real>) +
                             tile_queries * (kLanes * sizeof(Channels<Real>) + sizeof(int)));

@@ -35,6 +35,7 @@ struct GatherShape {
 struct ScatterShape {
   int tile_queries;
   int band_rows;
+  int block_levels;
 };
 
 // `rows` is the output or its gradient.
