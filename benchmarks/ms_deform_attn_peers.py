@@ -128,7 +128,11 @@ def _load_flash_deform_attn() -> Prepare:
         packed = torch.cat([locations.flatten(3), weights.flatten(3).log()], -1)
 
         def gradients(found: Sequence[Tensor]) -> list[Tensor | None]:
-            return [found[0], found[1][..., : -weights[0, 0, 0].numel()].reshape_as(locations), None]
+            return [
+                found[0],
+                found[1][..., : -weights[0, 0, 0].numel()].reshape_as(locations),
+                None,
+            ]
 
         def setting(lane_channels: int, queries: int) -> list[int]:
             # It aborts the process unless the blocks come out even.

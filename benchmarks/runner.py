@@ -88,7 +88,11 @@ def measure(
         for time, entry in sorted(zip(times, right, strict=True), key=lambda pair: pair[0]):
             if (entry.peer, entry.pass_name) in records:
                 continue
-            record = {"form": entry.form, "time": round(time, 1), "error": float(f"{entry.error:.2g}")}
+            record = {
+                "form": entry.form,
+                "time": round(time, 1),
+                "error": float(f"{entry.error:.2g}"),
+            }
             if device.type == "cuda" and entry.pass_name == "forward":
                 record["host_time"] = round(timing.host_time(entry.task), 1)
             records[entry.peer, entry.pass_name] = record

@@ -13,9 +13,7 @@ _CYCLES_PER_MICROSECOND = 3000  # More than any GPU's clock, so that a wait is n
 
 
 def median_times(tasks: Sequence[Task], device: torch.device, runs: int) -> list[float]:
-    """Takes the tasks in turn, so that a drift in the machine's speed reaches all of them."""
-    for task in tasks:
-        task()
+    """Takes tasks that have run before in turn, so that a drift in speed reaches all of them."""
     timers = [_gpu_timer(task) if device.type == "cuda" else _wall_timer(task) for task in tasks]
     rounds = [[timer() for timer in timers] for _ in range(runs)]
     return [statistics.median(times) for times in zip(*rounds, strict=True)]

@@ -101,8 +101,12 @@ def compare(
     """Prints a row of the table, and returns the results before and after."""
     results = [task(model) for model in models]
     difference = max(float((old - new).abs().max()) for old, new in zip(*results, strict=True))
-    old, new = median_milliseconds([partial(task, model) for model in models], models[0].device, runs)
-    print(f"{label:<18}{old:>9.1f} ms{new:>9.1f} ms{old / new:>9.2f}x{difference:>21.1e}", flush=True)
+    old, new = median_milliseconds(
+        [partial(task, model) for model in models], models[0].device, runs
+    )
+    print(
+        f"{label:<18}{old:>9.1f} ms{new:>9.1f} ms{old / new:>9.2f}x{difference:>21.1e}", flush=True
+    )
     return results
 
 

@@ -48,7 +48,9 @@ def randomise(model: Any) -> None:
             # transformers starts these so small that the image fades away, and all queries look
             # at its centre.
             layer.reset_parameters()
-        elif isinstance(layer, nn.Conv2d) or name.endswith(("sampling_offsets", "attention_weights")):
+        elif isinstance(layer, nn.Conv2d) or name.endswith(
+            ("sampling_offsets", "attention_weights")
+        ):
             # A new attention layer has the same whole-pixel offsets and weights for all queries.
             nn.init.normal_(layer.weight, std=layer.weight[0].numel() ** -0.5)
 

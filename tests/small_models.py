@@ -13,7 +13,12 @@ def _resnet(stages):
 
 def _swin():
     return transformers.SwinConfig(
-        image_size=96, embed_dim=8, depths=[1] * 4, num_heads=[1] * 4, window_size=3, out_indices=[2, 3, 4]
+        image_size=96,
+        embed_dim=8,
+        depths=[1] * 4,
+        num_heads=[1] * 4,
+        window_size=3,
+        out_indices=[2, 3, 4],
     )
 
 
@@ -86,7 +91,10 @@ FAMILIES = {
         },
         {},
     ),
-    "RfDetr": lambda: ({**_DECODER, "backbone_config": transformers.RfDetrDinov2Config(**_VIT)}, {}),
+    "RfDetr": lambda: (
+        {**_DECODER, "backbone_config": transformers.RfDetrDinov2Config(**_VIT)},
+        {},
+    ),
     "PPDocLayoutV2": lambda: (
         {**_DECODER, "class_thresholds": [0.0, 0.0], "class_order": [0, 1]},
         {},

@@ -40,9 +40,7 @@ def scores(outputs):
 def scores_and_gradients(model, inputs):
     found = scores(model(**inputs))
     names = ("sampling_offsets", "attention_weights", "value_proj")
-    parameters = [
-        module.weight for name, module in model.named_modules() if name.endswith(names)
-    ]
+    parameters = [module.weight for name, module in model.named_modules() if name.endswith(names)]
     gradients = torch.autograd.grad(found.sin().sum(), parameters)
     assert all(gradient.any() for gradient in gradients)
     return [found.detach(), *gradients]

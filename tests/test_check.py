@@ -87,4 +87,6 @@ def test_a_build_without_cuda_on_a_gpu(gpu, install_without):
 
 def test_a_missing_library_says_how_to_rebuild(install_without):
     result = install_without("libwarpgather_torch.so", "import warpgather")
-    assert "ImportError: warpgather's compiled library is missing. Run `pip install" in result.stderr
+    assert (
+        "ImportError: warpgather's compiled library is missing. Run `pip install" in result.stderr
+    )

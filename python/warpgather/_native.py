@@ -6,7 +6,9 @@ from typing import Any, NoReturn
 
 import torch
 
-REINSTALL = "`pip install --force-reinstall --no-deps --no-cache-dir .` in warpgather's source folder"
+REINSTALL = (
+    "`pip install --force-reinstall --no-deps --no-cache-dir .` in warpgather's source folder"
+)
 
 
 def _find(library: str) -> Path | None:

@@ -125,12 +125,16 @@ void SampleWalk<Real>::locate_corners() {
 
 template <class Real>
 void SampleWalk<Real>::prefetch_corners() const {
-  const int64_t row_bytes = problem_.channels * size_of(problem_.value_dtype);
-  for (int64_t i = 0; i < queries * samples; ++i) {
-    for (int corner = 0; corner < kCorners; ++corner) {
-      prefetch(block.addresses[corner * block.capacity + i], row_bytes);
+  const int64_t lines = ceil_div(problem_.channels * size_of(problem_.value_dtype), kLineBytes);
+  const SampleBlock<Real> b = block;
+  const int64_t count = queries * samples;
+  for_each_run<4>(lines, [&]<int kLines>(int64_t line) {
+    for (int64_t i = 0; i < count; ++i) {
+      for (int corner = 0; corner < kCorners; ++corner) {
+        prefetch(b.addresses[corner * b.capacity + i] + line * kLineBytes, kLines * kLineBytes);
+      }
     }
-  }
+  });
 }
 
 template <class Real>

@@ -42,7 +42,9 @@ def test_a_gpu_that_is_not_the_current_one(gpu):
         pytest.skip("needs two GPUs")
     assert_matches_reference(make_case("cuda:1"))
     assert torch.cuda.current_device() == 0
-    with pytest.raises(RuntimeError, match="weights must be on cuda:1 like value, but is on cuda:0"):
+    with pytest.raises(
+        RuntimeError, match="weights must be on cuda:1 like value, but is on cuda:0"
+    ):
         make_case("cuda:1").but(weights=make_case(gpu).weights).forward()
 
 

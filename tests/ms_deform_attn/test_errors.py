@@ -78,7 +78,9 @@ def test_mixed_devices(gpu):
         on_gpu.but(weights=on_cpu.weights).forward()
     with pytest.raises(RuntimeError, match="locations must be on cpu like value, but is on cuda:0"):
         on_gpu.but(value=on_cpu.value).forward()
-    with pytest.raises(RuntimeError, match="spatial_shapes must be on cpu like value, but is on cuda"):
+    with pytest.raises(
+        RuntimeError, match="spatial_shapes must be on cpu like value, but is on cuda"
+    ):
         on_cpu.but(shapes=torch.tensor(on_cpu.shapes, device=gpu)).forward()
 
 

@@ -128,6 +128,8 @@ def test_every_16_bit_number_is_read_and_rounded_as_pytorch_does(backend, dtype,
     numbers = torch.arange(-(2**15), 2**15, dtype=torch.int16, device=backend).view(dtype)
     value = numbers.view(1, 1, -1, channels)
     weights = torch.full((1, 1, value.shape[2], 1, 1), float(factor), device=backend)
-    case = Case(value, torch.full((*weights.shape, 2), 0.5, device=backend), weights, None, [(1, 1)])
+    case = Case(
+        value, torch.full((*weights.shape, 2), 0.5, device=backend), weights, None, [(1, 1)]
+    )
     expected = (numbers.float() * weights.flatten()[0]).to(dtype)
     torch.testing.assert_close(case.forward().flatten(), expected, rtol=0, atol=0, equal_nan=True)

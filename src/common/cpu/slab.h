@@ -97,10 +97,11 @@ WARPGATHER_INLINE void convert(const From* source, To* target, int64_t count) {
   });
 }
 
+inline constexpr int64_t kLineBytes = 64;
+
 // Hardware prefetchers lose track of one head's rows, which lie a kilobyte or so apart. This asks
 // for the L2 cache, which can await more lines at once than the L1 can.
 WARPGATHER_INLINE void prefetch(uintptr_t address, uintptr_t bytes) {
-  constexpr uintptr_t kLineBytes = 64;
   for (uintptr_t offset = 0; offset < bytes; offset += kLineBytes) {
     __builtin_prefetch(reinterpret_cast<const void*>(address + offset), 0, 2);
     asm volatile("");  // GCC deletes calls to a function that does nothing but prefetch.
