@@ -35,7 +35,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument(
         "--model",
         default=DEFORMABLE_DETR,
-        help=f"a name on the Hugging Face hub, such as {RT_DETR}, or a folder (default: %(default)s)",
+        help=f"a folder, or a Hugging Face name such as {RT_DETR} (default: %(default)s)",
     )
     parser.add_argument("--image", type=Path, help="default: a photograph from scikit-image")
     parser.add_argument("--out", type=Path, default=Path("out/detections.png"))

@@ -1,4 +1,4 @@
-"""Times inference and a bfloat16 training step of Deformable DETR, before and after `wg.accelerate`.
+"""Times Deformable DETR's inference and bfloat16 training, before and after `wg.accelerate`.
 
 The weights, images and boxes are seeded random numbers.
 """

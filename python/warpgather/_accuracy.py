@@ -26,7 +26,7 @@ def output_and_gradients(
 
 
 def away_from_borders(locations: Tensor, shapes: Sequence[Sequence[int]] | Tensor) -> Tensor:
-    """Marks the samples whose cell does not depend on rounding; the location's gradient jumps there.
+    """Marks the samples whose cell, and so whose location gradient, does not depend on rounding.
 
     `locations` is `[..., L, P, 2]`, and the mask `[..., L, P, 1]`.
     """

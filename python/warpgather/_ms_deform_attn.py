@@ -83,7 +83,7 @@ class _Eager(torch.autograd.Function):
         _save_inputs(ctx, inputs)
         return _forward(*inputs)
 
-    backward = staticmethod(_gradients)  # type: ignore[assignment]
+    backward = staticmethod(_gradients)
 
 
 class _RecordedBackward(torch.autograd.Function):

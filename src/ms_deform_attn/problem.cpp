@@ -6,7 +6,7 @@ namespace warpgather::ms_deform_attn {
 namespace {
 
 // Loops over a row's samples and channels step past their end in 32 bits.
-constexpr int64_t kMaxSamples = int64_t{1} << 28;
+constexpr int64_t kMaxSamples = (int64_t{1} << 28) - 1;
 // A pixel's address is one 32 x 32 -> 64-bit multiply-add, so its stride in bytes has 31 bits.
 constexpr int64_t kMaxPixelStride = (int64_t{1} << 28) - 1;
 

@@ -1,0 +1,88 @@
+import json
+import time
+
+import pytest
+import torch
+from PIL import Image
+
+import warpgather as wg
+from benchmarks import chart, ms_deform_attn, timing, workloads
+from benchmarks.__main__ import main
+from benchmarks.interface import OURS, Call, Peer
+from benchmarks.tables import select
+
+
+@pytest.fixture
+def run(monkeypatch, tmp_path):
+    """Runs the benchmark on a tiny workload, with extra peers."""
+    monkeypatch.setitem(workloads.MSDA, "hub_base", (2, [(9, 12), (4, 6)], 30, 4, "uniform"))
+    known = {peer.name: peer for peer in ms_deform_attn.OPERATOR.peers}
+
+    def run_with(device, *extra):
+        peers = [known[OURS], known["grid_sample"], *extra]
+        monkeypatch.setattr(ms_deform_attn.OPERATOR, "peers", peers)
+        main(["--device", device, "--workloads", "hub_base", "--runs", "3", "--out", str(tmp_path)])
+        results = json.loads((tmp_path / f"{device}.json").read_text())
+        return results, (tmp_path / f"{device}.md").read_text()
+
+    return run_with
+
+
+def scaled_peer(name, *factors):
+    """A setting for each factor, which the right result is multiplied by."""
+
+    def prepare(case):
+        shapes = case.constants["spatial_shapes"]
+
+        def call(factor):
+            def function(value, *samples):
+                return wg.ms_deform_attn(value, shapes, *samples) * factor
+
+            return Call(function, case.inputs, form=f"times {factor}")
+
+        return [call(factor) for factor in factors]
+
+    return Peer(name, lambda: prepare)
+
+
+def test_a_run_writes_times_errors_a_table_and_can_be_drawn(device, run, tmp_path, capsys):
+    results, table = run(device.type)
+    records = results["operators"]["ms_deform_attn"]["records"]
+    assert len(records) == 8
+    assert all(record["time"] > 0 and 0 < record["error"] < 6e-3 for record in records)
+    assert table.count("| hub_base |") == 4
+    assert "[2/2] hub_base, 16-bit" in capsys.readouterr().out
+    results["operators"]["ms_deform_attn"]["baseline"] = "grid_sample"
+    chart.draw([results], tmp_path / "chart.png")
+    assert Image.open(tmp_path / "chart.png").width > 500
+
+
+def test_absent_and_wrong_peers_are_listed_and_not_timed(run):
+    absent = Peer("absent", lambda: __import__("no_such_peer"))
+    peers = absent, scaled_peer("wrong", 1.1), scaled_peer("mixed", 2, 1), scaled_peer("broken", None)
+    results, table = run("cpu", *peers)
+    records = select(results["operators"]["ms_deform_attn"]["records"], precision="float32")
+    assert [record.get("time") for record in select(records, peer="wrong")] == [None, None]
+    assert [record["form"] for record in select(records, peer="mixed")] == ["times 1"] * 2
+    assert "absent is absent: No module named 'no_such_peer'" in table
+    assert "wrong has no time for hub_base, float32: wrong: error 1.0e-01" in table
+    assert "broken has no time for hub_base, float32: TypeError" in table
+
+
+def test_our_own_wrong_result_stops_the_run(run, monkeypatch, tmp_path):
+    right = wg.ms_deform_attn
+    monkeypatch.setattr(wg, "ms_deform_attn", lambda *a, **k: right(*a, **k) * 1.0001)
+    with pytest.raises(SystemExit, match="warpgather is wrong"):
+        run("cpu")
+    assert not (tmp_path / "cpu.json").exists()
+
+
+def test_gpu_times_leave_out_the_host_and_cpu_times_do_not(device):
+    ones = torch.ones(8, device=device)
+
+    def slow_on_the_host():
+        time.sleep(0.02)
+        ones.mul_(1)
+
+    [microseconds] = timing.median_times([slow_on_the_host], device, runs=5)
+    assert (microseconds < 20_000) == (device.type == "cuda")
