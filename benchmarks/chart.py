@@ -55,5 +55,7 @@ def draw(runs: Sequence[Record], path: Path, operator_name: str = "ms_deform_att
         row.suptitle(f"Speed-up over {operator['baseline']} in float32: {run['hardware']}", size=11)
         for axes, pass_name in zip(row.subplots(1, 2, sharey=True), PASSES, strict=True):
             _draw_pass(axes, operator, pass_name)
-        row.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
+        row.legend(
+            *axes.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False
+        )
     figure.savefig(path, dpi=110)

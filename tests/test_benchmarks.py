@@ -59,7 +59,12 @@ def test_a_run_writes_times_errors_a_table_and_can_be_drawn(device, run, tmp_pat
 
 def test_absent_and_wrong_peers_are_listed_and_not_timed(run):
     absent = Peer("absent", lambda: __import__("no_such_peer"))
-    peers = absent, scaled_peer("wrong", 1.1), scaled_peer("mixed", 2, 1), scaled_peer("broken", None)
+    peers = (
+        absent,
+        scaled_peer("wrong", 1.1),
+        scaled_peer("mixed", 2, 1),
+        scaled_peer("broken", None),
+    )
     results, table = run("cpu", *peers)
     records = select(results["operators"]["ms_deform_attn"]["records"], precision="float32")
     assert [record.get("time") for record in select(records, peer="wrong")] == [None, None]

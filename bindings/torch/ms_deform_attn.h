@@ -17,7 +17,8 @@ namespace core = warpgather::ms_deform_attn;
 
 inline constexpr const char* kOp = "ms_deform_attn";
 
-// Borrows the geometry, and keeps alive the copies of tensors that the kernels cannot read in place.
+// Borrows the geometry, and keeps alive the copies of tensors that the kernels cannot read in
+// place.
 class Arguments {
  public:
   Arguments(const Tensor& value, const Tensor& locations, const Tensor& weights,

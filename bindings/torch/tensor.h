@@ -44,7 +44,8 @@ class IndexArgument {
   std::optional<TensorView> view_;
 };
 
-// Comes from PyTorch's allocator, which keeps it safe for work that is queued on the current stream.
+// Comes from PyTorch's allocator, which keeps it safe for work that is queued on the current
+// stream.
 class OwnedWorkspace {
  public:
   OwnedWorkspace(const char* op, size_t bytes, Device device);

@@ -18,9 +18,10 @@ namespace warpgather::ms_deform_attn {
 struct Inputs {
   TensorView value;           ///< [batch, pixels, heads, channels]; see can_read_in_place.
   TensorView spatial_shapes;  ///< [levels, 2] as (height, width); on the host or with the value.
-  std::optional<TensorView> level_start_index;  ///< [levels], likewise; absent if levels are packed.
-  TensorView locations;  ///< [batch, queries, heads, levels, points, 2] as (x, y); dense.
-  TensorView weights;    ///< [batch, queries, heads, levels, points]; dense.
+  std::optional<TensorView>
+      level_start_index;  ///< [levels], likewise; absent if levels are packed.
+  TensorView locations;   ///< [batch, queries, heads, levels, points, 2] as (x, y); dense.
+  TensorView weights;     ///< [batch, queries, heads, levels, points]; dense.
 };
 
 /// Each has the dtype and shape of its input. A null one is not computed.

@@ -31,8 +31,8 @@ void check_host_shapes(const Checker& check, const Geometry& geometry, const cha
     }
     const int64_t area = height * width;
     // Levels with starts of their own may overlap. The sum saturates instead of overflowing.
-    described = geometry.packed ? std::min(described, INT64_MAX - area) + area
-                                : std::max(described, area);
+    described =
+        geometry.packed ? std::min(described, INT64_MAX - area) + area : std::max(described, area);
   }
   if (described > geometry.pixels) {
     check.fail("spatial_shapes describes ", described, " pixels, but ", table_name, " has only ",

@@ -7,8 +7,8 @@
 #include "common/cpu/schedule.h"
 #include "common/dtype.h"
 #include "ms_deform_attn/cpu_kernels.h"
-#include "ms_deform_attn/problem.h"
 #include "ms_deform_attn/cpu_tuning.h"
+#include "ms_deform_attn/problem.h"
 
 namespace warpgather::ms_deform_attn {
 namespace {
@@ -69,20 +69,20 @@ class Pass {
 
   // All queries and levels of the share's head.
   [[nodiscard]] CpuTask whole_head(const Share& share) const {
-    return {.image = image(share),
-            .head = head(share),
-            .first_query = 0,
-            .last_query = problem_.queries,
-            .first_level = 0,
-            .last_level = problem_.levels,
-            .levels = levels_,
-            .table = {.rows = has_tables_ ? tables_[share.slot]
-                                          : problem_.head_values(image(share), head(share)),
-                      .stride = static_cast<uint32_t>(has_tables_ ? row_bytes_
-                                                                  : problem_.pixel_stride),
-                      .outside = outside_rows_[share.worker],
- .is_cold = !has_tables_ && !reuses_rows(problem_)},
-            .scratch = scratch_[share.worker]};
+    return {
+        .image = image(share),
+        .head = head(share),
+        .first_query = 0,
+        .last_query = problem_.queries,
+        .first_level = 0,
+        .last_level = problem_.levels,
+        .levels = levels_,
+        .table = {.rows = has_tables_ ? tables_[share.slot]
+                                      : problem_.head_values(image(share), head(share)),
+                  .stride = static_cast<uint32_t>(has_tables_ ? row_bytes_ : problem_.pixel_stride),
+                  .outside = outside_rows_[share.worker],
+                  .is_cold = !has_tables_ && !reuses_rows(problem_)},
+        .scratch = scratch_[share.worker]};
   }
 
   void run(std::initializer_list<Phase> phases) const {
@@ -166,7 +166,8 @@ void scatter(const Problem& problem, const CpuKernels& kernels, const Pass& pass
                        static_cast<std::byte*>(grad_value) +
                            row * problem.channels * size_of(problem.value_dtype));
   };
-  pass.run({{problem.pixels, clear}, {by_level ? problem.levels : 1, add}, {problem.pixels, write}});
+  pass.run(
+      {{problem.pixels, clear}, {by_level ? problem.levels : 1, add}, {problem.pixels, write}});
 }
 
 size_t workspace_bytes(const Problem& problem, const CpuContext& context, bool gathers,

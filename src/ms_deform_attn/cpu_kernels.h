@@ -8,8 +8,8 @@
 #include "common/bilinear.h"
 #include "common/cpu/isa.h"
 #include "common/level.h"
-#include "ms_deform_attn/problem.h"
 #include "ms_deform_attn/cpu_tuning.h"
+#include "ms_deform_attn/problem.h"
 
 namespace warpgather::ms_deform_attn {
 

@@ -28,10 +28,6 @@ Launch prepare(const Problem& problem, const Scratch& scratch, cudaStream_t stre
   return {problem, make_level_source(problem.geometry, scratch.levels, stream), stream};
 }
 
-void clear(const Result& result, cudaStream_t stream) {
-  if (result.bytes > 0) check_cuda(cudaMemsetAsync(result.data, 0, result.bytes, stream));
-}
-
 }  // namespace
 
 size_t forward_workspace_bytes(const Inputs& inputs, const CudaContext& context) {
@@ -44,7 +40,7 @@ void forward(const Inputs& inputs, void* output, Workspace workspace, const Cuda
   const Scratch scratch = lay_out(problem, nullptr, workspace);
   kCheck.workspace(workspace, scratch.bytes);
   check_current_device(kCheck, {"value", inputs.value});
-  if (problem.is_empty()) return clear(result, context.stream);
+  if (problem.is_empty()) return clear_async(result.data, result.bytes, context.stream);
   launch_forward(prepare(problem, scratch, context.stream), gather_shape(problem, output), output);
 }
 
@@ -61,7 +57,8 @@ void backward(const Inputs& inputs, const TensorView& grad_output, const Gradien
   kCheck.workspace(workspace, scratch.bytes);
   check_current_device(kCheck, {"value", inputs.value});
   if (problem.is_empty()) {
-    for (const Result& result : gradient_results(problem, gradients)) clear(result, context.stream);
+    for (const Result& result : gradient_results(problem, gradients))
+      clear_async(result.data, result.bytes, context.stream);
     return;
   }
 
@@ -70,7 +67,7 @@ void backward(const Inputs& inputs, const TensorView& grad_output, const Gradien
     launch_sample_gradients(launch, gather_shape(problem, grad_output.data), grad_output.data,
                             gradients, scratch.sums);
   } else {
-    clear(scratch.sums, context.stream);
+    clear_async(scratch.sums.data, scratch.sums.bytes, context.stream);
   }
   if (scratch.sums.bytes == 0) return;
   launch_scatter(launch, scatter_shape(problem), grad_output.data, scratch.sums.data);

@@ -4,8 +4,8 @@ namespace warpgather::ms_deform_attn {
 namespace {
 
 template <class T, int kWidth, int kLanes>
-__global__ GATHER_BOUNDS void forward_kernel(const __grid_constant__ GatherParams params,
-                                             T* output) {
+__global__ __launch_bounds__(kGatherThreads, kGatherBlocksPerSm) void forward_kernel(
+    const __grid_constant__ GatherParams params, T* output) {
   using Real = RealFor<T>;
   const Problem& problem = params.problem;
   Team<Real> team(params);
@@ -22,7 +22,6 @@ __global__ GATHER_BOUNDS void forward_kernel(const __grid_constant__ GatherParam
       const Real weight = cell.inside != 0 ? sample.weight : is_bad(level) ? Real{NAN} : Real{0};
       const CellAddress own = CellAddress::of(cell, level);
       const LineWeights<Real> own_weights = line_weights(cell.fx, cell.fy, weight);
-      reader.prefetch(own, team.values + slice * sizeof(T));
 #pragma unroll
       for (int turn = 0; turn < kLanes; ++turn) {
         const CellAddress address = own.from_lane<kLanes>(turn);
@@ -53,8 +52,8 @@ __global__ GATHER_BOUNDS void forward_kernel(const __grid_constant__ GatherParam
 void launch_forward(const Launch& launch, const GatherShape& shape, void* output) {
   const GatherParams params(launch, shape);
   dispatch_gather(launch.problem.value_dtype, shape, [&]<class T, int kWidth, int kLanes>() {
-    forward_kernel<T, kWidth, kLanes><<<params.blocks(), shape.threads, 0, launch.stream>>>(
-        params, static_cast<T*>(output));
+    forward_kernel<T, kWidth, kLanes>
+        <<<params.blocks(), kGatherThreads, 0, launch.stream>>>(params, static_cast<T*>(output));
   });
   check_launch();
 }

@@ -22,7 +22,6 @@ struct GatherParams {
   Divisor points;
   Divisor head_groups;
   Divisor tiles;
-  bool heads_fastest;
 
   GatherParams(const Launch& launch, const GatherShape& shape)
       : problem(launch.problem),
@@ -31,9 +30,8 @@ struct GatherParams {
         block_heads_log2(std::countr_zero<unsigned>(shape.block_heads)),
         band_rows(shape.band_rows),
         points(problem.points),
-        head_groups(ceil_div(problem.heads, shape.block_heads)),
-        tiles(ceil_div(problem.queries, shape.threads / shape.team / shape.block_heads)),
-        heads_fastest(shape.heads_fastest) {}
+        head_groups(problem.heads / shape.block_heads),
+        tiles(ceil_div(problem.queries, kGatherThreads / shape.team / shape.block_heads)) {}
 
   unsigned blocks() const {
     return checked_grid(kCheck, int64_t{problem.batch} * head_groups.value() * tiles.value());
@@ -48,41 +46,25 @@ class Team {
       : size(1 << params.team_log2), lane(threadIdx.x & (size - 1)), params_(params) {
     const Problem& problem = params.problem;
     int image = blockIdx.x;
-    int head_group, tile;
-    if (params.heads_fastest) {
-      head_group = params.head_groups.take_remainder(image);
-      tile = params.tiles.take_remainder(image);
-    } else {
-      tile = params.tiles.take_remainder(image);
-      head_group = params.head_groups.take_remainder(image);
-    }
+    const int tile = params.tiles.take_remainder(image);
+    const int head_group = params.head_groups.take_remainder(image);
     const uint32_t team = threadIdx.x >> params.team_log2;
-    const uint32_t tile_queries = blockDim.x >> (params.team_log2 + params.block_heads_log2);
+    const uint32_t tile_queries = kGatherThreads >> (params.team_log2 + params.block_heads_log2);
     const uint32_t head =
         (head_group << params.block_heads_log2) + (team & ((1 << params.block_heads_log2) - 1));
     uint32_t query = tile * tile_queries + (team >> params.block_heads_log2);
-    has_row = query < problem.queries && head < problem.heads;
+    has_row = query < problem.queries;
 
     // Where the query does not depend on the levels, the two loads overlap.
     if (params.band_rows > 0) {
       levels_ = stage_levels(params.levels);
-      query = query_in_band_order(query, params.band_rows, problem.queries, levels_, problem.levels);
+      query =
+          query_in_band_order(query, params.band_rows, problem.queries, levels_, problem.levels);
     }
     row = problem.row(image, query, head);
     first_sample = row * static_cast<uint32_t>(problem.samples);
     values = problem.head_values(image, head);
     upcoming_ = read(lane);
-#if X_PF & 24
-    const int step = 1 << params.block_heads_log2;
-    if (has_row && head + step < problem.heads) {
-      const int64_t next = first_sample + step * problem.samples;
-      if (X_PF & 8) {
-        if (lane * 4 < problem.samples) asm volatile("prefetch.global.L2 [%0];" :: "l"((const float2*)problem.locations + next + lane * 4));
-        if (lane * 8 < problem.samples) asm volatile("prefetch.global.L2 [%0];" :: "l"((const float*)problem.weights + next + lane * 8));
-      }
-      if ((X_PF & 16) && params.band_rows && lane * 32 < problem.head_stride) asm volatile("prefetch.global.L2 [%0];" :: "l"(offset_by(values + step * problem.head_stride + lane * 32, query, problem.pixel_stride)));
-    }
-#endif
     if (params.band_rows == 0) levels_ = stage_levels(params.levels);
   }
 
@@ -157,20 +139,6 @@ class CornerReader {
     Packet<T, kWidth> packet;
     if (cell.width_and_inside & wanted_ & (1 << corner)) packet = Packet<T, kWidth>::read(address);
     return packet;
-  }
-
-  __device__ __forceinline__ void prefetch(CellAddress cell, const std::byte* values) const {
-#if X_PF & 7
-#pragma unroll
-    for (int corner = 0; corner < kCorners; ++corner) {
-      const std::byte* a = offset_by(values, corner_row(cell.row, cell.width_and_inside >> kCorners, corner), stride_);
-      if (cell.width_and_inside & (1 << corner)) {
-        if ((X_PF & 7) == 3) asm volatile("prefetch.global.L1 [%0];" :: "l"(a));
-        else asm volatile("prefetch.global.L2 [%0];" :: "l"(a));
-        if ((X_PF & 7) == 2 && sizeof(T) == 4) asm volatile("prefetch.global.L2 [%0+64];" :: "l"(a));
-      }
-    }
-#endif
   }
 
  private:

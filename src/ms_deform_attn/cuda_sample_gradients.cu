@@ -35,34 +35,6 @@ __device__ __forceinline__ CornerValues<Real> corner_dots(const CornerReader<T, 
   return dots;
 }
 
-#ifdef X_MMA
-template <class T>
-__device__ __forceinline__ void mma(float (&c)[4], uint32_t a0, uint32_t a1, uint32_t a2, uint32_t a3, uint32_t b0, uint32_t b1) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
-}
-template <class T>
-__device__ __forceinline__ CornerValues<float> mma_dots(const CornerReader<T, 8>& reader, uint4 g, CellAddress own) {
-  CornerValues<float> dots{};
-  const int group = threadIdx.x % 32 / 4;
-#pragma unroll
-  for (int turn = 0; turn < 4; ++turn) {
-    const CellAddress cell = own.from_lane<4>(turn);
-#pragma unroll
-    for (int left = 0; left < 4; left += 2) {
-      const uint4 a = reader.read(cell, left).words, b = reader.read(cell, left + 1).words;
-      float c[4] = {};
-      mma<T>(c, a.x, b.x, a.y, b.y, g.x, g.y);
-      mma<T>(c, a.z, b.z, a.w, b.w, g.z, g.w);
-      const float l = __shfl_sync(kWholeWarp, group & 1 ? c[1] : c[0], group / 2, 4);
-      const float r = __shfl_sync(kWholeWarp, group & 1 ? c[3] : c[2], group / 2, 4);
-      if (threadIdx.x % 4 == turn) { dots.at[left] = l; dots.at[left + 1] = r; }
-    }
-  }
-  return dots;
-}
-#endif
-
 struct Clearing {
   uint4* data;
   int64_t packets;
@@ -70,9 +42,9 @@ struct Clearing {
 };
 
 template <class T, int kWidth, int kLanes>
-__global__ GATHER_BOUNDS void sample_gradients_kernel(const __grid_constant__ GatherParams params,
-                                                      const T* grad_output, Gradients gradients,
-                                                      Clearing clearing) {
+__global__ __launch_bounds__(kGatherThreads, kGatherBlocksPerSm) void sample_gradients_kernel(
+    const __grid_constant__ GatherParams params, const T* grad_output, Gradients gradients,
+    Clearing clearing) {
   using Real = RealFor<T>;
   const Problem& problem = params.problem;
   Team<Real> team(params);
@@ -87,15 +59,10 @@ __global__ GATHER_BOUNDS void sample_gradients_kernel(const __grid_constant__ Ga
       if (team.has_row && channel < problem.channels) {
         packet = Packet<T, kWidth>::read(grad_output + team.row * problem.channels + channel);
       }
-      CornerReader<T, kWidth>(problem, team.values, channel).prefetch(CellAddress::of(cell, level), team.values + slice * sizeof(T));
       Real gradient[kWidth];
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) gradient[i] = packet[i];
-      CornerValues<Real> more;
-#ifdef X_MMA
-      if constexpr (std::is_same_v<T, BFloat16> && kLanes == 4 && kWidth == 8) more = mma_dots(CornerReader<T, kWidth>(problem, team.values, channel), packet.words, CellAddress::of(cell, level)); else
-#endif
-      more =
+      const CornerValues<Real> more =
           corner_dots<kLanes, kLanes>(CornerReader<T, kWidth>(problem, team.values, channel),
                                       gradient, CellAddress::of(cell, level));
 #pragma unroll
@@ -110,7 +77,7 @@ __global__ GATHER_BOUNDS void sample_gradients_kernel(const __grid_constant__ Ga
 
   const int64_t begin = blockIdx.x * clearing.block_packets;
   const int64_t end = smaller(begin + clearing.block_packets, clearing.packets);
-  for (int64_t i = begin + threadIdx.x; i < end; i += blockDim.x) clearing.data[i] = uint4{};
+  for (int64_t i = begin + threadIdx.x; i < end; i += kGatherThreads) clearing.data[i] = uint4{};
 }
 
 }  // namespace
@@ -126,10 +93,10 @@ void launch_sample_gradients(const Launch& launch, const GatherShape& shape,
     clearing.packets = to_clear.bytes / kPacketBytes;
     clearing.block_packets = round_up(ceil_div(clearing.packets, blocks), kWarpSize);
   } else {
-    check_cuda(cudaMemsetAsync(to_clear.data, 0, to_clear.bytes, launch.stream));
+    clear_async(to_clear.data, to_clear.bytes, launch.stream);
   }
   dispatch_gather(launch.problem.value_dtype, shape, [&]<class T, int kWidth, int kLanes>() {
-    sample_gradients_kernel<T, kWidth, kLanes><<<blocks, shape.threads, 0, launch.stream>>>(
+    sample_gradients_kernel<T, kWidth, kLanes><<<blocks, kGatherThreads, 0, launch.stream>>>(
         params, static_cast<const T*>(grad_output), gradients, clearing);
   });
   check_launch();

@@ -22,7 +22,8 @@ struct Sample {
 template <class Real>
 __device__ __forceinline__ Sample<Real> read_sample(const Problem& problem, int64_t index) {
   if (problem.has_plain_samples) {
-    const auto pair = Packet<Real, 2>::read(static_cast<const Real*>(problem.locations) + 2 * index);
+    const auto pair =
+        Packet<Real, 2>::read(static_cast<const Real*>(problem.locations) + 2 * index);
     return {pair[0], pair[1], __ldg(static_cast<const Real*>(problem.weights) + index)};
   }
   Sample<Real> sample;

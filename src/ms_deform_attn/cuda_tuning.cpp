@@ -7,17 +7,68 @@
 #include "common/dtype.h"
 
 namespace warpgather::ms_deform_attn {
+namespace {
+
+// A guess that only changes the order of work: the queries are the pixels.
+bool looks_like_encoder(const Problem& problem) {
+  return problem.queries == problem.pixels;
+}
+
+// A lane waits for its samples' loads a few at a time, so small inputs spread a row's samples over
+// more lanes: 10% faster at 5,000 rows, but 20% slower at 350,000.
+int team_size(const Problem& problem, int lanes) {
+  constexpr int kMaxTeam = 16;
+  const int64_t most_threads = int64_t{8192} * device_attribute(cudaDevAttrMultiProcessorCount);
+  int team = lanes;
+  while (team < kMaxTeam && problem.samples % (2 * team) == 0 &&
+         problem.rows() * 2 * team <= most_threads) {
+    team *= 2;
+  }
+  return team;
+}
+
+// Where rows are read many times, a block's heads fill one cache line and no more, which leaves the
+// most room in L1. Where they come from memory, two lines in a row are up to 10% faster.
+int heads_in_block(const Problem& problem, int64_t row_bytes) {
+  const bool reuses_rows =
+      int64_t{problem.queries} * problem.samples >= int64_t{4} * problem.pixels;
+  const int64_t filling = (reuses_rows ? 128 : 256) / row_bytes;
+  int heads = 1;
+  while (heads < 4 && 2 * heads <= filling && problem.heads % (2 * heads) == 0) heads *= 2;
+  return heads;
+}
+
+}  // namespace
 
 GatherShape gather_shape(const Problem& problem, const void* rows) {
   const int64_t row_bytes = problem.channels * size_of(problem.value_dtype);
-  const bool packets = problem.value_dtype != DType::float64 && is_aligned(problem.value, 16) && is_aligned(rows, 16) &&
-      (row_bytes | problem.batch_stride | problem.head_stride | problem.pixel_stride) % 16 == 0;
-  const int lanes = packets ? std::clamp<int>(std::bit_ceil<uint64_t>(row_bytes / 16), 2, kMaxGroupLanes) : kMaxGroupLanes;
-  return {packets, lanes, 8, 256, 1, problem.queries == problem.pixels ? 8 : 0, false};
+  const int64_t steps =
+      row_bytes | problem.batch_stride | problem.head_stride | problem.pixel_stride;
+  const bool packets = problem.value_dtype != DType::float64 && steps % kPacketBytes == 0 &&
+                       is_aligned(problem.value, kPacketBytes) && is_aligned(rows, kPacketBytes);
+  const auto row_packets = std::clamp<int64_t>(row_bytes / kPacketBytes, 2, kMaxGroupLanes);
+  const int lanes =
+      packets ? static_cast<int>(std::bit_ceil<uint64_t>(row_packets)) : kMaxGroupLanes;
+  return {.packets = packets,
+          .lanes = lanes,
+          .team = team_size(problem, lanes),
+          .block_heads = heads_in_block(problem, row_bytes),
+          .band_rows = looks_like_encoder(problem) ? 4 : 0};
 }
 
+// Halving the tile costs an encoder 12%, in atomics; it pays only while multiprocessors are idle.
 ScatterShape scatter_shape(const Problem& problem) {
-  return {max_scatter_tile(size_of(real_dtype_for(problem.value_dtype))), problem.queries == problem.pixels ? 16 : 0, 1};
+  constexpr int kMinTile = 32;
+  const int64_t wanted_blocks =
+      int64_t{kScatterBlocksPerSm} * device_attribute(cudaDevAttrMultiProcessorCount);
+  const int64_t blocks_per_tile = int64_t{problem.batch} * problem.heads * problem.levels;
+  int tile = max_scatter_tile(size_of(real_dtype_for(problem.value_dtype)));
+  while (tile > kMinTile && blocks_per_tile * ceil_div(problem.queries, tile) < wanted_blocks) {
+    tile /= 2;
+  }
+  // A tile's samples are counted in 32 bits.
+  tile = std::min(tile, (1 << 30) / problem.points);
+  return {.tile_queries = tile, .band_rows = looks_like_encoder(problem) ? 16 : 0};
 }
 
 }  // namespace warpgather::ms_deform_attn

@@ -1,5 +1,6 @@
-// The core through its public header, with no framework. Accuracy is tested from Python; these tests
-// are for the C++ contract, and give the sanitizers every CPU path with buffers of exact size.
+// The core through its public header, with no framework. Accuracy is tested from Python; these
+// tests are for the C++ contract, and give the sanitizers every CPU path with buffers of exact
+// size.
 #include "warpgather/ms_deform_attn.h"
 
 #include <gtest/gtest.h>
@@ -39,8 +40,7 @@ struct Case {
     std::vector workspace(msda::forward_workspace_bytes(inputs(), context), filler);
     msda::forward(inputs(), results[0].data(), workspace, context);
     const msda::Gradients gradients{results[1].data(), results[2].data(), results[3].data()};
-    std::vector other(msda::backward_workspace_bytes(inputs(), gradients, context),
-                      filler);
+    std::vector other(msda::backward_workspace_bytes(inputs(), gradients, context), filler);
     msda::backward(inputs(), grad_output.view(), gradients, other, context);
     return results;
   }
@@ -126,7 +126,8 @@ class EachIsa : public ::testing::TestWithParam<const char*> {
 };
 
 TEST_P(EachIsa, GivesAKnownAnswer) {
-  const auto [output, grad_value, grad_locations, grad_weights] = small_case().run({}, std::byte{0xff});
+  const auto [output, grad_value, grad_locations, grad_weights] =
+      small_case().run({}, std::byte{0xff});
   EXPECT_EQ(output.get<float>(0), 4.5F);
   EXPECT_EQ((grad_value.get<std::array<float, 4>>(0)), (std::array{0.75F, 0.25F, 0.75F, 0.25F}));
   EXPECT_EQ((grad_locations.get<std::array<float, 2>>(0)), (std::array{4.F, 8.F}));
@@ -138,7 +139,8 @@ TEST_P(EachIsa, ResultsDependOnNeitherThreadsNorWhatMemoryHeld) {
     std::mt19937 random(seed);
     const Case drawn = random_case(random);
     const CpuContext threaded{.threads = 2 + seed % 7, .parallel_for = on_new_threads};
-    ASSERT_TRUE(drawn.run({}, std::byte{0xff}) == drawn.run(threaded, std::byte{0x11})) << "seed " << seed;
+    ASSERT_TRUE(drawn.run({}, std::byte{0xff}) == drawn.run(threaded, std::byte{0x11}))
+        << "seed " << seed;
   }
 }
 

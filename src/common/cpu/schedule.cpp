@@ -20,7 +20,8 @@ void run_jobs(const CpuContext& context, int workers, int64_t jobs,
       for (int64_t job = worker * jobs_each; job < (worker + 1) * jobs_each; ++job) {
         for (const Phase& phase : phases) {
           if (phase.units == 0) continue;
-          phase.run({.worker = worker, .slot = worker, .job = job, .first = 0, .last = phase.units});
+          phase.run(
+              {.worker = worker, .slot = worker, .job = job, .first = 0, .last = phase.units});
         }
       }
     });

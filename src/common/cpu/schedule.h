@@ -1,4 +1,5 @@
-// Shares independent jobs, such as the (batch, head) pairs of attention, among the caller's threads.
+// Shares independent jobs, such as the (batch, head) pairs of attention, among the caller's
+// threads.
 #pragma once
 
 #include <cstdint>

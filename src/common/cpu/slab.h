@@ -18,8 +18,8 @@ struct Slab {
   using Part = Vector<Real, kLanes>;
   // A shift widens the even bfloat16 channels of a vector and a mask the odd ones, where keeping
   // them in order would take a shuffle as well.
-  static constexpr bool kEvenThenOdd = std::is_same_v<T, BFloat16> && kParts >= 2 &&
-                                       __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__;
+  static constexpr bool kEvenThenOdd =
+      std::is_same_v<T, BFloat16> && kParts >= 2 && __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__;
 
   Part parts[kParts];
 
@@ -57,8 +57,9 @@ struct Slab {
     return slab;
   }
 
-  // Adds a multiple of the slab to each of `kRows` rows of sums. All are read before any is written,
-  // so that no load waits to learn whether it overlaps a store; of a repeated row, one sum is lost.
+  // Adds a multiple of the slab to each of `kRows` rows of sums. All are read before any is
+  // written, so that no load waits to learn whether it overlaps a store; of a repeated row, one sum
+  // is lost.
   template <int kRows>
   WARPGATHER_INLINE void add_to_sums(Real* const (&rows)[kRows],
                                      const Real (&factors)[kRows]) const {
@@ -79,8 +80,8 @@ struct Slab {
   }
 };
 
-// Covers `count` elements by calling `body.template operator()<kSize>(first)` for runs of `kLongest`
-// elements, and then of the smaller powers of two.
+// Covers `count` elements by calling `body.template operator()<kSize>(first)` for runs of
+// `kLongest` elements, and then of the smaller powers of two.
 template <int kLongest = 32, class Body>
 WARPGATHER_INLINE void for_each_run(int64_t count, const Body& body, int64_t first = 0) {
   for (; first + kLongest <= count; first += kLongest) body.template operator()<kLongest>(first);

@@ -8,11 +8,10 @@
 #include <cstring>
 #include <type_traits>
 
+#include "common/cuda/runtime.h"
 #include "common/dtype.h"
 
 namespace warpgather {
-
-inline constexpr int kPacketBytes = 16;  // The widest load.
 
 template <class T>
 __device__ __forceinline__ RealFor<T> widen(T stored) {

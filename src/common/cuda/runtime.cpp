@@ -20,8 +20,9 @@ std::string unbuilt_gpu_message() {
   const std::string architecture =
       std::to_string(properties.major) + "." + std::to_string(properties.minor);
   return "found " + std::string(properties.name) + " (architecture " + architecture +
-         "), but this build has " + cuda_build() + ". Rebuild with TORCH_CUDA_ARCH_LIST=" +
-         architecture + " set; 7.5 is the oldest that works";
+         "), but this build has " + cuda_build() +
+         ". Rebuild with TORCH_CUDA_ARCH_LIST=" + architecture +
+         " set; 7.5 is the oldest that works";
 }
 
 std::string old_driver_message() {

@@ -11,12 +11,17 @@ namespace warpgather {
 
 inline constexpr int kWarpSize = 32;
 inline constexpr unsigned kWholeWarp = 0xffffffff;
+inline constexpr int kPacketBytes = 16;  // The widest load.
 
 // Throws std::runtime_error; where the build does not suit the machine, with the remedy.
 void check_cuda(cudaError_t status);
 
 inline void check_launch() {
   check_cuda(cudaGetLastError());
+}
+
+inline void clear_async(void* data, int64_t bytes, cudaStream_t stream) {
+  if (bytes > 0) check_cuda(cudaMemsetAsync(data, 0, bytes, stream));
 }
 
 // Of the current device.

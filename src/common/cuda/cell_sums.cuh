@@ -1,0 +1,130 @@
+// Adds sorted samples to a table, with atomics only where the cell changes.
+//
+// A group of kSliceLanes lanes works on a slice of channels. With `kVector`, each lane has adjacent
+// channels, for 16-byte atomics. Without, adjacent lanes have, so that each scalar atomic of a
+// group fills a 32-byte sector.
+#pragma once
+
+#include "common/bilinear.h"
+#include "common/cuda/cell_sort.cuh"
+#include "common/cuda/packet.cuh"
+
+namespace warpgather {
+
+inline constexpr int kSliceLanes = 8;
+inline constexpr int kLaneChannels = 4;
+inline constexpr int kSliceChannels = kSliceLanes * kLaneChannels;
+
+// Which channel of the slice is this lane's i-th.
+template <bool kVector>
+__device__ __forceinline__ int slice_channel(int i) {
+  const int lane = threadIdx.x % kSliceLanes;
+  return kVector ? lane * kLaneChannels + i : i * kSliceLanes + lane;
+}
+
+template <class Real>
+struct alignas(16) LaneChannels {
+  Real at[kLaneChannels];
+};
+
+// Zeros past the last of `channels`.
+template <bool kVector, class T>
+__device__ __forceinline__ LaneChannels<RealFor<T>> read_lane_channels(const T* slice,
+                                                                       int channels) {
+  LaneChannels<RealFor<T>> lane{};
+  if constexpr (kVector) {
+    if (slice_channel<true>(0) >= channels) return lane;
+    const auto packet = Packet<T, kLaneChannels>::read(slice + slice_channel<true>(0));
+#pragma unroll
+    for (int i = 0; i < kLaneChannels; ++i) lane.at[i] = packet[i];
+  } else {
+#pragma unroll
+    for (int i = 0; i < kLaneChannels; ++i) {
+      const int channel = slice_channel<false>(i);
+      if (channel < channels) lane.at[i] = Packet<T, 1>::read(slice + channel)[0];
+    }
+  }
+  return lane;
+}
+
+__device__ __forceinline__ void atomic_add_four(float* target, const float (&sum)[4]) {
+#if __CUDA_ARCH__ >= 900
+  atomicAdd(reinterpret_cast<float4*>(target), float4{sum[0], sum[1], sum[2], sum[3]});
+#else
+  // Reached only when a newer GPU runs this architecture's PTX.
+  for (int i = 0; i < 4; ++i) atomicAdd(target + i, sum[i]);
+#endif
+}
+
+// One lane's running sums for the four corners of the current cell. Its first channel must exist.
+template <class Real, bool kVector>
+class CellSums {
+ public:
+  // `slice` points into row 0 of the table, and has `channels` after it. `width` is the map's.
+  __device__ __forceinline__ CellSums(Real* slice, int channels, int row_elements, int width)
+      : target_(slice + slice_channel<kVector>(0)),
+        channels_left_(channels - slice_channel<kVector>(0)),
+        row_bytes_(row_elements * sizeof(Real)),
+        width_(width) {}
+
+  __device__ __forceinline__ void add(const SortedSample<Real>& sample, uint32_t inside,
+                                      const LaneChannels<Real>& channels) {
+    if (sample.row != row_ || inside != inside_) move_to(sample.row, inside);
+    const CornerValues<Real> factors = corner_coefficients(sample.weights);
+#pragma unroll
+    for (int corner = 0; corner < kCorners; ++corner) {
+#pragma unroll
+      for (int i = 0; i < kLaneChannels; ++i) {
+        sums_[corner].at[i] += factors.at[corner] * channels.at[i];
+      }
+    }
+  }
+
+  __device__ __forceinline__ void finish() const { flush(inside_); }
+
+ private:
+  // A step to the right keeps the right column's sums, as the new left column.
+  __device__ __forceinline__ void move_to(int32_t row, uint32_t inside) {
+    const bool steps_right =
+        row == row_ + 1 && (inside & kLeftCorners) == (inside_ & kRightCorners) >> 1;
+    flush(steps_right ? inside_ & kLeftCorners : inside_);
+#pragma unroll
+    for (int left = 0; left < kCorners; left += 2) {
+#pragma unroll
+      for (int i = 0; i < kLaneChannels; ++i) {
+        sums_[left].at[i] = steps_right ? sums_[left + 1].at[i] : 0;
+        sums_[left + 1].at[i] = 0;
+      }
+    }
+    row_ = row;
+    inside_ = inside;
+  }
+
+  __device__ __forceinline__ void flush(uint32_t corners) const {
+#pragma unroll
+    for (int corner = 0; corner < kCorners; ++corner) {
+      Real* target = offset_by(target_, corner_row(row_, width_, corner), row_bytes_);
+      if ((corners & (1 << corner)) == 0) continue;
+      __builtin_assume(__isGlobal(target));
+      if constexpr (kVector) {
+        atomic_add_four(target, sums_[corner].at);
+      } else {
+#pragma unroll
+        for (int i = 0; i < kLaneChannels; ++i) {
+          const int channel = i * kSliceLanes;
+          if (channel < channels_left_) atomicAdd(target + channel, sums_[corner].at[i]);
+        }
+      }
+    }
+  }
+
+  Real* target_;
+  int channels_left_;
+  int row_bytes_;
+  int width_;
+  int32_t row_ = 0;
+  uint32_t inside_ = 0;
+  LaneChannels<Real> sums_[kCorners] = {};
+};
+
+}  // namespace warpgather
