@@ -56,7 +56,7 @@ if(WARPGATHER_HAS_CUDA)
     src/ms_deform_attn/cuda_scatter.cu)
   target_link_libraries(warpgather_cuda
     PUBLIC warpgather
-    PRIVATE warpgather_options CUDA::cudart_static)
+    PRIVATE warpgather_options warpgather_cuda_headers)
   set_source_files_properties(src/common/cuda/runtime.cpp PROPERTIES
     COMPILE_DEFINITIONS "WARPGATHER_CUDA_ARCHITECTURES=\"${WARPGATHER_CUDA_DESCRIPTION}\"")
 endif()

@@ -5,6 +5,7 @@ import json
 import platform
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -62,7 +63,10 @@ def _load_peers(
     return present, absent
 
 
-def _run(operator: Operator, options: argparse.Namespace, bandwidth: float) -> dict[str, Any]:
+def _run(
+    operator: Operator, options: argparse.Namespace, bandwidth: float
+) -> Iterator[dict[str, Any]]:
+    """Yields the operator's results so far, after each case."""
     peers, absent = _load_peers(operator, options)
     workloads = [name for name in operator.workloads if name in options.workloads]
     cases = [(workload, precision) for workload in workloads for precision in options.precisions]
@@ -76,8 +80,8 @@ def _run(operator: Operator, options: argparse.Namespace, bandwidth: float) -> d
             if record["peer"] == OURS and bandwidth:
                 record["floor"] = round(truth.floor_bytes[record["pass"]] / bandwidth, 1)
             records.append({"workload": workload, "precision": precision} | record)
-        print(f"({time.perf_counter() - start:.0f} s)")
-    return {"baseline": operator.baselines[options.device], "absent": absent, "records": records}
+        print(f"({time.perf_counter() - start:.0f} s)", flush=True)
+        yield {"baseline": operator.baselines[options.device], "absent": absent, "records": records}
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -85,23 +89,25 @@ def main(arguments: list[str] | None = None) -> None:
     options.out.mkdir(parents=True, exist_ok=True)
     device = torch.device(options.device)
     bandwidth = timing.copy_bandwidth(device) if device.type == "cuda" else 0.0
-    try:
-        operators = {name: _run(item, options, bandwidth) for name, item in OPERATORS.items()}
-    except runner.WrongResultError as error:
-        sys.exit(f"\nwarpgather is wrong, so nothing was timed: {error}")
-    results = {
+    results: dict[str, Any] = {
         "device": device.type,
         "hardware": _hardware(device),
         "software": f"warpgather {wg.__version__}, PyTorch {torch.__version__}",
         "runs": options.runs,
         "copy_gb_per_second": round(bandwidth / 1e3) or None,
-        "operators": operators,
+        "operators": {},
     }
-    table = tables.full(results)
     stem = options.out / device.type
-    stem.with_suffix(".json").write_text(json.dumps(results, indent=1) + "\n")
-    stem.with_suffix(".md").write_text(table)
-    print(f"\n{table}\nWrote {stem}.json and {stem}.md")
+    try:
+        for name, operator in OPERATORS.items():
+            # Written as they come: a peer may abort the process, or exhaust its memory.
+            for so_far in _run(operator, options, bandwidth):
+                results["operators"][name] = so_far
+                stem.with_suffix(".json").write_text(json.dumps(results, indent=1) + "\n")
+                stem.with_suffix(".md").write_text(tables.full(results))
+    except runner.WrongResultError as error:
+        sys.exit(f"\nwarpgather is wrong, so the run stops: {error}")
+    print(f"\n{tables.full(results)}\nWrote {stem}.json and {stem}.md")
 
 
 if __name__ == "__main__":

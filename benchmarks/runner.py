@@ -18,7 +18,7 @@ _PEER_FLOAT32_TOLERANCE = 1e-3
 
 
 class WrongResultError(Exception):
-    """warpgather's own result is out of tolerance, so no time of this run may be reported."""
+    """warpgather's own result is out of tolerance, so it must not be timed."""
 
 
 @dataclass

@@ -25,7 +25,12 @@ if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.1)
     "warpgather needs CUDA 12.1 or later, but ${CMAKE_CUDA_COMPILER} is "
     "${CMAKE_CUDA_COMPILER_VERSION}. Set CUDACXX to a newer nvcc, or WARPGATHER_CUDA=OFF.")
 endif()
-find_package(CUDAToolkit REQUIRED)
+
+# For C++ files that call the runtime, which CMake links by itself wherever there is CUDA code.
+# find_package(CUDAToolkit) is avoided: it can find the runtime of another toolkit than nvcc's.
+add_library(warpgather_cuda_headers INTERFACE)
+target_include_directories(warpgather_cuda_headers SYSTEM INTERFACE
+                           ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 
 warpgather_cuda_architectures("$ENV{TORCH_CUDA_ARCH_LIST}" ${CMAKE_CUDA_COMPILER_VERSION}
                               CMAKE_CUDA_ARCHITECTURES WARPGATHER_CUDA_DESCRIPTION)

@@ -6,7 +6,7 @@ add_executable(core_tests ms_deform_attn_test.cpp)
 target_link_libraries(core_tests PRIVATE warpgather GTest::gtest_main Threads::Threads)
 if(WARPGATHER_HAS_CUDA)
   target_sources(core_tests PRIVATE cuda_errors_test.cpp)
-  target_link_libraries(core_tests PRIVATE warpgather_cuda CUDA::cudart_static)
+  target_link_libraries(core_tests PRIVATE warpgather_cuda warpgather_cuda_headers)
 endif()
 gtest_discover_tests(core_tests DISCOVERY_MODE PRE_TEST)
 
