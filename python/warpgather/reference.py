@@ -16,7 +16,10 @@ def ms_deform_attn(
     *,
     level_start_index: Starts | None = None,
 ) -> Tensor:
-    """What `warpgather.ms_deform_attn` computes, with the same arguments."""
+    """What `warpgather.ms_deform_attn` computes, with the same arguments.
+
+    It never reads the geometry on the host: levels that do not fit `value` make the output NaN.
+    """
     batch, pixels, heads, channels = value.shape
     queries, points = locations.shape[1], locations.shape[4]
     real = torch.promote_types(value.dtype, torch.float32)
@@ -27,9 +30,18 @@ def ms_deform_attn(
     else:
         start = torch.as_tensor(level_start_index, dtype=torch.int64, device=value.device)[:, None]
 
+    samples = (batch, queries, heads, len(shapes), points)
+    if (locations.shape, weights.shape, start.shape) != ((*samples, 2), samples, height.shape):
+        raise RuntimeError(
+            f"ms_deform_attn: locations, weights and level_start_index must have shapes "
+            f"{[*samples, 2]}, {[*samples]} and {[len(shapes)]}, but got "
+            f"{[*locations.shape]}, {[*weights.shape]} and {[*start.shape[:-1]]}"
+        )
+    fits = ((height > 0) & (width > 0) & (start >= 0) & (start + height * width <= pixels)).all()
+
     x = locations[..., 0].to(real) * width - 0.5
     y = locations[..., 1].to(real) * height - 0.5
-    counts = (x > -1) & (x < width) & (y > -1) & (y < height)
+    counts = fits & (x > -1) & (x < width) & (y > -1) & (y < height)
     x, y, weight = (torch.where(counts, tensor, 0) for tensor in (x, y, weights.to(real)))
     left, top = x.detach().floor(), y.detach().floor()
 
@@ -44,4 +56,4 @@ def ms_deform_attn(
             corner = table.gather(2, index).unflatten(2, (queries, len(shapes), points))
             factor = torch.where(inside, weight * share_y * share_x, 0)
             output = output + (factor[..., None] * corner.transpose(1, 2)).sum((3, 4))
-    return output.flatten(2).to(value.dtype)
+    return torch.where(fits, output, torch.nan).flatten(2).to(value.dtype)

@@ -3,6 +3,7 @@
 import itertools
 import math
 
+import pytest
 import torch
 from msda_cases import make_case
 
@@ -32,3 +33,14 @@ def test_equals_a_scalar_loop_with_given_starts():
             pixel = case.value[image, case.starts[level] + line * width + column, head]
             expected[image, query, head] += case.weights[sample] * tent * pixel
     torch.testing.assert_close(case.expected()[0], expected.flatten(2), rtol=1e-12, atol=1e-12)
+
+
+@pytest.mark.parametrize("starts", [[0, 117, 153], [-1, 117, 152]])
+def test_levels_that_do_not_fit_give_nan(starts):
+    assert make_case("cpu").but(starts=starts).expected()[0].isnan().all()
+
+
+def test_weights_that_would_broadcast_are_refused():
+    case = make_case("cpu")
+    with pytest.raises(RuntimeError, match=r"\[2, 11, 3, 3, 4\] and .* got .* \[1, 11, 3, 3, 4\]"):
+        case.but(weights=case.weights[:1]).expected()
