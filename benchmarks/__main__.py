@@ -28,7 +28,7 @@ def _parse(arguments: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--workloads", nargs="+", choices=workloads, default=workloads)
     parser.add_argument("--peers", nargs="+", choices=peers, default=peers)
     parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=list(PRECISIONS))
-    parser.add_argument("--runs", type=int, help="timed runs (default: 30 on cuda, 5 on cpu)")
+    parser.add_argument("--runs", type=int, help="fewest runs (default: 30 on cuda, 5 on cpu)")
     parser.add_argument("--out", type=Path, default=Path("out"), help="folder for DEVICE.json/.md")
     options = parser.parse_args(arguments)
     if options.runs is not None and options.runs < 1:

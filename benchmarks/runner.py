@@ -83,7 +83,7 @@ def measure(
 
     right = [entry for entry in entries if entry.is_right]
     with torch.no_grad():
-        times = timing.median_times([entry.task for entry in right], device, runs)
+        times = timing.median_times([entry.task for entry in right], device, runs, seconds=45)
         records: dict[tuple[str, str], dict[str, Any]] = {}
         for time, entry in sorted(zip(times, right, strict=True), key=lambda pair: pair[0]):
             if (entry.peer, entry.pass_name) in records:

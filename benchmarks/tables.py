@@ -85,7 +85,7 @@ def _host_table(records: list[Record]) -> str:
 def full(results: Record) -> str:
     unit = "microseconds" if results["device"] == "cuda" else "milliseconds"
     introduction = f"{results['hardware']}; {results['software']}. "
-    introduction += f"Medians of {results['runs']} runs in {unit}, with the error in brackets."
+    introduction += f"Medians of at least {results['runs']} runs, in {unit} (and errors)."
     if results["copy_gb_per_second"]:
         introduction += f" A copy moved {results['copy_gb_per_second']} GB/s."
     parts = [introduction + "\n"]

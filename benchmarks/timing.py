@@ -12,10 +12,18 @@ _FLUSH_BYTES = 256 << 20  # Several times any L2 cache.
 _CYCLES_PER_MICROSECOND = 3000  # More than any GPU's clock, so that a wait is never too short.
 
 
-def median_times(tasks: Sequence[Task], device: torch.device, runs: int) -> list[float]:
-    """Takes tasks that have run before in turn, so that a drift in speed reaches all of them."""
+def median_times(
+    tasks: Sequence[Task], device: torch.device, runs: int, seconds: float = 0
+) -> list[float]:
+    """Takes tasks that have run before in turn, so that a drift in speed reaches all of them.
+
+    Quick tasks are the noisiest, so rounds go on past `runs` for `seconds`, up to 31 of them.
+    """
     timers = [_gpu_timer(task) if device.type == "cuda" else _wall_timer(task) for task in tasks]
-    rounds = [[timer() for timer in timers] for _ in range(runs)]
+    rounds: list[list[float]] = []
+    deadline = time.perf_counter() + seconds
+    while len(rounds) < runs or (len(rounds) < 31 and time.perf_counter() < deadline):
+        rounds.append([timer() for timer in timers])
     return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
