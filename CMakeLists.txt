@@ -49,11 +49,15 @@ if(WARPGATHER_HAS_CUDA)
     src/common/cuda/runtime.cpp
     src/common/cuda/levels.cu
     src/common/cuda/narrow.cu
+    src/common/cuda/sorted_scatter/plan.cpp
+    src/common/cuda/sorted_scatter/radix_sort.cu
+    src/common/cuda/sorted_scatter/row_sums.cu
     src/ms_deform_attn/cuda.cu
     src/ms_deform_attn/cuda_tuning.cpp
     src/ms_deform_attn/cuda_forward.cu
     src/ms_deform_attn/cuda_sample_gradients.cu
-    src/ms_deform_attn/cuda_scatter.cu)
+    src/ms_deform_attn/cuda_atomic_scatter.cu
+    src/ms_deform_attn/cuda_sorted_scatter.cu)
   target_link_libraries(warpgather_cuda
     PUBLIC warpgather
     PRIVATE warpgather_options warpgather_cuda_headers)

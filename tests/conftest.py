@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -14,7 +16,12 @@ settings.register_profile(
 )
 settings.load_profile("warpgather")
 
+# Some versions of PyTorch refuse matrix products in deterministic mode without this.
+os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+
 CPU_BACKENDS = ["baseline", "avx2", "avx512"]
+# Left alone, small inputs would all take the same scatter.
+GPU_BACKENDS = ["cuda", "cuda-atomic", "cuda-global"]
 
 
 def pytest_addoption(parser):
@@ -22,7 +29,8 @@ def pytest_addoption(parser):
 
 
 def select_backend(request, monkeypatch, name):
-    if name == "cuda":
+    if name in GPU_BACKENDS:
+        monkeypatch.setenv("WARPGATHER_CUDA_SCATTER", name.partition("-")[2])
         if not torch.cuda.is_available():
             (pytest.fail if request.config.getoption("--require-gpu") else pytest.skip)("no GPU")
         return torch.device("cuda", 0)
@@ -35,7 +43,7 @@ def select_backend(request, monkeypatch, name):
     return torch.device("cpu")
 
 
-@pytest.fixture(params=[*CPU_BACKENDS, "cuda"])
+@pytest.fixture(params=[*CPU_BACKENDS, *GPU_BACKENDS])
 def backend(request, monkeypatch):
     """A device for each build of the kernels."""
     return select_backend(request, monkeypatch, request.param)
@@ -43,6 +51,11 @@ def backend(request, monkeypatch):
 
 @pytest.fixture(params=CPU_BACKENDS)
 def cpu_backend(request, monkeypatch):
+    return select_backend(request, monkeypatch, request.param)
+
+
+@pytest.fixture(params=GPU_BACKENDS)
+def gpu_backend(request, monkeypatch):
     return select_backend(request, monkeypatch, request.param)
 
 

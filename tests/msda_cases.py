@@ -44,11 +44,13 @@ class Case:
         return output_and_gradients(self.attend, self.inputs, self.grad_output)
 
     def expected(self):
-        return output_and_gradients(
+        # On the CPU: PyTorch's long sums on CUDA read memory that initcheck calls uninitialised.
+        results = output_and_gradients(
             lambda *inputs: self.attend(*inputs, function=wg.reference.ms_deform_attn),
-            [tensor.double() for tensor in self.inputs],
+            [tensor.cpu().double() for tensor in self.inputs],
             self.grad_output,
         )
+        return [result.to(self.value.device) for result in results]
 
 
 def make_case(

@@ -71,6 +71,31 @@ def test_16_bit_models(device, how):
     assert all(gradient.isfinite().all() for gradient in gradients)
 
 
+def test_two_trainings_in_deterministic_mode_end_in_the_same_weights(gpu, monkeypatch):
+    # Without the mode, these layers would now take the scatter whose bits vary.
+    monkeypatch.setenv("WARPGATHER_CUDA_SCATTER", "atomic")
+    torch.use_deterministic_algorithms(True)
+
+    def train():
+        model, inputs = small_model("DeformableDetr", gpu)
+        wg.accelerate(model.train())
+        boxes = 0.2 + 0.4 * torch.rand(2, 3, 4, device=gpu)
+        classes = torch.tensor([0, 1, 0], device=gpu)
+        labels = [{"class_labels": classes, "boxes": image} for image in boxes]
+        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
+        losses = []
+        for _ in range(50):
+            loss = model(**inputs, labels=labels).loss
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            losses.append(loss.item())
+        assert losses[-1] < 0.7 * losses[0]
+        return model.state_dict()
+
+    torch.testing.assert_close(train(), train(), rtol=0, atol=0)
+
+
 def test_only_that_model_changes_and_not_its_state():
     (model, inputs), (other, _) = small_model("DeformableDetr"), small_model("DeformableDetr")
     report = wg.accelerate(model)

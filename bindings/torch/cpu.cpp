@@ -16,7 +16,7 @@ void on_torch_threads(int count, const std::function<void(int)>& task) {
 }
 
 struct CpuBackend {
-  explicit CpuBackend(Device /*device*/) {}
+  explicit CpuBackend(Device /*device*/, bool /*repeatable*/ = true) {}
 
   CpuContext context{.threads = static_cast<int>(torch::stable::get_num_threads()),
                      .parallel_for = on_torch_threads};

@@ -8,7 +8,8 @@ namespace warpgather::binding {
 namespace {
 
 struct CudaBackend {
-  explicit CudaBackend(Device device) : guard(device.ordinal) {
+  explicit CudaBackend(Device device, bool repeatable = false)
+      : guard(device.ordinal), context{.repeatable = repeatable} {
     void* stream = nullptr;
     TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device.ordinal, &stream));
     context.stream = static_cast<CUstream_st*>(stream);

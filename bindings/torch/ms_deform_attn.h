@@ -75,13 +75,13 @@ std::tuple<Tensor, Tensor, Tensor> backward(
     const Tensor& grad_output, const Tensor& value, const Tensor& locations, const Tensor& weights,
     const std::optional<Tensor>& spatial_shapes, const std::optional<Tensor>& level_starts,
     const std::optional<IntList>& shape_list, const std::optional<IntList>& start_list,
-    bool wants_value, bool wants_locations, bool wants_weights) {
+    bool wants_value, bool wants_locations, bool wants_weights, bool repeatable) {
   const Arguments arguments(value, locations, weights, spatial_shapes, level_starts, shape_list,
                             start_list);
   const core::Inputs inputs = arguments.inputs();
   core::output_shape(inputs);  // Checks the inputs before anything is allocated for them.
   const Device device = inputs.value.device;
-  const Backend backend(device);
+  const Backend backend(device, repeatable);
   const Tensor dense_grad_output = dense(grad_output);
 
   const auto gradient_of = [&](const TensorView& input, bool wanted, void*& data) {
@@ -112,8 +112,8 @@ void define(Library& library) {
   library.def(("ms_deform_attn(" + inputs + ") -> Tensor").c_str());
   library.def(("_ms_deform_attn_forward(" + inputs + ") -> Tensor").c_str());
   library.def(("_ms_deform_attn_backward(Tensor grad_output, " + inputs +
-               ", bool wants_value, bool wants_locations, bool wants_weights)"
-               " -> (Tensor, Tensor, Tensor)")
+               ", bool wants_value, bool wants_locations, bool wants_weights,"
+               " bool repeatable=False) -> (Tensor, Tensor, Tensor)")
                   .c_str());
 }
 

@@ -24,6 +24,8 @@ struct CpuContext {
 struct CudaContext {
   /// Work is queued here and never waited for. The inputs' device must be the current one.
   CUstream_st* stream = nullptr;
+  /// Asks for the same bits on every run, also where atomics would be faster.
+  bool repeatable = false;
 };
 
 /// The instruction set that CPU kernels use: "baseline", "avx2" or "avx512". It is the widest

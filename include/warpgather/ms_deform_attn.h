@@ -49,8 +49,8 @@ size_t backward_workspace_bytes(const Inputs& inputs, const Gradients& gradients
 size_t backward_workspace_bytes(const Inputs& inputs, const Gradients& gradients,
                                 const CudaContext& context);
 
-/// `grad_output` is dense, with the output's dtype and shape. Gives the same bits on every run,
-/// except for the value's gradient on CUDA, which is summed with atomics.
+/// `grad_output` is dense, with the output's dtype and shape. Gives the same bits on every run;
+/// the value's gradient on CUDA is sure to only if the context asks for that.
 void backward(const Inputs& inputs, const TensorView& grad_output, const Gradients& gradients,
               Workspace workspace, const CpuContext& context);
 void backward(const Inputs& inputs, const TensorView& grad_output, const Gradients& gradients,

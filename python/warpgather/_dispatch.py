@@ -37,18 +37,5 @@ def may_be_differentiated(first: Tensor, second: Tensor, third: Tensor) -> bool:
     return getattr(forward_ad, "_current_level", 0) >= 0
 
 
-def alert_not_deterministic(what: str) -> None:
-    """Raises or warns under `torch.use_deterministic_algorithms`, as PyTorch's operators do."""
-    if not torch.are_deterministic_algorithms_enabled():
-        return
-    message = (
-        f"{what} does not have a deterministic implementation, but you set "
-        "'torch.use_deterministic_algorithms(True)'."
-    )
-    if not torch.is_deterministic_algorithms_warn_only_enabled():
-        raise RuntimeError(f"{message} Pass warn_only=True there to run it all the same.")
-    warnings.warn(message, stacklevel=2)
-
-
 def refuse_second_derivative(op: str) -> NoReturn:
     raise RuntimeError(f"{op} has no second derivative; warpgather.reference.{op} has one")

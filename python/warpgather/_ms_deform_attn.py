@@ -68,11 +68,10 @@ def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor | None = None
 
 def _gradients(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
     wanted = ctx.needs_input_grad[:3]
-    if wanted[0] and grad_output.is_cuda:
-        _dispatch.alert_not_deterministic(f"The gradient of {_OP}'s value on CUDA")
+    repeatable = torch.are_deterministic_algorithms_enabled()
     # Gradients are recorded only under create_graph=True, that is, for a second derivative.
     run = _RecordedBackward.apply if torch.is_grad_enabled() else _backward
-    gradients = run(grad_output, *ctx.saved_tensors, *ctx.lists, *wanted)
+    gradients = run(grad_output, *ctx.saved_tensors, *ctx.lists, *wanted, repeatable)
     kept = (gradient if keep else None for gradient, keep in zip(gradients, wanted, strict=True))
     return (*kept, None, None, None, None)
 
@@ -117,7 +116,7 @@ def _fake_forward(value: Tensor, locations: Tensor, weights: Tensor, *geometry: 
 def _fake_backward(grad_output: Tensor, *inputs: Any) -> tuple[Tensor, ...]:
     return tuple(
         tensor.new_empty(tensor.shape if wanted else (0,))
-        for tensor, wanted in zip(inputs[:3], inputs[-3:], strict=True)
+        for tensor, wanted in zip(inputs[:3], inputs[7:10], strict=True)
     )
 
 

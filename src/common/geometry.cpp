@@ -13,8 +13,8 @@ IndexColumn checked_column(const Checker& check, Argument argument, Argument tab
   const TensorView& view = argument.view;
   check.dtype(argument, {DType::int32, DType::int64});
   if (!view.device.is_host()) check.same_device(argument, table);
-  if (view.sizes[0] == 0) return {};
-  return {.data = static_cast<const std::byte*>(view.data) + offset * size_of(view.dtype),
+  const int64_t skipped_bytes = view.sizes[0] == 0 ? 0 : offset * size_of(view.dtype);
+  return {.data = static_cast<const std::byte*>(view.data) + skipped_bytes,
           .stride = view.strides[0],
           .is_int64 = view.dtype == DType::int64,
           .on_host = view.device.is_host()};

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstdlib>
+#include <string_view>
 
 #include "common/cuda/runtime.h"
 #include "common/dtype.h"
@@ -38,6 +40,16 @@ int heads_in_block(const Problem& problem, int64_t row_bytes) {
   return heads;
 }
 
+// Lets the tests take small inputs through each scatter.
+std::string_view forced_scatter() {
+  const char* text = std::getenv("WARPGATHER_CUDA_SCATTER");
+  const std::string_view name = text == nullptr ? "" : text;
+  if (!name.empty() && name != "atomic" && name != "sorted" && name != "global") {
+    kCheck.fail("WARPGATHER_CUDA_SCATTER must be atomic, sorted or global, but is ", name);
+  }
+  return name;
+}
+
 }  // namespace
 
 GatherShape gather_shape(const Problem& problem, const void* rows) {
@@ -54,6 +66,31 @@ GatherShape gather_shape(const Problem& problem, const void* rows) {
           .team = team_size(problem, lanes),
           .block_heads = heads_in_block(problem, row_bytes),
           .band_rows = looks_like_encoder(problem) ? 4 : 0};
+}
+
+std::optional<sorted_scatter::Plan> sorted_scatter_plan(const Problem& problem, bool repeatable) {
+  using sorted_scatter::kMaxLevelsTimesRows;
+  using sorted_scatter::kMaxTableSamples;
+  const int64_t samples = int64_t{problem.queries} * problem.samples;
+  const int64_t level_pixels = int64_t{problem.levels} * problem.pixels;
+  if (samples > kMaxTableSamples || level_pixels > kMaxLevelsTimesRows) {
+    if (!repeatable) return std::nullopt;
+    kCheck.fail("a repeatable gradient of value takes at most ", kMaxTableSamples,
+                " queries * levels * points and ", kMaxLevelsTimesRows,
+                " levels * pixels, but got ", samples, " and ", level_pixels);
+  }
+  const sorted_scatter::Sizes sizes{.images = problem.batch,
+                                    .heads = problem.heads,
+                                    .channels = problem.channels,
+                                    .sources = problem.queries,
+                                    .rows = problem.pixels,
+                                    .levels = problem.levels,
+                                    .level_samples = problem.queries * problem.points,
+                                    .dtype = problem.value_dtype};
+  const std::string_view forced = forced_scatter();
+  const bool is_preferred = forced.empty() ? has_one_chunk(sizes) : forced != "atomic";
+  if (!repeatable && !is_preferred) return std::nullopt;
+  return make_plan(sizes, forced == "global");
 }
 
 // Halving the tile costs an encoder 12%, in atomics; it pays only while multiprocessors are idle.

@@ -2,7 +2,9 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
+#include "common/cuda/sorted_scatter/plan.h"
 #include "ms_deform_attn/problem.h"
 
 namespace warpgather::ms_deform_attn {
@@ -23,6 +25,9 @@ struct GatherShape {
 
 // `rows` is the output or its gradient.
 GatherShape gather_shape(const Problem& problem, const void* rows);
+
+// How the value's gradient is sorted, or nothing if it is summed with atomics.
+std::optional<sorted_scatter::Plan> sorted_scatter_plan(const Problem& problem, bool repeatable);
 
 // Zeroing the sums in the gather kernel saves 4 to 25 us over a launch of its own, as long as there
 // are blocks enough to share the work.

@@ -1,5 +1,4 @@
 import itertools
-import warnings
 
 import pytest
 import torch
@@ -106,25 +105,3 @@ def test_inference_mode(device):
     with torch.inference_mode():
         output = case.attend(case.value.clone(), case.locations.requires_grad_(), case.weights)
     assert_same_bits([output], [expected])
-
-
-def test_deterministic_mode_refuses_the_value_gradient_on_cuda(gpu):
-    case = make_case(gpu)
-    torch.use_deterministic_algorithms(True)
-    with pytest.raises(RuntimeError, match="does not have a deterministic implementation"):
-        case.results()
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    with pytest.warns(UserWarning, match="does not have a deterministic implementation"):
-        results = case.results()
-    torch.use_deterministic_algorithms(False)
-    assert_matches_reference(case, results)
-
-
-def test_deterministic_mode_allows_all_that_is_repeatable(device):
-    case = make_case(device)
-    inputs = [tensor.requires_grad_() for tensor in case.inputs[device.type == "cuda" :]]
-    torch.use_deterministic_algorithms(True)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        runs = [torch.autograd.grad(case.forward(), inputs, case.grad_output) for _ in range(2)]
-    assert_same_bits(*runs)

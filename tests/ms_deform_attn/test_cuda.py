@@ -5,8 +5,8 @@ import torch
 from msda_cases import LEVELS, assert_matches_reference, make_case
 
 
-def test_work_is_queued_on_the_current_stream(gpu):
-    case = make_case(gpu, torch.bfloat16)
+def test_work_is_queued_on_the_current_stream(gpu_backend):
+    case = make_case(gpu_backend, torch.bfloat16)
     late = case.but(value=torch.zeros_like(case.value))
     late.results()
     torch.cuda.synchronize()
@@ -22,8 +22,8 @@ def test_work_is_queued_on_the_current_stream(gpu):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("shapes", [LEVELS, [(2, 3)] * 20], ids=["few levels", "many levels"])
 @pytest.mark.parametrize("where", ["list", "cpu", "cuda"])
-def test_a_captured_graph_replays_on_new_inputs(gpu, dtype, shapes, where):
-    case, later = (make_case(gpu, dtype, shapes=shapes) for _ in range(2))
+def test_a_captured_graph_replays_on_new_inputs(gpu_backend, dtype, shapes, where):
+    case, later = (make_case(gpu_backend, dtype, shapes=shapes) for _ in range(2))
     if where != "list":
         case = case.but(shapes=torch.tensor(shapes, device=where))
     case.results()
@@ -57,8 +57,13 @@ def bytes_beyond_results(compute):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_memory_is_the_results_and_a_float32_sum(gpu, dtype):
-    case = make_case(gpu, dtype, shapes=[(40, 50)], queries=2000)
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("queries", [300, 2049, 30_000])
+@pytest.mark.parametrize("side", [40, 156, 300])
+def test_memory_beyond_the_results(gpu, dtype, deterministic, queries, side):
+    shapes = [(side >> level, side >> level) for level in range(4)]
+    case = make_case(gpu, dtype, shapes=shapes, queries=queries)
+    torch.use_deterministic_algorithms(deterministic)
     assert bytes_beyond_results(lambda: [case.forward()]) == 0
-    sums = 0 if dtype == torch.float32 else 4 * case.value.numel()
-    assert sums <= bytes_beyond_results(case.results) <= sums + 1024
+    most = 4 * case.value.numel() + case.value.nbytes + 24 * case.weights.numel()
+    assert bytes_beyond_results(case.results) <= most

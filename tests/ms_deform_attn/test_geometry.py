@@ -43,11 +43,11 @@ def test_levels_may_be_reordered_apart_or_overlapping(backend, form, starts):
 @pytest.mark.parametrize("form", ["list", "int64", "strided int32"])
 @pytest.mark.parametrize("count", [16, 17, 70])
 @pytest.mark.parametrize("with_starts", [False, True])
-def test_many_levels(device, form, count, with_starts):
+def test_many_levels(backend, form, count, with_starts):
     shapes = [(1 + level % 3, 1 + level % 5) for level in range(count)]
-    case = make_case(device, shapes=shapes, points=2)
-    starts = FORMS[form](list(range(count, 0, -1)), device) if with_starts else None
-    assert_matches_reference(case.but(shapes=FORMS[form](shapes, device), starts=starts))
+    case = make_case(backend, shapes=shapes, points=2)
+    starts = FORMS[form](list(range(count, 0, -1)), backend) if with_starts else None
+    assert_matches_reference(case.but(shapes=FORMS[form](shapes, backend), starts=starts))
 
 
 BAD_GEOMETRY = [
@@ -75,10 +75,13 @@ def test_bad_geometry_on_the_host_raises(device, form, shapes, starts, message):
 @pytest.mark.sanitize
 @pytest.mark.parametrize("queries", [11, 158])
 @pytest.mark.parametrize(("shapes", "starts"), [bad[:2] for bad in BAD_GEOMETRY])
-def test_bad_geometry_on_the_gpu_gives_nan_and_stays_in_bounds(gpu, queries, shapes, starts):
-    case = make_case(gpu, queries=queries)
+def test_bad_geometry_on_the_gpu_gives_nan_and_stays_in_bounds(
+    gpu_backend, queries, shapes, starts
+):
+    case = make_case(gpu_backend, queries=queries)
     bad = case.but(
-        shapes=torch.tensor(shapes, device=gpu), starts=starts and torch.tensor(starts, device=gpu)
+        shapes=torch.tensor(shapes, device=gpu_backend),
+        starts=starts and torch.tensor(starts, device=gpu_backend),
     )
     output, *gradients = bad.results()
     assert output.isnan().all()
@@ -87,9 +90,11 @@ def test_bad_geometry_on_the_gpu_gives_nan_and_stays_in_bounds(gpu, queries, sha
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_no_form_synchronises(gpu, form):
-    case = make_case(gpu)
-    case = case.but(shapes=FORMS[form](LEVELS, gpu), starts=FORMS[form]([0, 117, 152], gpu))
+def test_no_form_synchronises(gpu_backend, form):
+    case = make_case(gpu_backend)
+    case = case.but(
+        shapes=FORMS[form](LEVELS, gpu_backend), starts=FORMS[form]([0, 117, 152], gpu_backend)
+    )
     torch.cuda.synchronize()
     case.results()  # The first launch of a kernel may wait while it is loaded.
     torch.cuda._sleep(2_000_000_000)

@@ -17,12 +17,18 @@ def require_memory(device, gigabytes):
         pytest.skip(f"needs {gigabytes} GB")
 
 
-def test_a_level_that_starts_past_2_to_the_31(device):
+@pytest.mark.parametrize(
+    ("device", "deterministic"),
+    [("cpu", False), ("cuda", False), ("cuda", True)],
+    indirect=["device"],
+)
+def test_a_level_that_starts_past_2_to_the_31(device, deterministic):
     require_memory(device, 20 if device.type == "cuda" else 7)
     small = make_case(device, torch.bfloat16, batch=1, heads=32, channels=32)
     start = 2**21 + 3
     value = small.value.new_empty(1, start + 158, 32, 32)
     value[:, start:] = small.value
+    torch.use_deterministic_algorithms(deterministic)
     results = small.but(value=value, starts=[start, start + 117, start + 152]).results()
     assert not any(part.view(torch.int16).max() for part in results[1][:, :start].split(2**17, 1))
     results[1] = results[1][:, start:]
@@ -38,10 +44,10 @@ def test_a_level_that_starts_past_2_to_the_31(device):
     ],
     ids=["value", "output", "samples"],
 )
-def test_an_image_that_starts_past_2_to_the_31(gpu, sizes):
-    require_memory(gpu, 36)
+def test_an_image_that_starts_past_2_to_the_31(gpu_backend, sizes):
+    require_memory(gpu_backend, 36)
     dtypes = (torch.float16, torch.float16)
-    small = make_case(gpu, torch.bfloat16, batch=1, sample_dtypes=dtypes, **sizes)
+    small = make_case(gpu_backend, torch.bfloat16, batch=1, sample_dtypes=dtypes, **sizes)
     fields = {}
     for name in ("value", "locations", "weights", "grad_output"):
         fields[name] = getattr(small, name).new_zeros(2050, *getattr(small, name).shape[1:])

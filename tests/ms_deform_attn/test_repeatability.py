@@ -4,6 +4,8 @@ import pytest
 import torch
 from msda_cases import assert_matches_reference, assert_same_bits, make_case
 
+from warpgather._accuracy import output_and_gradients
+
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(
@@ -32,6 +34,89 @@ def test_all_but_the_value_gradient_repeat_on_cuda(gpu, dtype):
     first, *later = (case.results() for _ in range(4))
     for results in later:
         assert_same_bits([results[0], *results[2:]], [first[0], *first[2:]])
+
+
+# Between them, every way to sort: each size of chunk, several chunks, and the global sort.
+SORTED_SIZES = {
+    "short chunk": {"queries": 300},
+    "2048 samples": {"queries": 512},
+    "4096 samples": {"queries": 1024},
+    "6144 samples": {"queries": 1536},
+    "8192 samples": {"queries": 2048},
+    "two uneven chunks": {"queries": 8193, "points": 1},
+    "three chunks": {"queries": 2500, "points": 7},
+    "large map": {"queries": 2100, "shapes": [(190, 181), (5, 7), (2, 3)], "channels": 4},
+    "most cells of a chunk": {"queries": 50, "shapes": [(1, 262_142)], "channels": 1},
+    "one pixel more": {"queries": 50, "shapes": [(262_143, 1)], "channels": 1},
+}
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
+@pytest.mark.parametrize("sizes", SORTED_SIZES)
+def test_deterministic_mode_repeats_every_bit_on_cuda(gpu, dtype, sizes):
+    case = make_case(gpu, dtype, heads=2, **SORTED_SIZES[sizes])
+    if len(case.shapes) == 1:
+        # Few bits, so that float32 coordinates are exact on so long a map.
+        case.locations.mul_(16).round_().div_(16)
+    torch.use_deterministic_algorithms(True)
+    first = case.results()
+    assert_matches_reference(case, first)
+    assert_same_bits(case.results(), first)
+
+
+@pytest.mark.parametrize("pattern", ["one pixel", "all outside", "overlapping levels"])
+def test_deterministic_mode_on_lopsided_inputs(gpu_backend, pattern):
+    case = make_case(gpu_backend, queries=5000)
+    if pattern == "overlapping levels":
+        case = case.but(starts=[0, 3, 5])
+    else:
+        case.locations.fill_(0.4 if pattern == "one pixel" else 3)
+    torch.use_deterministic_algorithms(True)
+    first = case.results()
+    assert_matches_reference(case, first)
+    assert_same_bits(case.results(), first)
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        {"shapes": [(200, 200)] * 4, "queries": 2100, "channels": 2},
+        {"shapes": [(4, 4)] * 4, "queries": 80_000, "channels": 2},
+    ],
+    ids=["too many cells", "too many samples"],
+)
+def test_a_batch_that_is_sorted_in_turns_has_the_bits_of_its_images_alone(gpu, sizes):
+    case = make_case(gpu, batch=6, heads=5, **sizes)
+    torch.use_deterministic_algorithms(True)
+    grad_value = case.results()[1]
+    fields = ("value", "locations", "weights", "grad_output")
+    for image in range(6):
+        alone = case.but(**{name: getattr(case, name)[image : image + 1] for name in fields})
+        assert_same_bits([grad_value[image]], [alone.results()[1][0]])
+
+
+def test_a_compiled_backward_follows_deterministic_mode(gpu):
+    case = make_case(gpu, queries=4000)
+    torch.compiler.reset()
+    compiled = torch.compile(case.attend, fullgraph=True)
+    output_and_gradients(compiled, case.inputs, case.grad_output)
+    torch.use_deterministic_algorithms(True)
+    assert_same_bits(output_and_gradients(compiled, case.inputs, case.grad_output), case.results())
+
+
+def test_deterministic_mode_states_its_limit(gpu):
+    case = make_case(gpu, shapes=[(1, 1)] * 256, pixels=2**20, batch=1, heads=1, channels=1)
+    assert_matches_reference(case)
+    torch.use_deterministic_algorithms(True)
+    with pytest.raises(RuntimeError, match=r"268435455 levels \* pixels, but got .* 268435456"):
+        case.results()
+
+
+def test_an_unknown_scatter_is_refused(gpu, monkeypatch):
+    monkeypatch.setenv("WARPGATHER_CUDA_SCATTER", "fast")
+    with pytest.raises(RuntimeError, match="must be atomic, sorted or global, but is fast"):
+        make_case(gpu).results()
 
 
 def test_calls_from_several_threads_at_once(device):

@@ -1,6 +1,6 @@
-// The value's gradient. One atomic for each corner would be bound by the L2 cache, so a block sorts
-// the samples of a tile of queries by cell, and sums in registers until the cell changes. It takes
-// one head, one level and one slice of channels.
+// The value's gradient by atomics. One atomic for each corner would be bound by the L2 cache, so a
+// block sorts the samples of a tile of queries by cell, and sums in registers until the cell
+// changes. It takes one head, one level and one slice of channels.
 #include "common/cuda/cell_sort.cuh"
 #include "common/cuda/cell_sums.cuh"
 #include "common/cuda/divisor.cuh"
@@ -158,8 +158,8 @@ void launch_scatter_as(const Launch& launch, const ScatterShape& shape, const vo
 
 }  // namespace
 
-void launch_scatter(const Launch& launch, const ScatterShape& shape, const void* grad_output,
-                    void* sums) {
+void launch_atomic_scatter(const Launch& launch, const ScatterShape& shape, const void* grad_output,
+                           void* sums) {
   const Problem& problem = launch.problem;
   if (problem.value_dtype == DType::float64) {
     return launch_scatter_as<double, false>(launch, shape, grad_output, sums);

@@ -1,0 +1,40 @@
+// Queues the sorted scatter (see plan.h) for an operator, which describes its samples by a Sampler:
+//
+//   read(table, level, index)  one of the level's samples, with a `weight` and `cell_on(level)`
+//   source(index)              the row of the source that it adds
+#pragma once
+
+#include <type_traits>
+
+#include "common/cuda/sorted_scatter/chunk_sort.cuh"
+#include "common/cuda/sorted_scatter/global_sort.cuh"
+#include "common/cuda/sorted_scatter/row_sums.cuh"
+
+namespace warpgather::sorted_scatter {
+
+template <class Real, class Sampler>
+void launch(const Checker& check, const Plan& plan, const Buffers& buffers,
+            const LevelSource& levels, const Sampler& sampler, const void* source, void* target,
+            cudaStream_t stream) {
+  const int32_t heads = plan.sizes.heads;
+  const int64_t tables = int64_t{plan.sizes.images} * heads;
+  for (int64_t first = 0; first < tables; first += plan.tables_at_once) {
+    Turn turn{.plan = plan,
+              .levels = levels,
+              .level_count = Divisor(plan.sizes.levels),
+              .heads = Divisor(heads),
+              .first_image = first / heads,
+              .first_head = static_cast<int32_t>(first % heads),
+              .tables = static_cast<int32_t>(smaller<int64_t>(plan.tables_at_once, tables - first)),
+              .offsets = buffers.offsets,
+              .records = buffers.records[0]};
+    if (plan.sort == Sort::global) {
+      sort_globally<Real>(turn, sampler, buffers, stream);
+    } else if constexpr (std::is_same_v<Real, float>) {
+      sort_chunks(turn, sampler, stream);
+    }
+    launch_row_sums(check, turn, source, target, stream);
+  }
+}
+
+}  // namespace warpgather::sorted_scatter
