@@ -12,15 +12,8 @@
 namespace warpgather::sorted_scatter {
 namespace {
 
-#ifndef BATCH
-#define BATCH 16
-#endif
-#ifndef BLOCKS
-#define BLOCKS 5
-#endif
 constexpr int kWarps = 8;
 constexpr int kWarpRows = kWarpSize / 2;
-constexpr int kLoadsInFlight = BATCH;
 constexpr int kPacketChannels = 4;
 
 struct RowSumsParams {
@@ -28,15 +21,31 @@ struct RowSumsParams {
   Divisor interleaved;
   Divisor table_blocks;
   Divisor slices;
+  int rounds;
   int adjacent_log2;
   bool writes_packets;
 };
 
+// Moves to or from shared memory in one instruction.
+template <class T, int kCount>
+struct alignas(smaller<size_t>(kCount * sizeof(T), kPacketBytes)) Several {
+  T at[kCount];
+};
+
+template <class T>
+__device__ __forceinline__ Several<T, 4>& four_at(T* first) {
+  return *reinterpret_cast<Several<T, 4>*>(first);
+}
+
 // A warp's shared memory.
 template <class Real>
 struct alignas(16) WarpSums {
-  Real rows[kWarpRows][kWarpSize];
-  int32_t sources[kWarpSize];
+  static constexpr int kSpare = kWarpRows * kWarpSize;  // A row for the terms that pad a list.
+
+  Real rows[kSpare + kWarpSize];
+  // The terms that are being added.
+  uint32_t sources[kWarpSize];
+  int32_t targets[kWarpSize];  // In bytes from `rows`.
   Real factors[kWarpSize];
 };
 
@@ -60,12 +69,11 @@ class TermList {
   struct Term {
     Record<Real> record;
     bool is_right;
-    bool is_bottom;
-    bool ends_row;
+    int run;  // kWarpSize past the end.
 
     __device__ __forceinline__ Real factor() const {
       const LineWeights<Real>& weights = record.weights;
-      return (is_bottom ? weights.bottom : weights.top) * (is_right ? weights.fx : 1 - weights.fx);
+      return (run % 2 == 0 ? weights.bottom : weights.top) * (is_right ? weights.fx : 1 - weights.fx);
     }
   };
 
@@ -81,7 +89,7 @@ class TermList {
     size = __shfl_sync(kWholeWarp, end_, kWarpSize - 1);
   }
 
-  // Called by the whole warp. Past the end it repeats the last term, which then ends no row.
+  // Called by the whole warp. Past the end it repeats the last record.
   __device__ __forceinline__ Term at(int place) const {
     const int held = min(place, size - 1);
     int lane = 0;
@@ -92,8 +100,7 @@ class TermList {
     const int record = held + __shfl_sync(kWholeWarp, to_record_, lane);
     return {.record = records_[record],
             .is_right = record < __shfl_sync(kWholeWarp, middle_, lane),
-            .is_bottom = lane % 2 == 0,
-            .ends_row = place + 1 == __shfl_sync(kWholeWarp, end_, lane | 1)};
+            .run = place < size ? lane : kWarpSize};
   }
 
   int size;
@@ -106,49 +113,91 @@ class TermList {
 };
 
 // `channel` is this lane's in source row 0.
-template <class T, class Real>
+template <int kLoadsInFlight, class T, class Real>
 __device__ __forceinline__ void add_runs(WarpSums<Real>& sums, const Record<Real>* records,
-                                         const Run& run, const T* channel, int source_bytes) {
-  const uint32_t lines = __ballot_sync(kWholeWarp, run.end > run.begin);
-  if (lines == 0) return;
-  uint32_t rows_left = (lines | lines >> 1) & 0x55555555;  // Row i is bit 2 i.
+                                         const Run& run, const T* channel, uint32_t source_bytes) {
+  if (!__any_sync(kWholeWarp, run.end > run.begin)) return;
   const TermList<Real> terms(records, run);
   const int lane = threadIdx.x % kWarpSize;
+  const auto sum_at = [&](int target) -> Real& {
+    return *reinterpret_cast<Real*>(reinterpret_cast<std::byte*>(sums.rows + lane) + target);
+  };
   auto term = terms.at(lane);
+  int target = sums.kSpare * sizeof(Real);
   Real sum = 0;
   for (int first = 0; first < terms.size; first += kWarpSize) {
     __syncwarp();
     sums.sources[lane] = term.record.source;
+    sums.targets[lane] = term.run / 2 * kWarpSize * sizeof(Real);
     sums.factors[lane] = term.factor();
-    const uint32_t row_ends = __ballot_sync(kWholeWarp, term.ends_row);
     __syncwarp();
     if (first + kWarpSize < terms.size) term = terms.at(first + kWarpSize + lane);
 #pragma unroll
     for (int batch = 0; batch < kWarpSize; batch += kLoadsInFlight) {
       if (first + batch >= terms.size) break;
-      Packet<T, 1> loaded[kLoadsInFlight];
+      // Plain loads before a barrier. The compiler holds read-only ones back until few are in flight.
+      T loaded[kLoadsInFlight];
 #pragma unroll
       for (int i = 0; i < kLoadsInFlight; ++i) {
-        loaded[i] = Packet<T, 1>::read(offset_by(channel, sums.sources[batch + i], source_bytes));
+        const uint64_t bytes = uint64_t{sums.sources[batch + i]} * source_bytes;
+        loaded[i] = *reinterpret_cast<const T*>(reinterpret_cast<const std::byte*>(channel) + bytes);
       }
-      Real factors[kLoadsInFlight];
+      __syncwarp();
 #pragma unroll
-      for (int i = 0; i < kLoadsInFlight; ++i) factors[i] = sums.factors[batch + i];
+      for (int four = 0; four < kLoadsInFlight; four += 4) {
+        const auto targets = four_at(sums.targets + batch + four);
+        const auto factors = four_at(sums.factors + batch + four);
 #pragma unroll
-      for (int i = 0; i < kLoadsInFlight; ++i) {
-        sum += factors[i] * loaded[i][0];
-        if (__builtin_expect((row_ends >> (batch + i) & 1) != 0, 0)) {
-          sums.rows[(__ffs(rows_left) - 1) / 2][lane] += sum;
-          rows_left &= rows_left - 1;
-          sum = 0;
+        for (int i = 0; i < 4; ++i) {
+          if (targets.at[i] != target) {
+            sum_at(target) = sum;
+            sum = sum_at(targets.at[i]);
+          }
+          target = targets.at[i];
+          sum += factors.at[i] * widen(loaded[four + i]);
         }
       }
     }
   }
+  sum_at(target) = sum;
 }
 
-template <class T>
-__global__ __launch_bounds__(kWarps* kWarpSize, sizeof(T) == 8 ? 1 : BLOCKS) void row_sums_kernel(
+// A row is on one level unless levels overlap, so the lanes go through theirs side by side.
+template <int kLoadsInFlight, class T, class Real>
+__device__ __forceinline__ void sum_rows(WarpSums<Real>& sums, const Turn& turn, int table,
+                                         const Level* levels, int row, const T* channel) {
+  const Plan& plan = turn.plan;
+  const Sizes& sizes = plan.sizes;
+  const auto* records = static_cast<const Record<Real>*>(turn.records) +
+                        int64_t{table} * sizes.levels * sizes.level_samples;
+  for (int index = 0;; ++index) {
+    Level level{};
+#pragma unroll 1
+    for (; index < sizes.levels; ++index) {
+      level = levels[index];
+      if (row >= level.start && row - level.start < level.height * level.width) break;
+    }
+    const bool has_level = index < sizes.levels;
+    if (!__any_sync(kWholeWarp, has_level)) return;
+    const uint32_t pixel = row - level.start;
+    const uint32_t y = has_level ? pixel / level.width : 0;
+    int64_t offset = int64_t{(table * sizes.levels + index) * plan.chunks} * plan.chunk_offsets +
+                     cell_number(pixel - y * level.width - 1, y + threadIdx.x % 2 - 1, level);
+    for (int chunk = 0; chunk < plan.chunks; ++chunk, offset += plan.chunk_offsets) {
+      Run run;
+      if (has_level) {
+        const int first_record = index * sizes.level_samples + chunk * plan.chunk_samples;
+        run = plan.sort == Sort::global ? read_run<int32_t>(turn.offsets, offset, first_record)
+                                        : read_run<uint16_t>(turn.offsets, offset, first_record);
+      }
+      add_runs<kLoadsInFlight>(sums, records, run, channel,
+                               sizes.heads * sizes.channels * sizeof(T));
+    }
+  }
+}
+
+template <class T, int kLoads, int kBlocks>
+__global__ __launch_bounds__(kWarps* kWarpSize, sizeof(T) == 8 ? 1 : kBlocks) void row_sums_kernel(
     const __grid_constant__ RowSumsParams params, const T* source, T* target) {
   using Real = RealFor<T>;
   __shared__ WarpSums<Real> block_sums[kWarps];
@@ -160,73 +209,52 @@ __global__ __launch_bounds__(kWarps* kWarpSize, sizeof(T) == 8 ? 1 : BLOCKS) voi
   int rest = blockIdx.x;
   const int inner = params.interleaved.take_remainder(rest);
   const int first_channel = params.slices.take_remainder(rest) * kWarpSize;
-  const int warp = params.table_blocks.take_remainder(rest) * kWarps + threadIdx.x / kWarpSize;
+  const int block = params.table_blocks.take_remainder(rest);
   const int table_index = rest * params.interleaved.value() + inner;
   const Turn::Table table = turn.table(table_index);
-  // A warp's rows are spread over the table, so all warps get alike shares of the crowded levels.
-  const auto row_in = [&](int slot) {
-    const int group = slot >> params.adjacent_log2;
-    const int place = group * params.table_blocks.value() * kWarps + warp;
-    return ((place - group) << params.adjacent_log2) + slot;
-  };
 
-#pragma unroll
-  for (auto& row : sums.rows) row[lane] = 0;
   const int row_elements = sizes.heads * sizes.channels;
   const int head_channel = table.head * sizes.channels + first_channel;
   const int channels = min(sizes.channels - first_channel, kWarpSize);
   source += table.image * sizes.sources * row_elements + head_channel + min(lane, channels - 1);
-  const auto* records = static_cast<const Record<Real>*>(turn.records) +
-                        int64_t{table_index} * sizes.levels * sizes.level_samples;
-
-  // A row is on one level unless levels overlap, so the lanes go through theirs side by side.
-  const Level* levels = stage_levels(turn.levels);
-  const int row = row_in(lane / 2);
-  for (int index = 0;; ++index) {
-    Level level{};
-    for (; index < sizes.levels; ++index) {
-      level = levels[index];
-      if (static_cast<uint32_t>(row - level.start) < level.height * level.width) break;
-    }
-    const bool has_level = index < sizes.levels;
-    if (!__any_sync(kWholeWarp, has_level)) break;
-    const uint32_t pixel = row - level.start;
-    const uint32_t y = has_level ? pixel / level.width : 0;
-    int64_t offset =
-        int64_t{table_index * sizes.levels + index} * turn.plan.chunks * turn.plan.chunk_offsets +
-        cell_number(pixel - y * level.width - 1, y + lane % 2 - 1, level);
-    for (int chunk = 0; chunk < turn.plan.chunks; ++chunk, offset += turn.plan.chunk_offsets) {
-      Run run;
-      if (has_level) {
-        const int first_record = index * sizes.level_samples + chunk * turn.plan.chunk_samples;
-        run = turn.plan.sort == Sort::global
-                  ? read_run<int32_t>(turn.offsets, offset, first_record)
-                  : read_run<uint16_t>(turn.offsets, offset, first_record);
-      }
-      add_runs(sums, records, run, source, row_elements * sizeof(T));
-    }
-  }
-  __syncwarp();
-
   target += table.image * sizes.rows * row_elements + head_channel;
-  const auto write = [&]<int kWidth>() {
-    constexpr int kRowLanes = kWarpSize / kWidth;
-    const int channel = lane % kRowLanes * kWidth;
+  for (int i = lane * 4; i < sums.kSpare; i += kWarpSize * 4) four_at(sums.rows + i) = {};
+  const Level* levels = stage_levels(turn.levels);
+
+  const int warps = params.table_blocks.value() * kWarps * params.rounds;
+  for (int round = 0; round < params.rounds; ++round) {
+    // A warp's rows are spread over the table, so that all get a share of the crowded levels.
+    const int warp =
+        warps - 1 - ((round * params.table_blocks.value() + block) * kWarps + threadIdx.x / kWarpSize);
+    const auto row_in = [&](int slot) {
+      return (((slot >> params.adjacent_log2) * (warps - 1) + warp) << params.adjacent_log2) + slot;
+    };
+    __syncwarp();
+    sum_rows<kLoads>(sums, turn, table_index, levels, row_in(lane / 2), source);
+    __syncwarp();
+
+    const auto write = [&]<int kWidth>() {
+      constexpr int kRowLanes = kWarpSize / kWidth;
+      const int channel = lane % kRowLanes * kWidth;
 #pragma unroll 4
-    for (int first = 0; first < kWarpRows; first += kWidth) {
-      const int slot = first + lane / kRowLanes;
-      if (row_in(slot) >= sizes.rows || channel >= channels) continue;
-      Real packet[kWidth];
-      memcpy(packet, __builtin_assume_aligned(&sums.rows[slot][channel], sizeof(packet)),
-             sizeof(packet));
-      Packet<T, kWidth>::write(offset_by(target + channel, row_in(slot), row_elements * sizeof(T)),
-                               packet);
+      for (int first = 0; first < kWarpRows; first += kWidth) {
+        const int row = row_in(first + lane / kRowLanes);
+        auto& held = reinterpret_cast<Several<Real, kWidth>*>(sums.rows + first * kWarpSize)[lane];
+        const auto packet = held;
+        held = {};
+        if (row >= sizes.rows || channel >= channels) continue;
+        Packet<T, kWidth>::write(offset_by(target + channel, row, row_elements * sizeof(T)),
+                                 packet.at);
+      }
+    };
+    if constexpr (sizeof(T) * kPacketChannels <= kPacketBytes) {
+      if (params.writes_packets) {
+        write.template operator()<kPacketChannels>();
+        continue;
+      }
     }
-  };
-  if constexpr (sizeof(T) * kPacketChannels <= kPacketBytes) {
-    if (params.writes_packets) return write.template operator()<kPacketChannels>();
+    write.template operator()<1>();
   }
-  write.template operator()<1>();
 }
 
 int knob(const char* name, int fallback) {
@@ -240,18 +268,22 @@ void launch_row_sums(const Checker& check, const Turn& turn, const void* source,
                      cudaStream_t stream) {
   const Sizes& sizes = turn.plan.sizes;
   const bool interleaves = knob("INTERLEAVE", 1) && turn.tables % sizes.heads == 0;
+  const int rounds = knob("ROUNDS", 2);
   const RowSumsParams params{
       .turn = turn,
       .interleaved = Divisor(interleaves ? sizes.heads : 1),
-      .table_blocks = Divisor(ceil_div(sizes.rows, kWarps * kWarpRows)),
+      .table_blocks = Divisor(ceil_div(sizes.rows, kWarps * kWarpRows * rounds)),
       .slices = Divisor(ceil_div(sizes.channels, kWarpSize)),
+      .rounds = rounds,
       .adjacent_log2 = knob("ADJACENT", 1),
       .writes_packets = sizes.channels % kPacketChannels == 0 &&
                         is_aligned(target, kPacketChannels * size_of(sizes.dtype))};
   const unsigned blocks = checked_grid(
       check, int64_t{turn.tables} * params.table_blocks.value() * params.slices.value());
   dispatch_float(sizes.dtype, [&]<class T>() {
-    row_sums_kernel<<<blocks, kWarps * kWarpSize, 0, stream>>>(
+    const int v = knob("VARIANT", 0);
+    auto kernel = v == 0 ? row_sums_kernel<T, 16, 4> : v == 1 ? row_sums_kernel<T, 8, 5> : v == 2 ? row_sums_kernel<T, 32, 3> : row_sums_kernel<T, 16, 5>;
+    kernel<<<blocks, kWarps * kWarpSize, 0, stream>>>(
         params, static_cast<const T*>(source), static_cast<T*>(target));
   });
   check_launch();
