@@ -12,6 +12,11 @@ is_jit_tracing = getattr(torch._C, "_is_tracing", lambda: False)
 _warned_devices: set[tuple[str, str]] = set()
 
 
+def without_python_wrapper(operator: Any) -> Any:
+    """What an operator's `__call__` passes its arguments on to; a twentieth of a call is saved."""
+    return getattr(operator, "_op", operator)
+
+
 def reject_non_tensors(op: str, **arguments: Any) -> None:
     for name, argument in arguments.items():
         if not isinstance(argument, Tensor):

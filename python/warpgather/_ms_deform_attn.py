@@ -12,6 +12,7 @@ _OP = "ms_deform_attn"
 _differentiable = _native.ops.ms_deform_attn.default
 _forward = _native.ops._ms_deform_attn_forward.default
 _backward = _native.ops._ms_deform_attn_backward.default
+_eager_forward = _dispatch.without_python_wrapper(_forward)
 
 
 def ms_deform_attn(
@@ -58,7 +59,7 @@ def ms_deform_attn(
     # The registered derivative costs more host time than a decoder's kernel runs for.
     if _dispatch.may_be_differentiated(value, locations, weights):
         return _Eager.apply(*inputs)
-    return _forward(*inputs)
+    return _eager_forward(*inputs)
 
 
 def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor | None = None) -> None:
@@ -80,7 +81,7 @@ class _Eager(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
         _save_inputs(ctx, inputs)
-        return _forward(*inputs)
+        return _eager_forward(*inputs)
 
     backward = staticmethod(_gradients)
 
