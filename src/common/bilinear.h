@@ -43,6 +43,12 @@ template <class Real>
 WARPGATHER_INLINE int32_t floor_to_int(Real x) {
 #ifdef __CUDA_ARCH__
   return static_cast<int32_t>(floor(x));
+#elif defined(__SSE4_1__) || defined(__aarch64__)
+  if constexpr (sizeof(Real) == sizeof(float)) {
+    return static_cast<int32_t>(__builtin_floorf(x));
+  } else {
+    return static_cast<int32_t>(__builtin_floor(x));
+  }
 #else
   const auto truncated = static_cast<int32_t>(x);  // SSE2 has no floor.
   return truncated - static_cast<int32_t>(static_cast<Real>(truncated) > x);
@@ -53,6 +59,15 @@ WARPGATHER_INLINE constexpr int32_t corner_row(int32_t top_left, int32_t width, 
   // Unsigned, because the row of a corner that is off the map may wrap.
   return static_cast<int32_t>(static_cast<uint32_t>(top_left) + (corner & 1) +
                               (corner >= 2 ? width : 0));
+}
+
+template <class Bits>
+WARPGATHER_INLINE constexpr Bits bits_if(bool condition, Bits bits) {
+#ifdef __CUDA_ARCH__
+  return condition ? bits : 0;
+#else
+  return -static_cast<Bits>(condition) & bits;  // A choice would become a blend, or a masked load.
+#endif
 }
 
 template <class Real>
@@ -71,12 +86,12 @@ WARPGATHER_INLINE Cell<Real> locate(Real u, Real v, int32_t height, int32_t widt
   const auto columns = static_cast<uint32_t>(width);
   const auto lines = static_cast<uint32_t>(height);
   const uint32_t across =
-      (column < columns ? kLeftCorners : 0) | (column + 1 < columns ? kRightCorners : 0);
-  const uint32_t down = (line < lines ? 0b0011U : 0) | (line + 1 < lines ? 0b1100U : 0);
+      bits_if(column < columns, kLeftCorners) | bits_if(column + 1 < columns, kRightCorners);
+  const uint32_t down = bits_if(line < lines, 0b0011U) | bits_if(line + 1 < lines, 0b1100U);
   return {.x = x0,
           .y = y0,
           .row = static_cast<int32_t>(start + line * columns + column),
-          .inside = counts ? across & down : 0,
+          .inside = bits_if(counts, across & down),
           .fx = x - static_cast<Real>(x0),
           .fy = y - static_cast<Real>(y0)};
 }

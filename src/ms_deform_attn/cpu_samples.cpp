@@ -89,16 +89,16 @@ void SampleWalk<Real>::write_field(const Real* source, int64_t width, void* targ
 
 template <class Real>
 void SampleWalk<Real>::locate_corners() {
+  using Bits = std::conditional_t<sizeof(Real) == sizeof(float), uint32_t, uint64_t>;
   const SampleBlock<Real> b = block;  // A copy, which the stores below cannot alias.
   const int64_t count = queries * samples;
   WARPGATHER_INDEPENDENT_ITERATIONS
   for (int64_t i = 0; i < count; ++i) {
     const Cell<Real> cell =
         locate(b.locations[2 * i], b.locations[2 * i + 1], b.heights[i], b.widths[i], b.starts[i]);
-    const Real weight = b.weights[i];
+    const Real weight = same_bits<Real>(bits_if(cell.inside != 0, same_bits<Bits>(b.weights[i])));
     const int32_t width = b.widths[i];
-    const auto coefficients =
-        corner_coefficients(line_weights(cell.fx, cell.fy, cell.inside != 0 ? weight : Real{0}));
+    const auto coefficients = corner_coefficients(line_weights(cell.fx, cell.fy, weight));
     b.fx[i] = cell.fx;
     b.fy[i] = cell.fy;
     b.inside[i] = cell.inside;

@@ -73,7 +73,8 @@ class TermList {
 
     __device__ __forceinline__ Real factor() const {
       const LineWeights<Real>& weights = record.weights;
-      return (run % 2 == 0 ? weights.bottom : weights.top) * (is_right ? weights.fx : 1 - weights.fx);
+      return (run % 2 == 0 ? weights.bottom : weights.top) *
+             (is_right ? weights.fx : 1 - weights.fx);
     }
   };
 
@@ -135,12 +136,14 @@ __device__ __forceinline__ void add_runs(WarpSums<Real>& sums, const Record<Real
 #pragma unroll
     for (int batch = 0; batch < kWarpSize; batch += kLoadsInFlight) {
       if (first + batch >= terms.size) break;
-      // Plain loads before a barrier. The compiler holds read-only ones back until few are in flight.
+      // Plain loads before a barrier. The compiler holds read-only ones back until few are in
+      // flight.
       T loaded[kLoadsInFlight];
 #pragma unroll
       for (int i = 0; i < kLoadsInFlight; ++i) {
         const uint64_t bytes = uint64_t{sums.sources[batch + i]} * source_bytes;
-        loaded[i] = *reinterpret_cast<const T*>(reinterpret_cast<const std::byte*>(channel) + bytes);
+        loaded[i] =
+            *reinterpret_cast<const T*>(reinterpret_cast<const std::byte*>(channel) + bytes);
       }
       __syncwarp();
 #pragma unroll
@@ -225,7 +228,8 @@ __global__ __launch_bounds__(kWarps* kWarpSize, sizeof(T) == 8 ? 1 : kBlocks) vo
   for (int round = 0; round < params.rounds; ++round) {
     // A warp's rows are spread over the table, so that all get a share of the crowded levels.
     const int warp =
-        warps - 1 - ((round * params.table_blocks.value() + block) * kWarps + threadIdx.x / kWarpSize);
+        warps - 1 -
+        ((round * params.table_blocks.value() + block) * kWarps + threadIdx.x / kWarpSize);
     const auto row_in = [&](int slot) {
       return (((slot >> params.adjacent_log2) * (warps - 1) + warp) << params.adjacent_log2) + slot;
     };
@@ -282,9 +286,12 @@ void launch_row_sums(const Checker& check, const Turn& turn, const void* source,
       check, int64_t{turn.tables} * params.table_blocks.value() * params.slices.value());
   dispatch_float(sizes.dtype, [&]<class T>() {
     const int v = knob("VARIANT", 0);
-    auto kernel = v == 0 ? row_sums_kernel<T, 16, 4> : v == 1 ? row_sums_kernel<T, 8, 5> : v == 2 ? row_sums_kernel<T, 32, 3> : row_sums_kernel<T, 16, 5>;
-    kernel<<<blocks, kWarps * kWarpSize, 0, stream>>>(
-        params, static_cast<const T*>(source), static_cast<T*>(target));
+    auto kernel = v == 0   ? row_sums_kernel<T, 16, 4>
+                  : v == 1 ? row_sums_kernel<T, 8, 5>
+                  : v == 2 ? row_sums_kernel<T, 32, 3>
+                           : row_sums_kernel<T, 16, 5>;
+    kernel<<<blocks, kWarps * kWarpSize, 0, stream>>>(params, static_cast<const T*>(source),
+                                                      static_cast<T*>(target));
   });
   check_launch();
 }
