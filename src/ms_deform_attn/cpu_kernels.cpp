@@ -32,6 +32,21 @@ class QueryCorners {
     return coefficients_[corner * capacity_ + sample];
   }
 
+  // Brings a later sample's slabs of `Row`s into the L1 cache. With narrow vectors a sample takes
+  // so many instructions that the processor does not see that far ahead by itself.
+  template <class Row, class S>
+  WARPGATHER_INLINE void prefetch_after(int64_t sample) const {
+    constexpr int64_t kBytes = int64_t{S::kLanes} * S::kParts * sizeof(Row);
+    if constexpr (kVectorBytes < kLineBytes && kBytes >= kLineBytes) {
+      for (int corner = 0; corner < kCorners; ++corner) {
+        const auto* slab = row<const Row>(sample + ms_deform_attn::kCpuPrefetchSamples, corner);
+        for (int64_t line = 0; line < kBytes; line += kLineBytes) {
+          __builtin_prefetch(slab + line / sizeof(Row));
+        }
+      }
+    }
+  }
+
  private:
   const uintptr_t* addresses_;
   const Real* coefficients_;
@@ -64,6 +79,7 @@ void forward_as(const Problem& problem, const CpuTask& task, T* output) {
   const auto gather = [samples]<class S>(int64_t /*query*/, auto corners, T* target) {
     S sum{};
     for (int64_t sample = 0; sample < samples; ++sample) {
+      corners.template prefetch_after<T, S>(sample);
       // Summed apart from `sum`, so that consecutive samples do not wait for each other.
       S blend = S::read(corners.template row<const T>(sample, 0));
       for (auto& part : blend.parts) part *= corners.coefficient(sample, 0);
@@ -89,6 +105,7 @@ void sample_gradients_as(const Problem& problem, const CpuTask& task, const T* g
   const auto multiply = [samples, dots]<class S>(int64_t query, auto corners, const T* source) {
     const S gradient = S::read(source);
     for (int64_t sample = 0; sample < samples; ++sample) {
+      corners.template prefetch_after<T, S>(sample);
       typename S::Part products[kCorners];
       for (int corner = 0; corner < kCorners; ++corner) {
         products[corner] =
@@ -112,6 +129,7 @@ void scatter_as(const Problem& problem, const CpuTask& task, const T* grad_outpu
   const auto spread = [samples]<class S>(int64_t /*query*/, auto corners, const T* source) {
     const S gradient = S::read(source);
     for (int64_t sample = 0; sample < samples; ++sample) {
+      corners.template prefetch_after<RealFor<T>, S>(sample);
       RealFor<T>* rows[kCorners];
       RealFor<T> factors[kCorners];
       for (int corner = 0; corner < kCorners; ++corner) {

@@ -40,7 +40,10 @@ struct CpuTask {
 // vectorises whatever the numbers of levels and points.
 template <class Real>
 struct SampleBlock {
-  int64_t capacity;
+  static constexpr int64_t kPadding = 16;  // Prefetching looks past the last sample.
+  static_assert(kPadding >= kCpuPrefetchSamples);
+
+  int64_t capacity;  // With the padding.
   int32_t* heights;
   int32_t* widths;
   int32_t* starts;
@@ -56,7 +59,8 @@ struct SampleBlock {
 
   WARPGATHER_INLINE SampleBlock(Arena& arena, const Problem& problem)
       : capacity(round_up(problem.samples > kCpuBlockSamples ? problem.samples : kCpuBlockSamples,
-                          kCpuBlockSamples)),
+                          kCpuBlockSamples) +
+                 kPadding),
         heights(arena.take<int32_t>(capacity)),
         widths(arena.take<int32_t>(capacity)),
         starts(arena.take<int32_t>(capacity)),

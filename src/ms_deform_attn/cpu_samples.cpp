@@ -28,7 +28,8 @@ SampleWalk<Real>::SampleWalk(const Problem& problem, const CpuTask& task)
       problem_(problem),
       task_(task),
       first_query_(task.first_query),
-      most_queries_(smaller(task.last_query - task.first_query, block.capacity / samples)) {
+      most_queries_(smaller(task.last_query - task.first_query,
+                            (block.capacity - block.kPadding) / samples)) {
   int64_t sample = 0;
   for (int64_t query = 0; query < most_queries_; ++query) {
     for (int64_t level = task.first_level; level < task.last_level; ++level) {
@@ -120,6 +121,8 @@ void SampleWalk<Real>::locate_corners() {
       const uintptr_t address = table + uint64_t{static_cast<uint32_t>(rows[i])} * stride;
       addresses[i] = rows[i] < 0 ? outside : address;
     }
+    for (int64_t i = 0; i < ms_deform_attn::kCpuPrefetchSamples; ++i)
+      addresses[count + i] = outside;
   }
 }
 

@@ -1,20 +1,23 @@
-// A warp owns 16 rows of a table and a slice of their channels, one for each lane.
+// A warp owns 16 rows of a table, and a slice of their channels.
 //
 // A row is a corner of two cells on each of two lines, so its records are two runs, and each lane
 // looks up one run. The warp then goes through all 32 runs as one list of terms, so that its time
-// follows their total length and not the longest.
+// follows their total length and not the longest. In a step, each group of lanes adds one term of
+// the same row.
 #include "common/cuda/sorted_scatter/row_sums.cuh"
 
 #include <cstdlib>
 
-#include "common/cuda/packet.cuh"
+#include "common/cuda/slice.cuh"
 
 namespace warpgather::sorted_scatter {
 namespace {
 
 constexpr int kWarps = 8;
 constexpr int kWarpRows = kWarpSize / 2;
-constexpr int kPacketChannels = 4;
+constexpr int kGroups = kWarpSize / kSliceLanes;
+constexpr int kSteps = kWarpSize / kGroups;
+static_assert(kGroups == kLaneChannels && kSliceChannels == kWarpSize);
 
 struct RowSumsParams {
   Turn turn;
@@ -23,30 +26,6 @@ struct RowSumsParams {
   Divisor slices;
   int rounds;
   int adjacent_log2;
-  bool writes_packets;
-};
-
-// Moves to or from shared memory in one instruction.
-template <class T, int kCount>
-struct alignas(smaller<size_t>(kCount * sizeof(T), kPacketBytes)) Several {
-  T at[kCount];
-};
-
-template <class T>
-__device__ __forceinline__ Several<T, 4>& four_at(T* first) {
-  return *reinterpret_cast<Several<T, 4>*>(first);
-}
-
-// A warp's shared memory.
-template <class Real>
-struct alignas(16) WarpSums {
-  static constexpr int kSpare = kWarpRows * kWarpSize;  // A row for the terms that pad a list.
-
-  Real rows[kSpare + kWarpSize];
-  // The terms that are being added.
-  uint32_t sources[kWarpSize];
-  int32_t targets[kWarpSize];  // In bytes from `rows`.
-  Real factors[kWarpSize];
 };
 
 // The records that a row takes from one line of cells: as their right corner, and then their left.
@@ -62,113 +41,153 @@ __device__ __forceinline__ Run read_run(const void* offsets, int64_t index, int 
   return {first_record + __ldg(at), first_record + __ldg(at + 1), first_record + __ldg(at + 2)};
 }
 
-// The warp's runs, end to end. Even lanes have the line above their row, odd lanes its own.
+// The warp's runs, end to end. Even lanes have the line above their row, odd lanes its own, which
+// is padded so that the row has whole steps.
 template <class Real>
 class TermList {
  public:
   struct Term {
     Record<Real> record;
+    int run;
     bool is_right;
-    int run;  // kWarpSize past the end.
+    bool is_padding;
+    bool ends_row;
+
+    __device__ __forceinline__ int source() const { return is_padding ? -1 : record.source; }
 
     __device__ __forceinline__ Real factor() const {
-      const LineWeights<Real>& weights = record.weights;
-      return (run % 2 == 0 ? weights.bottom : weights.top) *
-             (is_right ? weights.fx : 1 - weights.fx);
+      const auto [fx, top, bottom] = record.weights;
+      return (run % 2 == 0 ? bottom : top) * (is_right ? fx : 1 - fx);
     }
   };
 
   __device__ __forceinline__ TermList(const Record<Real>* records, const Run& run)
-      : records_(records), end_(run.end - run.begin) {
+      : records_(records), run_(run) {
+    int length = run.end - run.begin;
+    const int above = __shfl_up_sync(kWholeWarp, length, 1);
+    if (threadIdx.x % 2 == 1) length += -(above + length) & (kGroups - 1);
+    end_ = length;
 #pragma unroll
     for (int distance = 1; distance < kWarpSize; distance *= 2) {
       const int before = __shfl_up_sync(kWholeWarp, end_, distance);
       if (threadIdx.x % kWarpSize >= distance) end_ += before;
     }
-    to_record_ = run.end - end_;
-    middle_ = run.middle;
+    run_.begin -= end_ - length;
     size = __shfl_sync(kWholeWarp, end_, kWarpSize - 1);
   }
 
-  // Called by the whole warp. Past the end it repeats the last record.
+  // Called by the whole warp. Past the end, all is padding.
   __device__ __forceinline__ Term at(int place) const {
-    const int held = min(place, size - 1);
-    int lane = 0;
+    Term term{};
 #pragma unroll
     for (int step = kWarpSize / 2; step > 0; step /= 2) {
-      lane += __shfl_sync(kWholeWarp, end_, lane + step - 1) <= held ? step : 0;
+      term.run += __shfl_sync(kWholeWarp, end_, term.run + step - 1) <= place ? step : 0;
     }
-    const int record = held + __shfl_sync(kWholeWarp, to_record_, lane);
-    return {.record = records_[record],
-            .is_right = record < __shfl_sync(kWholeWarp, middle_, lane),
-            .run = place < size ? lane : kWarpSize};
+    const int record = place + __shfl_sync(kWholeWarp, run_.begin, term.run);
+    term.is_right = record < __shfl_sync(kWholeWarp, run_.middle, term.run);
+    term.is_padding = record >= __shfl_sync(kWholeWarp, run_.end, term.run);
+    term.ends_row = place + 1 == __shfl_sync(kWholeWarp, end_, term.run | 1);
+    if (!term.is_padding) term.record = records_[record];
+    return term;
   }
 
   int size;
 
  private:
   const Record<Real>* records_;
+  Run run_;  // Its `begin` less the terms before it.
   int end_;  // Of this lane's run, in the list.
-  int to_record_;
-  int middle_;
 };
 
-// `channel` is this lane's in source row 0.
-template <int kLoadsInFlight, class T, class Real>
-__device__ __forceinline__ void add_runs(WarpSums<Real>& sums, const Record<Real>* records,
-                                         const Run& run, const T* channel, uint32_t source_bytes) {
+// One lane's view of the source's slice, in one table.
+template <class T>
+struct SourceSlice {
+  const std::byte* first;  // The lane's first channel, in row 0.
+  int channels;
+  uint32_t row_bytes;
+};
+
+// A lane's channels of one source row, not yet widened. Zeros for a negative row.
+template <class T, bool kVector>
+class LanePart {
+ public:
+  __device__ __forceinline__ void read(const SourceSlice<T>& slice, int row) {
+    const std::byte* address = slice.first + uint64_t{static_cast<uint32_t>(row)} * slice.row_bytes;
+    asm volatile("" : "+l"(address));  // Computed under the condition, it takes five instructions.
+    __builtin_assume(__isGlobal(address));
+#pragma unroll
+    for (int i = 0; i < kLaneChannels / kWidth; ++i) {
+      if (row < 0 || slice_channel<kVector>(i) >= slice.channels) continue;
+      // A plain load, since the compiler holds read-only ones back until few are in flight.
+      packets_[i].words = reinterpret_cast<const typename Piece::Words*>(address)[i * kSliceLanes];
+    }
+  }
+
+  __device__ __forceinline__ RealFor<T> operator[](int i) const {
+    return packets_[i / kWidth][i % kWidth];
+  }
+
+ private:
+  static constexpr int kWidth = kVector ? kLaneChannels : 1;
+  using Piece = Packet<T, kWidth>;
+
+  Piece packets_[kLaneChannels / kWidth];
+};
+
+// Adds up the groups' sums. Group i is left with the i-th channel of each of its lanes.
+template <class Real>
+__device__ __forceinline__ Real sum_over_groups(const LaneChannels<Real>& sums) {
+  const auto exchange = [](Real lower, Real upper, int distance) {
+    const bool keeps_upper = (threadIdx.x & distance) != 0;
+    return (keeps_upper ? upper : lower) +
+           __shfl_xor_sync(kWholeWarp, keeps_upper ? lower : upper, distance);
+  };
+  return exchange(exchange(sums.at[0], sums.at[2], 2 * kSliceLanes),
+                  exchange(sums.at[1], sums.at[3], 2 * kSliceLanes), kSliceLanes);
+}
+
+// `rows` is [kWarpRows, kSliceChannels].
+template <bool kVector, class T, class Real>
+__device__ __forceinline__ void add_runs(Real* rows, const Record<Real>* records, const Run& run,
+                                         const SourceSlice<T>& source) {
   if (!__any_sync(kWholeWarp, run.end > run.begin)) return;
   const TermList<Real> terms(records, run);
-  const int lane = threadIdx.x % kWarpSize;
-  const auto sum_at = [&](int target) -> Real& {
-    return *reinterpret_cast<Real*>(reinterpret_cast<std::byte*>(sums.rows + lane) + target);
-  };
-  auto term = terms.at(lane);
-  int target = sums.kSpare * sizeof(Real);
-  Real sum = 0;
+  // A group holds the terms that it adds, one step's in each lane.
+  const int group = threadIdx.x % kWarpSize / kSliceLanes;
+  const int place = threadIdx.x % kSliceLanes * kGroups + group;
+  Real* channel = rows + slice_channel<kVector>(group);
+  auto term = terms.at(place);
+  LaneChannels<Real> sums{};
   for (int first = 0; first < terms.size; first += kWarpSize) {
+    LanePart<T, kVector> parts[kSteps];
+    const int own_source = term.source();
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      parts[step].read(source, __shfl_sync(kWholeWarp, own_source, step, kSliceLanes));
+    }
+    const Real own_factor = term.factor();
+    const int own_row = term.run / 2 * kSliceChannels;
+    const uint32_t last_steps = __ballot_sync(kWholeWarp, term.ends_row) >> (kWarpSize - kSteps);
     __syncwarp();
-    sums.sources[lane] = term.record.source;
-    sums.targets[lane] = term.run / 2 * kWarpSize * sizeof(Real);
-    sums.factors[lane] = term.factor();
-    __syncwarp();
-    if (first + kWarpSize < terms.size) term = terms.at(first + kWarpSize + lane);
+    if (first + kWarpSize < terms.size) term = terms.at(first + kWarpSize + place);
 #pragma unroll
-    for (int batch = 0; batch < kWarpSize; batch += kLoadsInFlight) {
-      if (first + batch >= terms.size) break;
-      // Plain loads before a barrier. The compiler holds read-only ones back until few are in
-      // flight.
-      T loaded[kLoadsInFlight];
+    for (int step = 0; step < kSteps; ++step) {
+      const Real factor = __shfl_sync(kWholeWarp, own_factor, step, kSliceLanes);
 #pragma unroll
-      for (int i = 0; i < kLoadsInFlight; ++i) {
-        const uint64_t bytes = uint64_t{sums.sources[batch + i]} * source_bytes;
-        loaded[i] =
-            *reinterpret_cast<const T*>(reinterpret_cast<const std::byte*>(channel) + bytes);
-      }
-      __syncwarp();
-#pragma unroll
-      for (int four = 0; four < kLoadsInFlight; four += 4) {
-        const auto targets = four_at(sums.targets + batch + four);
-        const auto factors = four_at(sums.factors + batch + four);
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          if (targets.at[i] != target) {
-            sum_at(target) = sum;
-            sum = sum_at(targets.at[i]);
-          }
-          target = targets.at[i];
-          sum += factors.at[i] * widen(loaded[four + i]);
-        }
+      for (int i = 0; i < kLaneChannels; ++i) sums.at[i] += factor * parts[step][i];
+      if ((last_steps >> step & 1) != 0) {
+        channel[__shfl_sync(kWholeWarp, own_row, step, kSliceLanes)] += sum_over_groups(sums);
+        sums = {};
       }
     }
   }
-  sum_at(target) = sum;
 }
 
 // A row is on one level unless levels overlap, so the lanes go through theirs side by side.
-template <int kLoadsInFlight, class T, class Real>
-__device__ __forceinline__ void sum_rows(WarpSums<Real>& sums, const Turn& turn, int table,
-                                         const Level* levels, int row, const T* channel) {
+template <bool kVector, class T, class Real>
+__device__ __forceinline__ void sum_rows(Real* rows, const Turn& turn, int table,
+                                         const Level* levels, int row,
+                                         const SourceSlice<T>& source) {
   const Plan& plan = turn.plan;
   const Sizes& sizes = plan.sizes;
   const auto* records = static_cast<const Record<Real>*>(turn.records) +
@@ -193,18 +212,17 @@ __device__ __forceinline__ void sum_rows(WarpSums<Real>& sums, const Turn& turn,
         run = plan.sort == Sort::global ? read_run<int32_t>(turn.offsets, offset, first_record)
                                         : read_run<uint16_t>(turn.offsets, offset, first_record);
       }
-      add_runs<kLoadsInFlight>(sums, records, run, channel,
-                               sizes.heads * sizes.channels * sizeof(T));
+      add_runs<kVector>(rows, records, run, source);
     }
   }
 }
 
-template <class T, int kLoads, int kBlocks>
-__global__ __launch_bounds__(kWarps* kWarpSize, sizeof(T) == 8 ? 1 : kBlocks) void row_sums_kernel(
+template <class T, bool kVector, int kBlocks>
+__global__ __launch_bounds__(kWarps* kWarpSize, kVector ? kBlocks : 1) void row_sums_kernel(
     const __grid_constant__ RowSumsParams params, const T* source, T* target) {
   using Real = RealFor<T>;
-  __shared__ WarpSums<Real> block_sums[kWarps];
-  WarpSums<Real>& sums = block_sums[threadIdx.x / kWarpSize];
+  __shared__ LaneChannels<Real> block_rows[kWarps][kWarpRows * kSliceLanes];
+  LaneChannels<Real>* rows = block_rows[threadIdx.x / kWarpSize];
   const Turn& turn = params.turn;
   const Sizes& sizes = turn.plan.sizes;
   const int lane = threadIdx.x % kWarpSize;
@@ -219,9 +237,12 @@ __global__ __launch_bounds__(kWarps* kWarpSize, sizeof(T) == 8 ? 1 : kBlocks) vo
   const int row_elements = sizes.heads * sizes.channels;
   const int head_channel = table.head * sizes.channels + first_channel;
   const int channels = min(sizes.channels - first_channel, kWarpSize);
-  source += table.image * sizes.sources * row_elements + head_channel + min(lane, channels - 1);
-  target += table.image * sizes.rows * row_elements + head_channel;
-  for (int i = lane * 4; i < sums.kSpare; i += kWarpSize * 4) four_at(sums.rows + i) = {};
+  source += table.image * sizes.sources * row_elements + head_channel;
+  const SourceSlice<T> slice{reinterpret_cast<const std::byte*>(source + slice_channel<kVector>(0)),
+                             channels, static_cast<uint32_t>(row_elements * sizeof(T))};
+  // In the table of sums a lane has adjacent channels.
+  const int channel = lane % kSliceLanes * kLaneChannels;
+  target += table.image * sizes.rows * row_elements + head_channel + channel;
   const Level* levels = stage_levels(turn.levels);
 
   const int warps = params.table_blocks.value() * kWarps * params.rounds;
@@ -233,31 +254,26 @@ __global__ __launch_bounds__(kWarps* kWarpSize, sizeof(T) == 8 ? 1 : kBlocks) vo
     const auto row_in = [&](int slot) {
       return (((slot >> params.adjacent_log2) * (warps - 1) + warp) << params.adjacent_log2) + slot;
     };
+#pragma unroll
+    for (int slot = 0; slot < kWarpRows; slot += kGroups) rows[slot * kSliceLanes + lane] = {};
     __syncwarp();
-    sum_rows<kLoads>(sums, turn, table_index, levels, row_in(lane / 2), source);
+    sum_rows<kVector>(rows->at, turn, table_index, levels, row_in(lane / 2), slice);
     __syncwarp();
-
-    const auto write = [&]<int kWidth>() {
-      constexpr int kRowLanes = kWarpSize / kWidth;
-      const int channel = lane % kRowLanes * kWidth;
-#pragma unroll 4
-      for (int first = 0; first < kWarpRows; first += kWidth) {
-        const int row = row_in(first + lane / kRowLanes);
-        auto& held = reinterpret_cast<Several<Real, kWidth>*>(sums.rows + first * kWarpSize)[lane];
-        const auto packet = held;
-        held = {};
-        if (row >= sizes.rows || channel >= channels) continue;
-        Packet<T, kWidth>::write(offset_by(target + channel, row, row_elements * sizeof(T)),
-                                 packet.at);
-      }
-    };
-    if constexpr (sizeof(T) * kPacketChannels <= kPacketBytes) {
-      if (params.writes_packets) {
-        write.template operator()<kPacketChannels>();
-        continue;
+#pragma unroll
+    for (int slot = 0; slot < kWarpRows; slot += kGroups) {
+      const int row = row_in(slot + lane / kSliceLanes);
+      if (row >= sizes.rows || channel >= channels) continue;
+      const LaneChannels<Real> sums = rows[slot * kSliceLanes + lane];
+      T* first = offset_by(target, row, slice.row_bytes);
+      if constexpr (kVector) {
+        Packet<T, kLaneChannels>::write(first, sums.at);
+      } else {
+#pragma unroll
+        for (int i = 0; i < kLaneChannels; ++i) {
+          if (channel + i < channels) first[i] = narrow<T>(sums.at[i]);
+        }
       }
     }
-    write.template operator()<1>();
   }
 }
 
@@ -272,24 +288,27 @@ void launch_row_sums(const Checker& check, const Turn& turn, const void* source,
                      cudaStream_t stream) {
   const Sizes& sizes = turn.plan.sizes;
   const bool interleaves = knob("INTERLEAVE", 1) && turn.tables % sizes.heads == 0;
-  const int rounds = knob("ROUNDS", 2);
+  const int rounds = knob("ROUNDS", 1);
   const RowSumsParams params{
       .turn = turn,
       .interleaved = Divisor(interleaves ? sizes.heads : 1),
       .table_blocks = Divisor(ceil_div(sizes.rows, kWarps * kWarpRows * rounds)),
       .slices = Divisor(ceil_div(sizes.channels, kWarpSize)),
       .rounds = rounds,
-      .adjacent_log2 = knob("ADJACENT", 1),
-      .writes_packets = sizes.channels % kPacketChannels == 0 &&
-                        is_aligned(target, kPacketChannels * size_of(sizes.dtype))};
+      .adjacent_log2 = knob("ADJACENT", 1)};
   const unsigned blocks = checked_grid(
       check, int64_t{turn.tables} * params.table_blocks.value() * params.slices.value());
   dispatch_float(sizes.dtype, [&]<class T>() {
     const int v = knob("VARIANT", 0);
-    auto kernel = v == 0   ? row_sums_kernel<T, 16, 4>
-                  : v == 1 ? row_sums_kernel<T, 8, 5>
-                  : v == 2 ? row_sums_kernel<T, 32, 3>
-                           : row_sums_kernel<T, 16, 5>;
+    auto kernel = row_sums_kernel<T, false, 1>;
+    if constexpr (constexpr int kBytes = kLaneChannels * sizeof(T); kBytes <= kPacketBytes) {
+      if (sizes.channels % kLaneChannels == 0 && is_aligned(source, kBytes) &&
+          is_aligned(target, kBytes)) {
+        kernel = v == 0   ? row_sums_kernel<T, true, 4>
+                 : v == 1 ? row_sums_kernel<T, true, 3>
+                          : row_sums_kernel<T, true, 5>;
+      }
+    }
     kernel<<<blocks, kWarps * kWarpSize, 0, stream>>>(params, static_cast<const T*>(source),
                                                       static_cast<T*>(target));
   });
