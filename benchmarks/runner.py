@@ -12,6 +12,7 @@ from benchmarks.interface import OURS, Call, Case, Prepare, Truth
 from warpgather._accuracy import TOLERANCES, relative_error
 
 PASSES = ("forward", "backward")
+_REPEATABLE = "repeatable backward"
 # Peers are held to less than we are. In 16 bits they round coordinates by design, so there the
 # error is only shown.
 _PEER_FLOAT32_TOLERANCE = 1e-3
@@ -42,18 +43,30 @@ def _check(peer: str, call: Call, case: Case, truth: Truth) -> Iterator[_Entry]:
     def backward() -> Sequence[Tensor]:
         return torch.autograd.grad(output, leaves, grad_output, retain_graph=True)
 
+    def repeatable_backward() -> Sequence[Tensor]:
+        torch.use_deterministic_algorithms(True)
+        try:
+            return backward()
+        finally:
+            torch.use_deterministic_algorithms(False)
+
+    def beside_the_truth(found: Any) -> list[tuple[Tensor, Tensor]]:
+        if isinstance(found, Tensor):
+            return [(found, truth.output)]
+        return [
+            (got, want) if mask is None else (got * mask, want * mask)
+            for got, want, mask in zip(
+                call.gradients(found), truth.gradients, truth.masks, strict=True
+            )
+            if got is not None
+        ]
+
+    tasks: dict[str, timing.Task] = {"forward": forward, "backward": backward}
+    if peer == OURS and grad_output.is_cuda:
+        tasks[_REPEATABLE] = repeatable_backward
     with torch.no_grad():
-        results = {
-            "forward": [(forward(), truth.output)],
-            "backward": [
-                (got, want) if mask is None else (got * mask, want * mask)
-                for got, want, mask in zip(
-                    call.gradients(backward()), truth.gradients, truth.masks, strict=True
-                )
-                if got is not None
-            ],
-        }
-    for pass_name, task in zip(PASSES, (forward, backward), strict=True):
+        results = {pass_name: beside_the_truth(task()) for pass_name, task in tasks.items()}
+    for pass_name, task in tasks.items():
         errors = [(relative_error(got, want), got.dtype) for got, want in results[pass_name]]
         worst = max(error for error, _ in errors)
         if peer == OURS and any(error > TOLERANCES[dtype] for error, dtype in errors):
@@ -96,6 +109,8 @@ def measure(
             if device.type == "cuda" and entry.pass_name == "forward":
                 record["host_time"] = round(timing.host_time(entry.task), 1)
             records[entry.peer, entry.pass_name] = record
+    if repeatable := records.get((OURS, _REPEATABLE)):
+        records[OURS, "backward"]["repeatable_time"] = repeatable["time"]
     return [
         {"peer": peer, "pass": name} | (records.get((peer, name)) or {"problem": problems[peer]})
         for name in PASSES

@@ -45,6 +45,10 @@ def _pass_table(operator: Record, records: list[Record], device: str) -> str:
         number = microseconds if device == "cuda" else microseconds / 1e3
         return f"{number:.0f}" if number >= 100 else f"{number:.1f}"
 
+    def repeatable(record: Record) -> str:
+        ratio = speedup(operator, record | {"time": record["repeatable_time"]})
+        return time(record["repeatable_time"]) + (f" ({_times(ratio)})" if ratio else "")
+
     rows = []
     for workload in distinct(records, "workload"):
         found = select(records, workload=workload)
@@ -57,11 +61,13 @@ def _pass_table(operator: Record, records: list[Record], device: str) -> str:
                 _times(speedup(operator, ours)),
                 _times(min(others) / ours["time"] if others else None),
                 *([time(ours["floor"])] if "floor" in ours else []),
+                *([repeatable(ours)] if "repeatable_time" in ours else []),
             ]
         )
     header = ["workload", *distinct(records, "peer")]
     header += [f"against float32 {operator['baseline']}", "against the best peer"]
-    return markdown(header + (["floor"] if device == "cuda" else []), rows)
+    header += ["floor"] if "floor" in ours else []
+    return markdown(header + (["repeatable"] if "repeatable_time" in ours else []), rows)
 
 
 def _notes(operator: Record) -> list[str]:

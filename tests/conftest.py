@@ -20,8 +20,8 @@ settings.load_profile("warpgather")
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 
 CPU_BACKENDS = ["baseline", "avx2", "avx512"]
-# Left alone, small inputs would all take the same scatter.
-GPU_BACKENDS = ["cuda", "cuda-atomic", "cuda-global"]
+# Left alone, small inputs would all take the atomic scatter.
+GPU_BACKENDS = ["cuda", "cuda-sorted", "cuda-global"]
 
 
 def pytest_addoption(parser):

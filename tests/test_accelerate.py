@@ -71,9 +71,7 @@ def test_16_bit_models(device, how):
     assert all(gradient.isfinite().all() for gradient in gradients)
 
 
-def test_two_trainings_in_deterministic_mode_end_in_the_same_weights(gpu, monkeypatch):
-    # Without the mode, these layers would now take the scatter whose bits vary.
-    monkeypatch.setenv("WARPGATHER_CUDA_SCATTER", "atomic")
+def test_two_trainings_in_deterministic_mode_end_in_the_same_weights(gpu):
     torch.use_deterministic_algorithms(True)
 
     def train():

@@ -40,6 +40,17 @@ int heads_in_block(const Problem& problem, int64_t row_bytes) {
   return heads;
 }
 
+// Atomics win while their float32 sums stay in the L2 cache. Beyond it, writing each row once is up
+// to twice as fast in 16 bits; in float32 it is up to 1.3 times, unless nearly all rows are zeros.
+bool sorting_is_faster(const Problem& problem, const sorted_scatter::Sizes& sizes) {
+  if (!has_one_chunk(sizes) || problem.channels <= kWarpSize / 2) return false;
+  const int64_t sum_bytes = problem.value_elements() * size_of(DType::float32);
+  const int64_t cache_bytes = device_attribute(cudaDevAttrL2CacheSize);
+  if (size_of(problem.value_dtype) == 2) return 2 * sum_bytes > cache_bytes;
+  const int64_t corners = int64_t{problem.queries} * problem.samples * kCorners;
+  return sum_bytes > cache_bytes && corners >= problem.pixels;
+}
+
 // Lets the tests take small inputs through each scatter.
 std::string_view forced_scatter() {
   const char* text = std::getenv("WARPGATHER_CUDA_SCATTER");
@@ -88,7 +99,7 @@ std::optional<sorted_scatter::Plan> sorted_scatter_plan(const Problem& problem, 
                                     .level_samples = problem.queries * problem.points,
                                     .dtype = problem.value_dtype};
   const std::string_view forced = forced_scatter();
-  const bool is_preferred = forced.empty() ? has_one_chunk(sizes) : forced != "atomic";
+  const bool is_preferred = forced.empty() ? sorting_is_faster(problem, sizes) : forced != "atomic";
   if (!repeatable && !is_preferred) return std::nullopt;
   return make_plan(sizes, forced == "global");
 }

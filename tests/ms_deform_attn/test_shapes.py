@@ -93,6 +93,12 @@ def test_enough_rows_to_fill_a_gpu(device, dtype, queries):
     assert_matches_reference(make_case(device, dtype, shapes=shapes, queries=queries, heads=7))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_decoder_whose_value_outgrows_the_cache(gpu, dtype):
+    sizes = {"shapes": [(100, 120), (50, 60)], "batch": 5, "heads": 8, "queries": 500}
+    assert_matches_reference(make_case(gpu, dtype, **sizes))
+
+
 @pytest.mark.sanitize
 @pytest.mark.parametrize("shapes", [[(5, 6)], [(5, 6), (9, 7), (4, 4)]])
 def test_as_many_queries_as_pixels_by_chance(backend, shapes):

@@ -71,7 +71,7 @@ struct KeysAndPlaces {
 
 struct Buffers {
   void* offsets;  // [tables, levels, chunks, chunk_offsets]: each cell's first record in its chunk.
-  // [tables, levels, level_samples]. They overwrite `pairs[0]`, and `records[1]` `pairs[1]`.
+  // [tables, levels, level_samples]. In the global sort, `records[i]` overwrites `pairs[i]`.
   void* records[2];
   KeysAndPlaces pairs[2];
   void* sort_storage;

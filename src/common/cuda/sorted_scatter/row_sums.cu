@@ -6,27 +6,32 @@
 // the same row.
 #include "common/cuda/sorted_scatter/row_sums.cuh"
 
-#include <cstdlib>
-
 #include "common/cuda/slice.cuh"
 
 namespace warpgather::sorted_scatter {
 namespace {
 
 constexpr int kWarps = 8;
+constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kWarpRows = kWarpSize / 2;
 constexpr int kGroups = kWarpSize / kSliceLanes;
 constexpr int kSteps = kWarpSize / kGroups;
-static_assert(kGroups == kLaneChannels && kSliceChannels == kWarpSize);
+static_assert(kGroups == kLaneChannels);
 
 struct RowSumsParams {
   Turn turn;
-  Divisor interleaved;
+  Divisor
+      interleaved;  // Tables whose blocks take turns, so that a pixel's heads are written together.
   Divisor table_blocks;
   Divisor slices;
-  int rounds;
-  int adjacent_log2;
+  int rounds;  // Times that a warp takes new rows.
 };
+
+// As many as fit without spilling registers in the inner loop.
+template <class T, bool kVector>
+constexpr int kBlocksPerSm = !kVector         ? 1
+                             : sizeof(T) == 2 ? 5
+                                              : 4;
 
 // The records that a row takes from one line of cells: as their right corner, and then their left.
 struct Run {
@@ -217,8 +222,8 @@ __device__ __forceinline__ void sum_rows(Real* rows, const Turn& turn, int table
   }
 }
 
-template <class T, bool kVector, int kBlocks>
-__global__ __launch_bounds__(kWarps* kWarpSize, kVector ? kBlocks : 1) void row_sums_kernel(
+template <class T, bool kVector>
+__global__ __launch_bounds__(kThreads, kBlocksPerSm<T, kVector>) void row_sums_kernel(
     const __grid_constant__ RowSumsParams params, const T* source, T* target) {
   using Real = RealFor<T>;
   __shared__ LaneChannels<Real> block_rows[kWarps][kWarpRows * kSliceLanes];
@@ -229,14 +234,14 @@ __global__ __launch_bounds__(kWarps* kWarpSize, kVector ? kBlocks : 1) void row_
 
   int rest = blockIdx.x;
   const int inner = params.interleaved.take_remainder(rest);
-  const int first_channel = params.slices.take_remainder(rest) * kWarpSize;
+  const int first_channel = params.slices.take_remainder(rest) * kSliceChannels;
   const int block = params.table_blocks.take_remainder(rest);
   const int table_index = rest * params.interleaved.value() + inner;
   const Turn::Table table = turn.table(table_index);
 
   const int row_elements = sizes.heads * sizes.channels;
   const int head_channel = table.head * sizes.channels + first_channel;
-  const int channels = min(sizes.channels - first_channel, kWarpSize);
+  const int channels = min(sizes.channels - first_channel, kSliceChannels);
   source += table.image * sizes.sources * row_elements + head_channel;
   const SourceSlice<T> slice{reinterpret_cast<const std::byte*>(source + slice_channel<kVector>(0)),
                              channels, static_cast<uint32_t>(row_elements * sizeof(T))};
@@ -247,13 +252,11 @@ __global__ __launch_bounds__(kWarps* kWarpSize, kVector ? kBlocks : 1) void row_
 
   const int warps = params.table_blocks.value() * kWarps * params.rounds;
   for (int round = 0; round < params.rounds; ++round) {
-    // A warp's rows are spread over the table, so that all get a share of the crowded levels.
+    // A warp's rows are spread over the table, so that all get a share of the crowded levels. Those
+    // tend to come last in it, and are started first.
     const int warp =
-        warps - 1 -
-        ((round * params.table_blocks.value() + block) * kWarps + threadIdx.x / kWarpSize);
-    const auto row_in = [&](int slot) {
-      return (((slot >> params.adjacent_log2) * (warps - 1) + warp) << params.adjacent_log2) + slot;
-    };
+        (round * params.table_blocks.value() + block) * kWarps + threadIdx.x / kWarpSize;
+    const auto row_in = [&](int slot) { return (slot + 1) * warps - 1 - warp; };
 #pragma unroll
     for (int slot = 0; slot < kWarpRows; slot += kGroups) rows[slot * kSliceLanes + lane] = {};
     __syncwarp();
@@ -277,40 +280,31 @@ __global__ __launch_bounds__(kWarps* kWarpSize, kVector ? kBlocks : 1) void row_
   }
 }
 
-int knob(const char* name, int fallback) {
-  const char* text = std::getenv(name);
-  return text ? std::atoi(text) : fallback;
-}
-
 }  // namespace
 
 void launch_row_sums(const Checker& check, const Turn& turn, const void* source, void* target,
                      cudaStream_t stream) {
   const Sizes& sizes = turn.plan.sizes;
-  const bool interleaves = knob("INTERLEAVE", 1) && turn.tables % sizes.heads == 0;
-  const int rounds = knob("ROUNDS", 1);
+  // Where most rows get nothing, a block's start costs as much as its work.
+  const int rounds = sizes.levels * sizes.level_samples < sizes.rows ? 2 : 1;
   const RowSumsParams params{
       .turn = turn,
-      .interleaved = Divisor(interleaves ? sizes.heads : 1),
+      .interleaved = Divisor(turn.tables % sizes.heads == 0 ? sizes.heads : 1),
       .table_blocks = Divisor(ceil_div(sizes.rows, kWarps * kWarpRows * rounds)),
-      .slices = Divisor(ceil_div(sizes.channels, kWarpSize)),
-      .rounds = rounds,
-      .adjacent_log2 = knob("ADJACENT", 1)};
+      .slices = Divisor(ceil_div(sizes.channels, kSliceChannels)),
+      .rounds = rounds};
   const unsigned blocks = checked_grid(
       check, int64_t{turn.tables} * params.table_blocks.value() * params.slices.value());
   dispatch_float(sizes.dtype, [&]<class T>() {
-    const int v = knob("VARIANT", 0);
-    auto kernel = row_sums_kernel<T, false, 1>;
+    auto kernel = row_sums_kernel<T, false>;
     if constexpr (constexpr int kBytes = kLaneChannels * sizeof(T); kBytes <= kPacketBytes) {
       if (sizes.channels % kLaneChannels == 0 && is_aligned(source, kBytes) &&
           is_aligned(target, kBytes)) {
-        kernel = v == 0   ? row_sums_kernel<T, true, 4>
-                 : v == 1 ? row_sums_kernel<T, true, 3>
-                          : row_sums_kernel<T, true, 5>;
+        kernel = row_sums_kernel<T, true>;
       }
     }
-    kernel<<<blocks, kWarps * kWarpSize, 0, stream>>>(params, static_cast<const T*>(source),
-                                                      static_cast<T*>(target));
+    kernel<<<blocks, kThreads, 0, stream>>>(params, static_cast<const T*>(source),
+                                            static_cast<T*>(target));
   });
   check_launch();
 }
