@@ -27,10 +27,15 @@ struct RowSumsParams {
   int rounds;  // Times that a warp takes new rows.
 };
 
+#if __CUDA_ARCH__ == 750
+constexpr int kMostBlocks = 1024 / kThreads;
+#else
+constexpr int kMostBlocks = 5;
+#endif
 // As many as fit without spilling registers in the inner loop.
 template <class T, bool kVector>
 constexpr int kBlocksPerSm = !kVector         ? 1
-                             : sizeof(T) == 2 ? 5
+                             : sizeof(T) == 2 ? kMostBlocks
                                               : 4;
 
 // The records that a row takes from one line of cells: as their right corner, and then their left.
