@@ -15,8 +15,7 @@ inline constexpr int64_t kCpuBlockSamples = 128;
 // How far ahead a copy to or from a table prefetches.
 inline constexpr int64_t kCpuPrefetchRows = 64;
 
-// How far ahead the loops over channels prefetch. Gains 4 to 25% with AVX2, and nothing with
-// AVX-512.
+// How far ahead the loops over channels prefetch. Gains up to 25% with AVX2.
 inline constexpr int64_t kCpuPrefetchSamples = 4;
 
 // At 2.6 samples a pixel a packed copy wins by 10%; at 0.9 it loses by 25%.
