@@ -41,7 +41,7 @@ class QueryCorners {
       for (int corner = 0; corner < kCorners; ++corner) {
         const auto* slab = row<const Row>(sample + ms_deform_attn::kCpuPrefetchSamples, corner);
         for (int64_t line = 0; line < kBytes; line += kLineBytes) {
-          __builtin_prefetch(slab + line / sizeof(Row));
+          __builtin_prefetch(reinterpret_cast<const std::byte*>(slab) + line);
         }
       }
     }
