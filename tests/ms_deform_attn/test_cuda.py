@@ -57,6 +57,15 @@ def bytes_beyond_results(compute):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_memory_is_the_results_and_a_float32_sum(gpu, dtype, monkeypatch):
+    monkeypatch.setenv("WARPGATHER_CUDA_SCATTER", "atomic")
+    case = make_case(gpu, dtype, shapes=[(40, 50)], queries=2000)
+    assert bytes_beyond_results(lambda: [case.forward()]) == 0
+    sums = 0 if dtype == torch.float32 else 4 * case.value.numel()
+    assert sums <= bytes_beyond_results(case.results) <= sums + 1024
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize("queries", [300, 2049, 30_000])
 @pytest.mark.parametrize("side", [40, 156, 300])

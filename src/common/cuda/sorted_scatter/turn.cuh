@@ -7,7 +7,7 @@
 
 namespace warpgather::sorted_scatter {
 
-// The tables that are in the workspace together. Kernels count tables from `first_table`.
+// The tables that are in the workspace together. Kernels count them from 0.
 struct Turn {
   Plan plan;
   LevelSource levels;
