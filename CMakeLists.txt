@@ -27,13 +27,19 @@ if(WARPGATHER_SANITIZE)
   add_link_options(${sanitizers})
 endif()
 
+# The public functions, which each library has for its own context.
+set(entries src/ms_deform_attn/entry.cpp src/geometric_kernel_attn/entry.cpp)
+
 add_library(warpgather STATIC
+  ${entries}
   src/common/check.cpp
   src/common/geometry.cpp
   src/common/cpu/isa.cpp
   src/common/cpu/schedule.cpp
   src/ms_deform_attn/problem.cpp
-  src/ms_deform_attn/cpu.cpp)
+  src/ms_deform_attn/cpu.cpp
+  src/geometric_kernel_attn/problem.cpp)
+target_compile_definitions(warpgather PRIVATE WARPGATHER_CONTEXT=CpuContext)
 target_include_directories(warpgather PUBLIC include)
 target_compile_features(warpgather PUBLIC cxx_std_20)
 target_link_libraries(warpgather PRIVATE warpgather_options)
@@ -46,6 +52,7 @@ warpgather_add_cpu_kernels(warpgather
 include(cmake/Cuda.cmake)
 if(WARPGATHER_HAS_CUDA)
   add_library(warpgather_cuda STATIC
+    ${entries}
     src/common/cuda/runtime.cpp
     src/common/cuda/levels.cu
     src/common/cuda/narrow.cu
@@ -57,7 +64,11 @@ if(WARPGATHER_HAS_CUDA)
     src/ms_deform_attn/cuda_forward.cu
     src/ms_deform_attn/cuda_sample_gradients.cu
     src/ms_deform_attn/cuda_atomic_scatter.cu
-    src/ms_deform_attn/cuda_sorted_scatter.cu)
+    src/ms_deform_attn/cuda_pixel_scatter.cu
+    src/ms_deform_attn/cuda_sorted_scatter.cu
+    src/ms_deform_attn/cuda_pack.cu
+    src/ms_deform_attn/cuda_reference_gradient.cu)
+  target_compile_definitions(warpgather_cuda PRIVATE WARPGATHER_CONTEXT=CudaContext)
   target_link_libraries(warpgather_cuda
     PUBLIC warpgather
     PRIVATE warpgather_options warpgather_cuda_headers)

@@ -1,6 +1,6 @@
-"""Random inputs for deformable attention, and their comparison with the float64 reference."""
+"""Random inputs for the attention operators, and their comparison with the float64 reference."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -27,6 +27,8 @@ class Case:
     grad_output: Tensor
     shapes: object
     starts: object = None
+    options: dict = field(default_factory=dict)
+    operator: str = "ms_deform_attn"
 
     but = replace
 
@@ -34,22 +36,40 @@ class Case:
     def inputs(self):
         return self.value, self.locations, self.weights
 
-    def attend(self, value, locations, weights, function=wg.ms_deform_attn):
-        return function(value, self.shapes, locations, weights, level_start_index=self.starts)
+    @property
+    def is_bilinear(self):
+        return self.operator == "ms_deform_attn" and self.options.get("mode") != "discrete"
+
+    @property
+    def result_names(self):
+        return [name for name in RESULTS if self.is_bilinear or name != "grad_locations"]
+
+    def attend(self, value, locations, weights, package=wg):
+        return getattr(package, self.operator)(
+            value, self.shapes, locations, weights, level_start_index=self.starts, **self.options
+        )
 
     def forward(self):
         return self.attend(*self.inputs)
 
-    def results(self):
-        return output_and_gradients(self.attend, self.inputs, self.grad_output)
+    def results(self, attend=None):
+        """The output, and the gradients that there are."""
+        attend = attend or self.attend
+        if self.is_bilinear:
+            return output_and_gradients(attend, self.inputs, self.grad_output)
+        return output_and_gradients(
+            lambda value, weights: attend(value, self.locations, weights),
+            (self.value, self.weights),
+            self.grad_output,
+        )
 
     def expected(self):
         # On the CPU: PyTorch's long sums on CUDA read memory that initcheck calls uninitialised.
-        results = output_and_gradients(
-            lambda *inputs: self.attend(*inputs, function=wg.reference.ms_deform_attn),
-            [tensor.cpu().double() for tensor in self.inputs],
-            self.grad_output,
-        )
+        value, locations, weights = (tensor.cpu().double() for tensor in self.inputs)
+        # Single pixels are picked in the locations' own precision.
+        locations = locations if self.is_bilinear else self.locations.cpu()
+        wide = self.but(value=value, locations=locations, weights=weights)
+        results = wide.results(lambda *inputs: self.attend(*inputs, package=wg.reference))
         return [result.to(self.value.device) for result in results]
 
 
@@ -65,10 +85,15 @@ def make_case(
     points=4,
     pixels=None,
     sample_dtypes=None,
+    **options,
 ):
-    """About a quarter of the locations are off their map."""
+    """About a quarter of the locations are off their map. `points` may be one count a level."""
     pixels = sum(height * width for height, width in shapes) if pixels is None else pixels
-    samples = (batch, queries, heads, len(shapes), points)
+    if isinstance(points, int):
+        samples = (batch, queries, heads, len(shapes), points)
+    else:
+        samples = (batch, queries, heads, sum(points))
+        options["points_per_level"] = points
     real = torch.promote_types(dtype, torch.float32)
     locations_dtype, weights_dtype = sample_dtypes or (real, real)
     return Case(
@@ -77,19 +102,39 @@ def make_case(
         weights=torch.randn(samples, dtype=real).to(device, weights_dtype),
         grad_output=torch.randn(batch, queries, heads * channels, dtype=real).to(device, dtype),
         shapes=shapes,
+        options=options,
+    )
+
+
+def make_geometric_case(device, dtype=torch.float32, *, locations_dtype=torch.int64, **sizes):
+    """Locations run from a few pixels before the largest map to a few past it."""
+    case = make_case(device, dtype, **sizes)
+    side = max((side for shape in case.shapes for side in shape), default=0)
+    locations = torch.rand(case.locations.shape) * (side + 6) - 3
+    return case.but(
+        locations=locations.to(device, locations_dtype), operator="geometric_kernel_attn"
     )
 
 
 def assert_matches_reference(case, results=None):
     results = case.results() if results is None else results
-    smooth = away_from_borders(case.locations, case.shapes)
-    for name, got, want, like in zip(
-        RESULTS, results, case.expected(), [case.value, *case.inputs], strict=True
-    ):
+    inputs = dict(zip(RESULTS, [case.value, *case.inputs], strict=True))
+    for name, got, want in zip(case.result_names, results, case.expected(), strict=True):
+        like = inputs[name]
         assert (got.shape, got.dtype, got.device) == (want.shape, like.dtype, like.device), name
         if name == "grad_locations":
+            smooth = _away_from_borders(case)
             got, want = got * smooth, want * smooth
         assert relative_error(got, want) <= TOLERANCES[got.dtype], name
+
+
+def _away_from_borders(case):
+    points = case.options.get("points_per_level")
+    if points is None:
+        return away_from_borders(case.locations, case.shapes)
+    # As if each sample had a level to itself.
+    shapes = torch.as_tensor(case.shapes).cpu().repeat_interleave(torch.tensor(points), 0)
+    return away_from_borders(case.locations[..., None, :], shapes)[..., 0, :]
 
 
 def assert_same_bits(first, second):

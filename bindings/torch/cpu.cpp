@@ -4,6 +4,7 @@
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/ops.h>
 
+#include "geometric_kernel_attn.h"
 #include "ms_deform_attn.h"
 
 namespace warpgather::binding {
@@ -15,11 +16,22 @@ void on_torch_threads(int count, const std::function<void(int)>& task) {
   });
 }
 
-struct CpuBackend {
+class CpuBackend {
+ public:
   explicit CpuBackend(Device /*device*/, bool /*repeatable*/ = true) {}
+
+  Workspace workspace(const char* op, size_t bytes) {
+    if (bytes == 0) return {};
+    const std::array words{static_cast<int64_t>(bytes / sizeof(float) + 1)};
+    const Tensor& tensor = workspace_.emplace(allocate(op, words, DType::float32, {}));
+    return {static_cast<std::byte*>(tensor.mutable_data_ptr()), bytes};
+  }
 
   CpuContext context{.threads = static_cast<int>(torch::stable::get_num_threads()),
                      .parallel_for = on_torch_threads};
+
+ private:
+  std::optional<Tensor> workspace_;
 };
 
 std::string cpu_isa_name() {
@@ -32,6 +44,7 @@ STABLE_TORCH_LIBRARY(warpgather, library) {
   library.def("_cpu_isa() -> str");
   library.def("_cuda_build() -> str");
   msda::define(library);
+  geometric::define(library);
 }
 
 STABLE_TORCH_LIBRARY_IMPL(warpgather, CompositeExplicitAutograd, library) {
@@ -40,6 +53,7 @@ STABLE_TORCH_LIBRARY_IMPL(warpgather, CompositeExplicitAutograd, library) {
 
 STABLE_TORCH_LIBRARY_IMPL(warpgather, CPU, library) {
   msda::implement<CpuBackend>(library);
+  geometric::implement<CpuBackend>(library);
 }
 
 }  // namespace warpgather::binding

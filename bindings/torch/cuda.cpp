@@ -1,22 +1,46 @@
 // The CUDA kernels, on the inputs' device and PyTorch's current stream there.
+#include <memory>
+
 #include <torch/csrc/stable/accelerator.h>
 #include <torch/csrc/stable/library.h>
 
+#include "geometric_kernel_attn.h"
 #include "ms_deform_attn.h"
 
 namespace warpgather::binding {
 namespace {
 
-struct CudaBackend {
+class CudaBackend {
+ public:
   explicit CudaBackend(Device device, bool repeatable = false)
-      : guard(device.ordinal), context{.repeatable = repeatable} {
+      : context{.repeatable = repeatable}, device_(device), guard_(device.ordinal) {
     void* stream = nullptr;
     TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device.ordinal, &stream));
     context.stream = static_cast<CUstream_st*>(stream);
   }
 
-  torch::stable::accelerator::DeviceGuard guard;
+  // PyTorch's allocator keeps it safe for work that is queued on the current stream. It is no
+  // tensor, because deterministic mode would spend up to a tenth of the call filling that with NaN.
+  Workspace workspace(const char* op, size_t bytes) {
+    if (bytes == 0) return {};
+    void* data = nullptr;
+    if (aoti_torch_cuda_caching_allocator_raw_alloc(bytes, &data) != AOTI_TORCH_SUCCESS) {
+      fail_to_allocate(op, bytes, device_);
+    }
+    workspace_.reset(data);
+    return {static_cast<std::byte*>(data), bytes};
+  }
+
   CudaContext context;
+
+ private:
+  struct Release {
+    void operator()(void* data) const { aoti_torch_cuda_caching_allocator_raw_delete(data); }
+  };
+
+  Device device_;
+  torch::stable::accelerator::DeviceGuard guard_;
+  std::unique_ptr<void, Release> workspace_;
 };
 
 }  // namespace
@@ -27,6 +51,7 @@ STABLE_TORCH_LIBRARY_IMPL(warpgather, CompositeExplicitAutograd, library) {
 
 STABLE_TORCH_LIBRARY_IMPL(warpgather, CUDA, library) {
   msda::implement<CudaBackend>(library);
+  geometric::implement<CudaBackend>(library);
 }
 
 }  // namespace warpgather::binding

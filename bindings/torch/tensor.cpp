@@ -74,6 +74,12 @@ Tensor dense(const Tensor& tensor) {
   return tensor.is_contiguous() ? tensor : torch::stable::contiguous(tensor);
 }
 
+// The stable ABI keeps the cause to itself. Tools that shrink the batch look for these words.
+void fail_to_allocate(const char* op, size_t bytes, Device device) {
+  throw std::runtime_error(std::string(op) + (device.is_host() ? ": CPU" : ": CUDA") +
+                           " out of memory. Could not allocate " + std::to_string(bytes) + " bytes");
+}
+
 Tensor allocate(const char* op, std::span<const int64_t> sizes, DType dtype, Device device) {
   std::array<int64_t, 8> strides{};
   int64_t stride = 1;
@@ -90,10 +96,7 @@ Tensor allocate(const char* op, std::span<const int64_t> sizes, DType dtype, Dev
           static_cast<int64_t>(sizes.size()), sizes.data(), strides.data(), code,
           device.is_host() ? aoti_torch_device_type_cpu() : aoti_torch_device_type_cuda(),
           device.ordinal, &handle) != AOTI_TORCH_SUCCESS) {
-    // The stable ABI keeps the cause to itself. Tools that shrink the batch look for these words.
-    throw std::runtime_error(std::string(op) + (device.is_host() ? ": CPU" : ": CUDA") +
-                             " out of memory. Could not allocate " +
-                             std::to_string(stride * element_bytes) + " bytes");
+    fail_to_allocate(op, stride * element_bytes, device);
   }
   Tensor tensor(handle);
   if (device.is_host()) {
@@ -121,13 +124,6 @@ IndexArgument::IndexArgument(const char* op, const char* name, const std::option
                      .device = {},
                      .sizes = {sizes_.data(), rank},
                      .strides = {strides_.data(), rank}};
-}
-
-OwnedWorkspace::OwnedWorkspace(const char* op, size_t bytes, Device device) {
-  if (bytes == 0) return;
-  const std::array words{static_cast<int64_t>(bytes / sizeof(float) + 1)};
-  const Tensor& tensor = tensor_.emplace(allocate(op, words, DType::float32, device));
-  workspace_ = {static_cast<std::byte*>(tensor.mutable_data_ptr()), bytes};
 }
 
 }  // namespace warpgather::binding

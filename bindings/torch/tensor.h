@@ -25,6 +25,8 @@ TensorView view_of(const char* op, const char* name, const Tensor& tensor);
 // The tensor itself, or a dense copy.
 Tensor dense(const Tensor& tensor);
 
+[[noreturn]] void fail_to_allocate(const char* op, size_t bytes, Device device);
+
 // Dense and uninitialised.
 Tensor allocate(const char* op, std::span<const int64_t> sizes, DType dtype, Device device);
 
@@ -42,19 +44,6 @@ class IndexArgument {
   std::array<int64_t, 2> sizes_{};
   std::array<int64_t, 2> strides_{};
   std::optional<TensorView> view_;
-};
-
-// Comes from PyTorch's allocator, which keeps it safe for work that is queued on the current
-// stream.
-class OwnedWorkspace {
- public:
-  OwnedWorkspace(const char* op, size_t bytes, Device device);
-
-  [[nodiscard]] Workspace get() const { return workspace_; }
-
- private:
-  std::optional<Tensor> tensor_;
-  Workspace workspace_;
 };
 
 // Some versions of PyTorch turn std::invalid_argument into ValueError and some into RuntimeError.

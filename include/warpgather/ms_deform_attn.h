@@ -9,19 +9,34 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <span>
 
 #include "warpgather/context.h"
 #include "warpgather/tensor.h"
 
 namespace warpgather::ms_deform_attn {
 
+enum class Mode : uint8_t {
+  bilinear,
+  discrete,  ///< One pixel for each sample. The locations then have no gradient.
+};
+
 struct Inputs {
-  TensorView value;           ///< [batch, pixels, heads, channels]; see can_read_in_place.
+  TensorView value;           ///< [batch, pixels, heads, channels], with any strides.
   TensorView spatial_shapes;  ///< [levels, 2] as (height, width); on the host or with the value.
   std::optional<TensorView>
       level_start_index;  ///< [levels], likewise; absent if levels are packed.
   TensorView locations;   ///< [batch, queries, heads, levels, points, 2] as (x, y); dense.
   TensorView weights;     ///< [batch, queries, heads, levels, points]; dense.
+  /// One count for each level, on the host. The samples then have one axis, of the counts' sum, in
+  /// place of [levels, points].
+  std::optional<std::span<const int64_t>> points_per_level = std::nullopt;
+  Mode mode = Mode::bilinear;
+  bool softmax = false;  ///< The weights are logits, normalised over the samples of a head.
+  /// [batch, queries, levels or 1, 2 or 4]; dense; float32, or float64 beside a float64 value. The
+  /// locations are then offsets from these points (x, y) or boxes (x, y, width, height), as in
+  /// Deformable DETR. Only for bilinear samples, as many on each level.
+  std::optional<TensorView> reference_points = std::nullopt;
 };
 
 /// Each has the dtype and shape of its input. A null one is not computed.
@@ -29,9 +44,10 @@ struct Gradients {
   void* value = nullptr;
   void* locations = nullptr;
   void* weights = nullptr;
+  void* reference_points = nullptr;
 };
 
-/// Whether the kernels take a value with these strides. If not, pass a dense copy.
+/// Whether the kernels read a value with these strides where it is, not from a copy in the workspace.
 bool can_read_in_place(const TensorView& value);
 
 /// [batch, queries, heads * channels]. The output has the value's dtype.

@@ -2,9 +2,10 @@
 
 from importlib.metadata import version as _version
 
-from warpgather import reference
+from warpgather import nn, reference
 from warpgather._accelerate import accelerate
+from warpgather._geometric_kernel_attn import geometric_kernel_attn
 from warpgather._ms_deform_attn import ms_deform_attn
 
-__all__ = ["accelerate", "ms_deform_attn", "reference"]
+__all__ = ["accelerate", "geometric_kernel_attn", "ms_deform_attn", "nn", "reference"]
 __version__ = _version("warpgather")

@@ -1,22 +1,20 @@
 """Swaps warpgather's kernels into a model that is already built."""
 
 import warnings
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
 
-from warpgather._adapters import transformers
-
-Forward = Callable[..., Any]
+from warpgather._adapters import transformers, transformers_layer
 
 
 @dataclass
 class _Swap:
     layer: nn.Module
-    ours: Forward
-    before: Forward | None  # The instance's own `forward`, if it had one.
+    name: str
+    ours: Any
+    before: Any  # The instance's own attribute of that name, if it had one.
 
 
 @dataclass
@@ -27,18 +25,25 @@ class Report:
     already_replaced: list[str] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
     """Layers that resemble a known one but were left alone, with the reason."""
+    fused: list[str] = field(default_factory=list, kw_only=True)
+    """Layers around replaced ones, whose softmax and locations this call moved into the kernel."""
     _swaps: list[_Swap] = field(default_factory=list, repr=False)
 
     def undo(self) -> None:
         """Restores the layers that this call replaced."""
         while self._swaps:
             swap = self._swaps.pop()
-            if vars(swap.layer).get("forward") is not swap.ours:
+            if vars(swap.layer).get(swap.name) is not swap.ours:
                 continue
             if swap.before is None:
-                del swap.layer.forward
+                delattr(swap.layer, swap.name)
             else:
-                swap.layer.forward = swap.before
+                setattr(swap.layer, swap.name, swap.before)
+
+    def _set(self, layer: nn.Module, name: str, ours: Any) -> None:
+        # On the instance, so that its class, hooks and place in the model all stay.
+        self._swaps.append(_Swap(layer, name, ours, vars(layer).get(name)))
+        setattr(layer, name, ours)
 
     def __str__(self) -> str:
         if self.replaced or self.already_replaced:
@@ -52,6 +57,10 @@ class Report:
             )
         reasons = (f"  left {name} alone: {reason}" for name, reason in self.skipped.items())
         return "\n".join([f"{summary}.", *reasons])
+
+
+def _is_replaced(layer: nn.Module | None) -> bool:
+    return layer is not None and vars(layer).get("forward") is transformers.forward
 
 
 def accelerate(model: nn.Module) -> Report:
@@ -71,16 +80,18 @@ def accelerate(model: nn.Module) -> Report:
     for name, layer in model.named_modules():
         if not transformers.is_sampling_layer(layer):
             continue
-        before = vars(layer).get("forward")
-        if before is transformers.forward:
+        if _is_replaced(layer):
             report.already_replaced.append(name)
         elif reason := transformers.obstacle(layer):
             report.skipped[name] = reason
         else:
-            # Set on the instance, so that its class, hooks and place in the model all stay.
-            layer.forward = transformers.forward
+            report._set(layer, "forward", transformers.forward)
             report.replaced.append(name)
-            report._swaps.append(_Swap(layer, transformers.forward, before))
+    for name, layer in model.named_modules():
+        if _is_replaced(layer._modules.get("attn")) and transformers_layer.can_fuse(layer):
+            for attribute, ours in transformers_layer.attributes(layer).items():
+                report._set(layer, attribute, ours)
+            report.fused.append(name)
     if report.skipped or not (report.replaced or report.already_replaced):
         warnings.warn(str(report), stacklevel=2)
     return report

@@ -40,6 +40,17 @@ def split_starts(op: str, starts: Any) -> TensorOrList:
     return _split(op, "level_start_index", flat)
 
 
+def point_counts(op: str, counts: Any) -> list[int] | None:
+    if counts is None:
+        return None
+    # They decide the shapes of other arguments, so reading a tensor would mean waiting for it.
+    if not isinstance(counts, Sequence) or any(isinstance(count, Tensor) for count in counts):
+        raise TypeError(
+            f"{op}: points_per_level must be a sequence of Python integers, but got {counts!r}"
+        )
+    return [_as_integer(op, "points_per_level", count) for count in counts]
+
+
 def _split(op: str, name: str, numbers: list[Any]) -> TensorOrList:
     for number in numbers:
         if type(number) is not int:

@@ -1,11 +1,17 @@
-"""The operators in plain PyTorch: their specification, and the oracle of the tests. Slow."""
+"""The operators in plain PyTorch: their specification, and the oracle of the tests. Slow.
+
+They never read the geometry on the host: levels that do not fit `value` make the output NaN.
+"""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from warpgather._geometry import Shapes, Starts
 
-__all__ = ["ms_deform_attn"]
+__all__ = ["geometric_kernel_attn", "ms_deform_attn"]
 
 
 def ms_deform_attn(
@@ -15,45 +21,144 @@ def ms_deform_attn(
     weights: Tensor,
     *,
     level_start_index: Starts | None = None,
+    points_per_level: Sequence[int] | None = None,
+    mode: Literal["bilinear", "discrete"] = "bilinear",
+    softmax: bool = False,
 ) -> Tensor:
-    """What `warpgather.ms_deform_attn` computes, with the same arguments.
+    """What `warpgather.ms_deform_attn` computes, with the same arguments."""
+    if mode not in ("bilinear", "discrete"):
+        raise ValueError(f"ms_deform_attn: mode must be 'bilinear' or 'discrete', but got {mode!r}")
+    u, v, weight, (height, width, start, fits) = _samples(
+        "ms_deform_attn",
+        value,
+        spatial_shapes,
+        locations,
+        weights,
+        level_start_index,
+        points_per_level,
+    )
+    # The locations' own precision picks the pixels, even beside a wider value.
+    real = torch.promote_types(u.dtype, torch.float32)
+    weight = weight.softmax(-1) if softmax else weight
+    if mode == "discrete":
+        column = _clamped(u.detach().to(real) * width + 0.5, width)
+        line = _clamped(v.detach().to(real) * height + 0.5, height)
+        return _weighted_sum(value, [(start + line * width + column, weight, fits)], fits)
 
-    It never reads the geometry on the host: levels that do not fit `value` make the output NaN.
-    """
-    batch, pixels, heads, channels = value.shape
-    queries, points = locations.shape[1], locations.shape[4]
-    real = torch.promote_types(value.dtype, torch.float32)
+    x, y = u.to(weight.dtype) * width - 0.5, v.to(weight.dtype) * height - 0.5
+    counts = fits & (x > -1) & (x < width) & (y > -1) & (y < height)
+    x, y, weight = (torch.where(counts, tensor, 0) for tensor in (x, y, weight))
+    left, top = x.detach().floor(), y.detach().floor()
+    corners = [
+        (
+            start + line * width + column,
+            weight * share_y * share_x,
+            counts & (column >= 0) & (column < width) & (line >= 0) & (line < height),
+        )
+        for line, share_y in ((top.long(), 1 - (y - top)), (top.long() + 1, y - top))
+        for column, share_x in ((left.long(), 1 - (x - left)), (left.long() + 1, x - left))
+    ]
+    return _weighted_sum(value, corners, fits)
+
+
+def geometric_kernel_attn(
+    value: Tensor,
+    spatial_shapes: Shapes,
+    locations: Tensor,
+    weights: Tensor,
+    *,
+    level_start_index: Starts | None = None,
+) -> Tensor:
+    """What `warpgather.geometric_kernel_attn` computes, with the same arguments."""
+    x, y, weight, (height, width, start, fits) = _samples(
+        "geometric_kernel_attn", value, spatial_shapes, locations, weights, level_start_index, None
+    )
+    row = start + _clamped(y.detach(), height) * width + _clamped(x.detach(), width)
+    return _weighted_sum(value, [(row, weight, fits)], fits)
+
+
+def _locations(spatial_shapes: Shapes, reference_points: Tensor, offsets: Tensor) -> Tensor:
+    """Where Deformable DETR's layer samples: offsets are in pixels, or in parts of a box."""
+    reference_points = reference_points[:, :, None, :, None]
+    offsets = offsets.to(reference_points.dtype)
+    if reference_points.shape[-1] == 4:
+        centres, sides = reference_points.split(2, -1)
+        return centres + offsets / offsets.shape[-2] * sides / 2
+    shapes = torch.as_tensor(spatial_shapes, device=offsets.device)
+    return reference_points + offsets / shapes.flip(-1)[:, None]
+
+
+class _Levels(NamedTuple):
+    """`[T]`, for each of a query's samples; and whether all levels fit the value."""
+
+    height: Tensor
+    width: Tensor
+    start: Tensor
+    fits: Tensor
+
+
+def _samples(
+    op: str,
+    value: Tensor,
+    spatial_shapes: Shapes,
+    locations: Tensor,
+    weights: Tensor,
+    level_start_index: Starts | None,
+    points_per_level: Sequence[int] | None,
+) -> tuple[Tensor, Tensor, Tensor, _Levels]:
+    """The two coordinates and the widened weight as `[B, Q, M, T]`, and the samples' levels."""
     shapes = torch.as_tensor(spatial_shapes, dtype=torch.int64, device=value.device).view(-1, 2)
-    height, width = shapes[:, :1], shapes[:, 1:]
+    height, width = shapes.unbind(1)
     if level_start_index is None:
         start = (height * width).cumsum(0) - height * width
     else:
-        start = torch.as_tensor(level_start_index, dtype=torch.int64, device=value.device)[:, None]
+        start = torch.as_tensor(level_start_index, dtype=torch.int64, device=value.device)
 
-    samples = (batch, queries, heads, len(shapes), points)
-    if (locations.shape, weights.shape, start.shape) != ((*samples, 2), samples, height.shape):
+    if points_per_level is None:
+        points_per_level = [locations.shape[-2]] * len(shapes)
+        axes = [len(shapes), locations.shape[-2]]
+    else:
+        axes = [sum(points_per_level)]
+    samples = (value.shape[0], locations.shape[1], value.shape[2], *axes)
+    found = (locations.shape, weights.shape, start.shape, len(points_per_level))
+    if found != ((*samples, 2), samples, height.shape, len(shapes)):
         raise RuntimeError(
-            f"ms_deform_attn: locations, weights and level_start_index must have shapes "
+            f"{op}: locations, weights and level_start_index must have shapes "
             f"{[*samples, 2]}, {[*samples]} and {[len(shapes)]}, but got "
-            f"{[*locations.shape]}, {[*weights.shape]} and {[*start.shape[:-1]]}"
+            f"{[*locations.shape]}, {[*weights.shape]} and {[*start.shape]}, "
+            f"with points for {len(points_per_level)} levels"
         )
-    fits = ((height > 0) & (width > 0) & (start >= 0) & (start + height * width <= pixels)).all()
 
-    x = locations[..., 0].to(real) * width - 0.5
-    y = locations[..., 1].to(real) * height - 0.5
-    counts = fits & (x > -1) & (x < width) & (y > -1) & (y < height)
-    x, y, weight = (torch.where(counts, tensor, 0) for tensor in (x, y, weights.to(real)))
-    left, top = x.detach().floor(), y.detach().floor()
+    fits = (height > 0) & (width > 0) & (start >= 0) & (start + height * width <= value.shape[1])
+    owners = [level for level, points in enumerate(points_per_level) for _ in range(points)]
+    level = torch.tensor(owners, dtype=torch.int64, device=value.device)
+    return (
+        locations[..., 0].flatten(3),
+        locations[..., 1].flatten(3),
+        weights.flatten(3).to(torch.promote_types(value.dtype, torch.float32)),
+        _Levels(*(field.index_select(0, level) for field in (height, width, start)), fits.all()),
+    )
 
-    # Corners off the map read an extra row of zeros, so that no other pixel can leak in.
-    table = torch.nn.functional.pad(value.to(real).transpose(1, 2), (0, 0, 0, 1))
-    output = table.new_zeros(batch, queries, heads, channels)
-    for line, share_y in ((top.long(), 1 - (y - top)), (top.long() + 1, y - top)):
-        for column, share_x in ((left.long(), 1 - (x - left)), (left.long() + 1, x - left)):
-            inside = counts & (column >= 0) & (column < width) & (line >= 0) & (line < height)
-            row = torch.where(inside, start + line * width + column, pixels)
-            index = row.transpose(1, 2).flatten(2)[..., None].expand(-1, -1, -1, channels)
-            corner = table.gather(2, index).unflatten(2, (queries, len(shapes), points))
-            factor = torch.where(inside, weight * share_y * share_x, 0)
-            output = output + (factor[..., None] * corner.transpose(1, 2)).sum((3, 4))
-    return torch.where(fits, output, torch.nan).flatten(2).to(value.dtype)
+
+def _clamped(coordinate: Tensor, side: Tensor) -> Tensor:
+    """Truncated toward zero, and moved onto the map. NaN counts as 0."""
+    if coordinate.is_floating_point():
+        wide = coordinate.to(torch.promote_types(coordinate.dtype, torch.float32))
+        coordinate = wide.nan_to_num(0).clamp(0, 2**31)
+    return coordinate.long().clamp(min=0).minimum(side - 1)
+
+
+def _weighted_sum(
+    value: Tensor, terms: Sequence[tuple[Tensor, Tensor, Tensor]], fits: Tensor
+) -> Tensor:
+    """Each term is `[B, Q, M, T]` of rows, of their factors, and of whether they count."""
+    _, pixels, _, channels = value.shape
+    # Those that do not count read an extra row of zeros, so that no other pixel can leak in.
+    table = torch.nn.functional.pad(value.to(terms[0][1].dtype).transpose(1, 2), (0, 0, 0, 1))
+    sums = []
+    for row, factor, counts in terms:
+        index = torch.where(counts, row, pixels).transpose(1, 2)
+        picked = table.gather(2, index.flatten(2)[..., None].expand(-1, -1, -1, channels))
+        picked = picked.unflatten(2, index.shape[2:]).transpose(1, 2)
+        sums.append((torch.where(counts, factor, 0)[..., None] * picked).sum(3))
+    return torch.where(fits, sum(sums[1:], sums[0]), torch.nan).flatten(2).to(value.dtype)

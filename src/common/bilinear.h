@@ -24,18 +24,18 @@ struct Cell {
   Real fy;
 };
 
-// The product is rounded before the subtraction, so every device and instruction set finds the
-// same cell. Host code that calls this is compiled with -ffp-contract=off.
+// Never fused with an addition that follows, so every device and instruction set finds the same
+// cell. Host code that calls this is compiled with -ffp-contract=off.
 template <class Real>
-WARPGATHER_INLINE Real to_pixels(Real location, Real side) {
+WARPGATHER_INLINE Real rounded_product(Real a, Real b) {
 #ifdef __CUDA_ARCH__
   if constexpr (sizeof(Real) == sizeof(float)) {
-    return __fmul_rn(location, side) - 0.5F;
+    return __fmul_rn(a, b);
   } else {
-    return __dmul_rn(location, side) - 0.5;
+    return __dmul_rn(a, b);
   }
 #else
-  return location * side - Real{0.5};
+  return a * b;
 #endif
 }
 
@@ -72,8 +72,8 @@ WARPGATHER_INLINE constexpr Bits bits_if(bool condition, Bits bits) {
 
 template <class Real>
 WARPGATHER_INLINE Cell<Real> locate(Real u, Real v, int32_t height, int32_t width, int32_t start) {
-  Real x = to_pixels(u, static_cast<Real>(width));
-  Real y = to_pixels(v, static_cast<Real>(height));
+  Real x = rounded_product(u, static_cast<Real>(width)) - Real{0.5};
+  Real y = rounded_product(v, static_cast<Real>(height)) - Real{0.5};
   // False for NaN. Only coordinates that pass are converted to integers.
   const bool counts = (x > Real{-1}) & (x < static_cast<Real>(width)) & (y > Real{-1}) &
                       (y < static_cast<Real>(height));

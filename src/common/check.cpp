@@ -80,24 +80,19 @@ void Checker::dense(Argument argument) const {
   }
 }
 
-void Checker::same_device(Argument argument, Argument leader) const {
-  if (argument.view.device != leader.view.device) {
-    fail(argument.name, " must be on ", leader.view.device, " like ", leader.name, ", but is on ",
-         argument.view.device);
+void Checker::same_device(Argument argument, Device device) const {
+  if (argument.view.device != device) {
+    fail(argument.name, " must be on ", device, " like value, but is on ", argument.view.device);
   }
 }
 
-void Checker::runs_on(Argument argument, const CpuContext& context) const {
-  if (!argument.view.device.is_host()) {
-    fail(argument.name, " must be on cpu for a CpuContext, but is on ", argument.view.device);
-  }
+void Checker::runs_on(Device device, const CpuContext& context) const {
+  if (!device.is_host()) fail("value must be on cpu for a CpuContext, but is on ", device);
   if (context.threads < 1) fail("threads must be at least 1, but got ", context.threads);
 }
 
-void Checker::runs_on(Argument argument, const CudaContext& /*context*/) const {
-  if (argument.view.device.is_host()) {
-    fail(argument.name, " must be on a CUDA device for a CudaContext, but is on cpu");
-  }
+void Checker::runs_on(Device device, const CudaContext& /*context*/) const {
+  if (device.is_host()) fail("value must be on a CUDA device for a CudaContext, but is on cpu");
 }
 
 void Checker::workspace(Workspace workspace, size_t needed_bytes) const {

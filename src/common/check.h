@@ -45,9 +45,10 @@ class Checker {
   void shape(Argument argument, std::initializer_list<Axis> axes) const;
   void dtype(Argument argument, std::initializer_list<DType> allowed, const char* why = "") const;
   void dense(Argument argument) const;
-  void same_device(Argument argument, Argument leader) const;
-  void runs_on(Argument argument, const CpuContext& context) const;
-  void runs_on(Argument argument, const CudaContext& context) const;
+  // `device` is that of the argument called value, which the others follow.
+  void same_device(Argument argument, Device device) const;
+  void runs_on(Device device, const CpuContext& context) const;
+  void runs_on(Device device, const CudaContext& context) const;
   void workspace(Workspace workspace, size_t needed_bytes) const;
 
  private:

@@ -12,7 +12,7 @@ IndexColumn checked_column(const Checker& check, Argument argument, Argument tab
                            int64_t offset) {
   const TensorView& view = argument.view;
   check.dtype(argument, {DType::int32, DType::int64});
-  if (!view.device.is_host()) check.same_device(argument, table);
+  if (!view.device.is_host()) check.same_device(argument, table.view.device);
   const int64_t skipped_bytes = view.sizes[0] == 0 ? 0 : offset * size_of(view.dtype);
   return {.data = static_cast<const std::byte*>(view.data) + skipped_bytes,
           .stride = view.strides[0],
@@ -81,11 +81,14 @@ Geometry checked_geometry(const Checker& check, const TensorView& spatial_shapes
 
 void read_levels(const Geometry& geometry, Level* levels) {
   int64_t packed_start = 0;
+  int64_t sample_end = 0;
   for (int64_t level = 0; level < geometry.levels; ++level) {
+    sample_end += geometry.points_on(level);
     levels[level] = {
         .height = static_cast<int32_t>(geometry.heights[level]),
         .width = static_cast<int32_t>(geometry.widths[level]),
-        .start = static_cast<int32_t>(geometry.packed ? packed_start : geometry.starts[level])};
+        .start = static_cast<int32_t>(geometry.packed ? packed_start : geometry.starts[level]),
+        .sample_end = static_cast<int32_t>(sample_end)};
     packed_start += geometry.heights[level] * geometry.widths[level];
   }
 }

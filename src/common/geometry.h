@@ -30,6 +30,13 @@ struct Geometry {
   IndexColumn widths;
   IndexColumn starts;
   bool packed = true;  // No starts were given: each level follows the one before.
+  // A query's samples on each level, which the operator sets: a list on the host, or one count.
+  const int64_t* point_list = nullptr;
+  int64_t points = 0;
+
+  [[nodiscard]] int64_t points_on(int64_t level) const {
+    return point_list == nullptr ? points : point_list[level];
+  }
 };
 
 // Checks whatever is on the host. `table` is [batch, pixels, ...].

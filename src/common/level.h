@@ -11,9 +11,20 @@ struct alignas(16) Level {
   int32_t height;
   int32_t width;
   int32_t start;
+  int32_t sample_end;  // How many of a query's samples are on this level and those before it.
 };
 
-// CUDA kernels pack a width and four corner flags into one word.
+struct SampleRange {
+  int32_t first;
+  int32_t count;
+};
+
+WARPGATHER_INLINE SampleRange samples_on(const Level* levels, int64_t level) {
+  const int32_t first = level == 0 ? 0 : levels[level - 1].sample_end;
+  return {.first = first, .count = levels[level].sample_end - first};
+}
+
+// Leaves room in 32 bits for a line of cells, and for steps past the last.
 inline constexpr int64_t kMaxLevelSide = (int64_t{1} << 28) - 1;
 
 WARPGATHER_INLINE constexpr bool is_valid_side(int64_t side) {

@@ -1,4 +1,4 @@
-// CPU entry points: lay out the workspace, and hand each (batch, head) to the kernels.
+// The engine on the CPU: lays out the workspace, and hands each (batch, head) to the kernels.
 #include <algorithm>
 #include <cstring>
 
@@ -8,9 +8,10 @@
 #include "common/dtype.h"
 #include "ms_deform_attn/cpu_kernels.h"
 #include "ms_deform_attn/cpu_tuning.h"
-#include "ms_deform_attn/problem.h"
+#include "ms_deform_attn/engine.h"
+#include "ms_deform_attn/frame.h"
 
-namespace warpgather::ms_deform_attn {
+namespace warpgather::ms_deform_attn::engine {
 namespace {
 
 const CpuKernels& active_kernels() {
@@ -43,7 +44,7 @@ int64_t sample_block_bytes(const Problem& problem) {
 class Pass {
  public:
   Pass(const Problem& problem, const CpuContext& context, DType dtype, bool has_tables,
-       Workspace workspace)
+       int64_t term_bytes, Workspace workspace)
       : problem_(problem),
         context_(context),
         row_bytes_(problem.channels * size_of(dtype)),
@@ -54,9 +55,11 @@ class Pass {
         scratch_(arena_, workers_, sample_block_bytes(problem)),
         outside_rows_(arena_, workers_, row_bytes_),
         tables_(arena_, has_tables ? std::min<int64_t>(workers_, jobs()) : 0,
-                problem.pixels * row_bytes_) {}
+                problem.pixels * row_bytes_),
+        reference_terms_(term_bytes == 0 ? nullptr : arena_.take<std::byte>(term_bytes)) {}
 
   [[nodiscard]] size_t workspace_bytes() const { return arena_.bytes_needed(); }
+  [[nodiscard]] void* reference_terms() const { return reference_terms_; }
   [[nodiscard]] int64_t row_bytes() const { return row_bytes_; }
   [[nodiscard]] int64_t table_rows() const { return has_tables_ ? problem_.pixels : 0; }
   [[nodiscard]] int64_t image(const Share& share) const { return share.job / problem_.heads; }
@@ -79,7 +82,7 @@ class Pass {
         .levels = levels_,
         .table = {.rows = has_tables_ ? tables_[share.slot]
                                       : problem_.head_values(image(share), head(share)),
-                  .stride = static_cast<uint32_t>(has_tables_ ? row_bytes_ : problem_.pixel_stride),
+                  .stride = static_cast<uint32_t>(has_tables_ ? row_bytes_ : problem_.value.pixel_stride),
                   .outside = outside_rows_[share.worker],
                   .is_cold = !has_tables_ && !reuses_rows(problem_)},
         .scratch = scratch_[share.worker]};
@@ -106,14 +109,16 @@ class Pass {
   Buffers scratch_;
   Buffers outside_rows_;
   Buffers tables_;
+  void* reference_terms_;
 };
 
-Pass gather_pass(const Problem& problem, const CpuContext& context, Workspace workspace = {}) {
-  return {problem, context, problem.value_dtype, cpu_packs_value(problem), workspace};
+Pass gather_pass(const Problem& problem, const CpuContext& context, const Gradients& gradients,
+ Workspace workspace = {}) {
+  return {problem, context, problem.value_dtype, cpu_packs_value(problem), reference_term_bytes(problem, gradients), workspace};
 }
 
 Pass scatter_pass(const Problem& problem, const CpuContext& context, Workspace workspace = {}) {
-  return {problem, context, real_dtype_for(problem.value_dtype), true, workspace};
+  return {problem, context, real_dtype_for(problem.value_dtype), true, 0, workspace};
 }
 
 // Runs a kernel that reads the value, whose queries are independent.
@@ -122,7 +127,7 @@ void gather(const Problem& problem, const CpuKernels& kernels, const Pass& pass,
             const Kernel& kernel) {
   const auto pack = [&](const Share& share) {
     const std::byte* rows = problem.head_values(pass.image(share), pass.head(share));
-    kernels.pack(problem, rows + share.first * problem.pixel_stride, share.last - share.first,
+    kernels.pack(problem, rows + share.first * problem.value.pixel_stride, share.last - share.first,
                  pass.first_row(share));
   };
   const auto read = [&](const Share& share) {
@@ -170,17 +175,31 @@ void scatter(const Problem& problem, const CpuKernels& kernels, const Pass& pass
       {{problem.pixels, clear}, {by_level ? problem.levels : 1, add}, {problem.pixels, write}});
 }
 
-size_t workspace_bytes(const Problem& problem, const CpuContext& context, bool gathers,
-                       bool scatters) {
-  if (problem.is_empty()) return 0;
-  return std::max(gathers ? gather_pass(problem, context).workspace_bytes() : 0,
-                  scatters ? scatter_pass(problem, context).workspace_bytes() : 0);
+template <class Real>
+void sum_reference_gradient(const Problem& problem, const CpuContext& context, const void* terms,
+                            void* gradient) {
+  const auto sum = [&](const Share& share) {
+    for (int64_t element = share.first; element < share.last; ++element) {
+      static_cast<Real*>(gradient)[element] =
+          sum_reference_terms(problem, static_cast<const Real*>(terms), element);
+    }
+  };
+  run_jobs(context, cpu_workers(problem, context.threads, false), 1,
+           {{problem.reference_elements(), sum}});
 }
 
-size_t workspace_bytes(const Problem& problem, const CpuContext& context,
-                       const Gradients& gradients) {
-  return workspace_bytes(problem, context, wants_sample_gradients(gradients),
-                         gradients.value != nullptr);
+void sample_gradients(const Problem& problem, const CpuKernels& kernels, const CpuContext& context,
+                      const void* grad_output, const Gradients& gradients, Workspace workspace) {
+  const Pass pass = gather_pass(problem, context, gradients, workspace);
+  Gradients targets = gradients;
+  targets.reference_points = pass.reference_terms();
+  gather(problem, kernels, pass, [&](const CpuTask& task) {
+    kernels.sample_gradients(problem, task, grad_output, targets);
+  });
+  if (gradients.reference_points == nullptr) return;
+  const auto sum = problem.value_dtype == DType::float64 ? sum_reference_gradient<double>
+                                                         : sum_reference_gradient<float>;
+  sum(problem, context, pass.reference_terms(), gradients.reference_points);
 }
 
 void clear(const Result& result) {
@@ -189,39 +208,41 @@ void clear(const Result& result) {
 
 }  // namespace
 
-size_t forward_workspace_bytes(const Inputs& inputs, const CpuContext& context) {
-  return workspace_bytes(checked_problem(inputs, context), context, true, false);
+size_t forward_workspace_bytes(const Problem& problem, const CpuContext& context) {
+  problem.check.runs_on(problem.device, context);
+  return problem.is_empty() ? 0 : gather_pass(problem, context, {}).workspace_bytes();
 }
 
-void forward(const Inputs& inputs, void* output, Workspace workspace, const CpuContext& context) {
-  const Problem problem = checked_problem(inputs, context);
-  kCheck.workspace(workspace, workspace_bytes(problem, context, true, false));
+void forward(const Problem& problem, void* output, Workspace workspace, const CpuContext& context) {
+  problem.check.workspace(workspace, forward_workspace_bytes(problem, context));
   const CpuKernels& kernels = active_kernels();
   const Result result = checked_output(problem, output);
   if (problem.is_empty()) return clear(result);
-  gather(problem, kernels, gather_pass(problem, context, workspace),
+  gather(problem, kernels, gather_pass(problem, context, {}, workspace),
          [&](const CpuTask& task) { kernels.forward(problem, task, output); });
 }
 
-size_t backward_workspace_bytes(const Inputs& inputs, const Gradients& gradients,
+size_t backward_workspace_bytes(const Problem& problem, const Gradients& gradients,
                                 const CpuContext& context) {
-  return workspace_bytes(checked_problem(inputs, context), context, gradients);
+  problem.check.runs_on(problem.device, context);
+  check_gradients(problem, gradients);
+  if (problem.is_empty()) return 0;
+  const bool gathers = wants_sample_gradients(gradients);
+  return std::max(gathers ? gather_pass(problem, context, gradients).workspace_bytes() : 0,
+                  gradients.value != nullptr ? scatter_pass(problem, context).workspace_bytes() : 0);
 }
 
-void backward(const Inputs& inputs, const TensorView& grad_output, const Gradients& gradients,
+void backward(const Problem& problem, const TensorView& grad_output, const Gradients& gradients,
               Workspace workspace, const CpuContext& context) {
-  const Problem problem = checked_problem(inputs, context);
-  check_grad_output(inputs, problem, grad_output);
-  kCheck.workspace(workspace, workspace_bytes(problem, context, gradients));
+  check_grad_output(problem, grad_output);
+  problem.check.workspace(workspace, backward_workspace_bytes(problem, gradients, context));
   const CpuKernels& kernels = active_kernels();
   if (problem.is_empty()) {
     for (const Result& result : gradient_results(problem, gradients)) clear(result);
     return;
   }
   if (wants_sample_gradients(gradients)) {
-    gather(problem, kernels, gather_pass(problem, context, workspace), [&](const CpuTask& task) {
-      kernels.sample_gradients(problem, task, grad_output.data, gradients);
-    });
+    sample_gradients(problem, kernels, context, grad_output.data, gradients, workspace);
   }
   if (gradients.value != nullptr) {
     scatter(problem, kernels, scatter_pass(problem, context, workspace), grad_output.data,
@@ -229,4 +250,4 @@ void backward(const Inputs& inputs, const TensorView& grad_output, const Gradien
   }
 }
 
-}  // namespace warpgather::ms_deform_attn
+}  // namespace warpgather::ms_deform_attn::engine

@@ -13,33 +13,34 @@ using ms_deform_attn::CpuTask;
 using ms_deform_attn::Gradients;
 using ms_deform_attn::Problem;
 
-// The corners of one query's samples, from some channel on.
+// The quads of one query, from some channel on.
 template <class Real>
-class QueryCorners {
+class QueryQuads {
  public:
-  QueryCorners(const SampleWalk<Real>& walk, int64_t query, int64_t channel)
-      : addresses_(walk.block.addresses + query * walk.samples),
-        coefficients_(walk.block.coefficients + query * walk.samples),
-        capacity_(walk.block.capacity),
+  QueryQuads(const SampleWalk<Real>& walk, int64_t query, int64_t channel)
+      : addresses_(walk.block.addresses + query * walk.slots),
+        coefficients_(walk.block.coefficients + query * walk.slots),
+        corner_step_(walk.quad_slots == 1 ? walk.block.capacity : 1),
         channel_(channel) {}
 
+  // A quad goes by its first slot.
   template <class T>
-  [[nodiscard]] WARPGATHER_INLINE T* row(int64_t sample, int corner) const {
-    return reinterpret_cast<T*>(addresses_[corner * capacity_ + sample]) + channel_;
+  [[nodiscard]] WARPGATHER_INLINE T* row(int64_t quad, int corner) const {
+    return reinterpret_cast<T*>(addresses_[corner * corner_step_ + quad]) + channel_;
   }
 
-  [[nodiscard]] WARPGATHER_INLINE Real coefficient(int64_t sample, int corner) const {
-    return coefficients_[corner * capacity_ + sample];
+  [[nodiscard]] WARPGATHER_INLINE Real coefficient(int64_t quad, int corner) const {
+    return coefficients_[corner * corner_step_ + quad];
   }
 
-  // Brings a later sample's slabs of `Row`s into the L1 cache. With narrow vectors a sample takes
+  // Brings a later quad's slabs of `Row`s into the L1 cache. With narrow vectors a quad takes
   // so many instructions that the processor does not see that far ahead by itself.
   template <class Row, class S>
-  WARPGATHER_INLINE void prefetch_after(int64_t sample) const {
+  WARPGATHER_INLINE void prefetch_after(int64_t quad) const {
     constexpr int64_t kBytes = int64_t{S::kLanes} * S::kParts * sizeof(Row);
     if constexpr (kVectorBytes < kLineBytes && kBytes >= kLineBytes) {
       for (int corner = 0; corner < kCorners; ++corner) {
-        const auto* slab = row<const Row>(sample + ms_deform_attn::kCpuPrefetchSamples, corner);
+        const auto* slab = row<const Row>(quad + ms_deform_attn::kCpuPrefetchSamples, corner);
         for (int64_t line = 0; line < kBytes; line += kLineBytes) {
           __builtin_prefetch(reinterpret_cast<const std::byte*>(slab) + line);
         }
@@ -50,11 +51,11 @@ class QueryCorners {
  private:
   const uintptr_t* addresses_;
   const Real* coefficients_;
-  int64_t capacity_;
+  int64_t corner_step_;
   int64_t channel_;
 };
 
-// Calls `body.template operator()<Slab>(query, corners, channels)` for each slab of each query in
+// Calls `body.template operator()<Slab>(query, quads, channels)` for each slab of each query in
 // the block. `channels` points at the slab in `dense`, which is shaped like the output.
 template <class T, class Body>
 WARPGATHER_INLINE void for_each_query_slab(const Problem& problem,
@@ -67,7 +68,7 @@ WARPGATHER_INLINE void for_each_query_slab(const Problem& problem,
     prefetch(row, block_step, channels);
     for_each_run(channels, [&]<int kChannels>(int64_t channel) {
       body.template operator()<Slab<std::remove_const_t<T>, kChannels>>(
-          query, QueryCorners(walk, query, channel), row + channel);
+          query, QueryQuads(walk, query, channel), row + channel);
     });
   }
 }
@@ -75,18 +76,19 @@ WARPGATHER_INLINE void for_each_query_slab(const Problem& problem,
 template <class T>
 void forward_as(const Problem& problem, const CpuTask& task, T* output) {
   SampleWalk<RealFor<T>> walk(problem, task);
-  const int64_t samples = walk.samples;
-  const auto gather = [samples]<class S>(int64_t /*query*/, auto corners, T* target) {
+  const int64_t slots = walk.slots;
+  const int64_t step = walk.quad_slots;
+  const auto gather = [=]<class S>(int64_t /*query*/, auto quads, T* target) {
     S sum{};
-    for (int64_t sample = 0; sample < samples; ++sample) {
-      corners.template prefetch_after<T, S>(sample);
-      // Summed apart from `sum`, so that consecutive samples do not wait for each other.
-      S blend = S::read(corners.template row<const T>(sample, 0));
-      for (auto& part : blend.parts) part *= corners.coefficient(sample, 0);
+    for (int64_t quad = 0; quad < slots; quad += step) {
+      quads.template prefetch_after<T, S>(quad);
+      // Summed apart from `sum`, so that consecutive quads do not wait for each other.
+      S blend = S::read(quads.template row<const T>(quad, 0));
+      for (auto& part : blend.parts) part *= quads.coefficient(quad, 0);
       for (int corner = 1; corner < kCorners; ++corner) {
-        const S pixel = S::read(corners.template row<const T>(sample, corner));
+        const S pixel = S::read(quads.template row<const T>(quad, corner));
         for (int part = 0; part < S::kParts; ++part) {
-          blend.parts[part] += pixel.parts[part] * corners.coefficient(sample, corner);
+          blend.parts[part] += pixel.parts[part] * quads.coefficient(quad, corner);
         }
       }
       for (int part = 0; part < S::kParts; ++part) sum.parts[part] += blend.parts[part];
@@ -100,23 +102,25 @@ template <class T>
 void sample_gradients_as(const Problem& problem, const CpuTask& task, const T* grad_output,
                          const Gradients& gradients) {
   SampleWalk<RealFor<T>> walk(problem, task);
-  const int64_t samples = walk.samples;
+  const int64_t slots = walk.slots;
+  const int64_t step = walk.quad_slots;
   RealFor<T>* dots = walk.block.dots;
-  const auto multiply = [samples, dots]<class S>(int64_t query, auto corners, const T* source) {
+  const int64_t taps = problem.taps();
+  const auto multiply = [=]<class S>(int64_t query, auto quads, const T* source) {
     const S gradient = S::read(source);
-    for (int64_t sample = 0; sample < samples; ++sample) {
-      corners.template prefetch_after<T, S>(sample);
+    for (int64_t quad = 0; quad < slots; quad += step) {
+      quads.template prefetch_after<T, S>(quad);
       typename S::Part products[kCorners];
       for (int corner = 0; corner < kCorners; ++corner) {
         products[corner] =
-            gradient.dot_by_lane(S::read(corners.template row<const T>(sample, corner)));
+            gradient.dot_by_lane(S::read(quads.template row<const T>(quad, corner)));
       }
-      add_lane_sums<S::kLanes>(dots + kCorners * (query * samples + sample), products[0],
+      add_lane_sums<S::kLanes>(dots + taps * (query * slots + quad), products[0],
                                products[1], products[2], products[3]);
     }
   };
   while (walk.advance()) {
-    std::memset(dots, 0, walk.queries * samples * kCorners * sizeof(*dots));
+    std::memset(dots, 0, walk.queries * slots * taps * sizeof(*dots));
     for_each_query_slab(problem, walk, grad_output, multiply);
     walk.write_gradients(gradients);
   }
@@ -125,18 +129,26 @@ void sample_gradients_as(const Problem& problem, const CpuTask& task, const T* g
 template <class T>
 void scatter_as(const Problem& problem, const CpuTask& task, const T* grad_output) {
   SampleWalk<RealFor<T>> walk(problem, task);
-  const int64_t samples = walk.samples;
-  const auto spread = [samples]<class S>(int64_t /*query*/, auto corners, const T* source) {
+  const int64_t slots = walk.slots;
+  const int64_t step = walk.quad_slots;
+  const auto spread = [=]<class S>(int64_t /*query*/, auto quads, const T* source) {
     const S gradient = S::read(source);
-    for (int64_t sample = 0; sample < samples; ++sample) {
-      corners.template prefetch_after<RealFor<T>, S>(sample);
+    for (int64_t quad = 0; quad < slots; quad += step) {
+      quads.template prefetch_after<RealFor<T>, S>(quad);
       RealFor<T>* rows[kCorners];
       RealFor<T> factors[kCorners];
       for (int corner = 0; corner < kCorners; ++corner) {
-        rows[corner] = corners.template row<RealFor<T>>(sample, corner);
-        factors[corner] = corners.coefficient(sample, corner);
+        rows[corner] = quads.template row<RealFor<T>>(quad, corner);
+        factors[corner] = quads.coefficient(quad, corner);
       }
-      gradient.add_to_sums(rows, factors);
+      if (step == 1) {
+        gradient.add_to_sums(rows, factors);
+        continue;
+      }
+      // Single pixels may repeat within a quad.
+      for (int corner = 0; corner < kCorners; ++corner) {
+        gradient.template add_to_sums<1>({rows[corner]}, {factors[corner]});
+      }
     }
   };
   while (walk.advance()) for_each_query_slab(problem, walk, grad_output, spread);
@@ -174,9 +186,30 @@ void write_sums(const Problem& problem, const std::byte* sums, int64_t count, st
   });
 }
 
+template <class T>
+void transpose(const Problem& problem, const std::byte* rows, int64_t count, T* target) {
+  const int64_t channels = problem.channels;
+  const ms_deform_attn::StridedValue value = problem.value;
+  for (int64_t first = 0; first < count; first += ms_deform_attn::kCpuTransposedPixels) {
+    const int64_t last = smaller(first + ms_deform_attn::kCpuTransposedPixels, count);
+    for (int64_t channel = 0; channel < channels; ++channel) {
+      const std::byte* source = rows + channel * value.channel_stride;
+      prefetch(source, last * value.pixel_stride, (last - first) * sizeof(T));
+      for (int64_t pixel = first; pixel < last; ++pixel) {
+        target[pixel * channels + channel] = load_bytes<T>(source + pixel * value.pixel_stride);
+      }
+    }
+  }
+}
+
 void pack(const Problem& problem, const std::byte* rows, int64_t count, std::byte* target) {
+  if (!problem.reads_in_place) {
+    return dispatch_float(problem.value_dtype, [&]<class T>() {
+      transpose(problem, rows, count, reinterpret_cast<T*>(target));
+    });
+  }
   const int64_t bytes = problem.channels * size_of(problem.value_dtype);
-  const int64_t step = problem.pixel_stride;
+  const int64_t step = problem.value.pixel_stride;
   for (int64_t pixel = 0; pixel < count; ++pixel) {
     const std::byte* row = rows + pixel * step;
     prefetch(row, ms_deform_attn::kCpuPrefetchRows * step, bytes);

@@ -38,6 +38,9 @@ struct CpuTask {
 
 // The samples of a few consecutive queries, an array for each field so that their geometry
 // vectorises whatever the numbers of levels and points.
+//
+// The loops over channels take quads: four rows and their coefficients. A quad is the corners of a
+// bilinear sample, or four samples of one pixel each, for which a query's samples are padded.
 template <class Real>
 struct SampleBlock {
   static constexpr int64_t kPadding = 16;  // Prefetching looks past the last sample.
@@ -47,15 +50,21 @@ struct SampleBlock {
   int32_t* heights;
   int32_t* widths;
   int32_t* starts;
-  Real* locations;  // (x, y) pairs. The backward pass overwrites these two with their gradients.
+  Real* locations;       // (x, y) pairs. The backward pass overwrites them with their gradients.
+  int32_t* coordinates;  // The same in pixels, where a sample takes one.
+  Real* offsets;         // What the locations were made from, if there are reference points.
+  Real* origins;         // Likewise, as is the next: see FrameAxis.
+  Real* scales;
+  Real* logits;  // Of all levels.
   Real* weights;
+  Real* weight_gradients;
   Real* fx;
   Real* fy;
   uint32_t* inside;
-  Real* coefficients;    // [kCorners, capacity]
-  int32_t* rows;         // [kCorners, capacity]; negative off the map.
-  uintptr_t* addresses;  // [kCorners, capacity]
-  Real* dots;            // [capacity, kCorners]
+  Real* coefficients;    // [kCorners, capacity], or [capacity] for single pixels; as are:
+  int32_t* rows;         // Negative off the map.
+  uintptr_t* addresses;
+  Real* dots;            // [quads, kCorners]
 
   WARPGATHER_INLINE SampleBlock(Arena& arena, const Problem& problem)
       : capacity(round_up(problem.samples > kCpuBlockSamples ? problem.samples : kCpuBlockSamples,
@@ -65,7 +74,13 @@ struct SampleBlock {
         widths(arena.take<int32_t>(capacity)),
         starts(arena.take<int32_t>(capacity)),
         locations(arena.take<Real>(2 * capacity)),
+        coordinates(arena.take<int32_t>(problem.taps() == 1 ? 2 * capacity : 0)),
+        offsets(arena.take<Real>(problem.references.exist() ? 2 * capacity : 0)),
+        origins(arena.take<Real>(problem.references.exist() ? 2 * capacity : 0)),
+        scales(arena.take<Real>(problem.references.exist() ? 2 * capacity : 0)),
+        logits(arena.take<Real>(problem.softmax ? capacity : 0)),
         weights(arena.take<Real>(capacity)),
+        weight_gradients(arena.take<Real>(capacity)),
         fx(arena.take<Real>(capacity)),
         fy(arena.take<Real>(capacity)),
         inside(arena.take<uint32_t>(capacity)),
@@ -77,6 +92,7 @@ struct SampleBlock {
 
 struct CpuKernels {
   void (*forward)(const Problem&, const CpuTask&, void* output);
+  // In place of the references' gradient it writes each sample's terms: see sum_reference_terms.
   void (*sample_gradients)(const Problem&, const CpuTask&, const void* grad_output,
                            const Gradients&);
   // Adds to the task's table, which holds `channels` sums a row in an order of the kernels' own.

@@ -24,19 +24,32 @@ class SampleWalk {
   }
 
   ms_deform_attn::SampleBlock<Real> block;
-  int64_t samples;      // For each query.
+  int64_t quad_slots;   // 1 for bilinear samples, and 4 for single pixels.
+  int64_t slots = 0;    // For each query: its samples, padded to whole quads.
   int64_t queries = 0;  // In this block.
 
  private:
-  void read_field(const void* source, DType dtype, int64_t width, Real* target) const;
-  void write_field(const Real* source, int64_t width, void* target, DType dtype) const;
+  // Calls `body(source, target, count)` for each query's `width` numbers a sample.
+  template <class From, class To, class Body>
+  void read_field(const From* source, int64_t width, To* target, const Body& body) const;
+  void read_reals(const void* source, DType dtype, int64_t width, Real* target) const;
+  void write_reals(const Real* source, int64_t width, void* target, DType dtype) const;
+  void read_weights();
+  void read_locations();
+  void read_coordinates();
   void locate_corners();
-  void prefetch_corners() const;
+  void locate_pixels();
+  void find_addresses();
+  void prefetch_rows() const;
+  void bilinear_gradients();
+  void offset_gradients(Real* reference_terms);
 
   const ms_deform_attn::Problem& problem_;
   const ms_deform_attn::CpuTask& task_;
+  int64_t first_sample_;  // Of the task, within a query.
+  int64_t samples_;
   int64_t first_query_;
-  int64_t most_queries_;
+  int64_t most_queries_ = 0;
 };
 
 }  // namespace warpgather::WARPGATHER_ISA

@@ -15,6 +15,9 @@ inline constexpr int64_t kCpuBlockSamples = 128;
 // How far ahead a copy to or from a table prefetches.
 inline constexpr int64_t kCpuPrefetchRows = 64;
 
+// Pixels that a copy from channel-first memory takes at once: some cache lines of each channel.
+inline constexpr int64_t kCpuTransposedPixels = 64;
+
 // How far ahead the loops over channels prefetch. Gains up to 25% with AVX2.
 inline constexpr int64_t kCpuPrefetchSamples = 4;
 
@@ -25,8 +28,8 @@ inline bool reuses_rows(const Problem& problem) {
 
 // In place, the rows of one of eight heads can use only an eighth of each cache's sets.
 inline bool cpu_packs_value(const Problem& problem) {
-  const bool is_packed = problem.pixel_stride <= problem.channels * size_of(problem.value_dtype);
-  return !is_packed && reuses_rows(problem);
+  const bool is_packed = problem.value.pixel_stride <= problem.channels * size_of(problem.value_dtype);
+  return !problem.reads_in_place || (!is_packed && reuses_rows(problem));
 }
 
 // Waking a thread costs about as much as this many multiply-adds' worth of work.
@@ -34,7 +37,7 @@ inline constexpr double kCpuWorkPerWorker = 1 << 16;
 
 inline int cpu_workers(const Problem& problem, int threads, bool has_tables) {
   const double work =
-      static_cast<double>(problem.rows()) * problem.samples * (kCorners * problem.channels + 64.0) +
+      static_cast<double>(problem.rows()) * problem.samples * (problem.taps() * (problem.channels + 16.0)) +
       (has_tables ? static_cast<double>(problem.value_elements()) : 0);
   return static_cast<int>(smaller<double>(threads, 1 + work / kCpuWorkPerWorker));
 }

@@ -1,14 +1,19 @@
-// CUDA entry points: lay out the workspace and queue the kernels.
+// The engine on CUDA: lays out the workspace and queues the kernels.
+#include <algorithm>
+
 #include "common/arena.h"
 #include "common/cuda/narrow.h"
 #include "common/dtype.h"
 #include "ms_deform_attn/cuda_kernels.cuh"
+#include "ms_deform_attn/engine.h"
 
-namespace warpgather::ms_deform_attn {
+namespace warpgather::ms_deform_attn::engine {
 namespace {
 
 struct Scratch {
   Level* levels;
+  std::optional<std::byte*> packed_value;
+  SampleResults sample_results;
   // At most one of these two is used for the value's gradient.
   std::optional<sorted_scatter::Plan> sorted_plan;
   Result atomic_sums;  // The gradient itself, unless it has only 16 bits.
@@ -16,80 +21,129 @@ struct Scratch {
   size_t bytes;
 };
 
-Scratch lay_out(const Problem& problem, const CudaContext& context, void* grad_value,
+// Without gradients, for the forward pass.
+Scratch lay_out(const Problem& problem, const CudaContext& context, const Gradients* gradients,
                 Workspace workspace = {}) {
+  problem.check.runs_on(problem.device, context);
+  if (gradients != nullptr) check_gradients(problem, *gradients);
   if (problem.is_empty()) return {};
+
   Arena arena(workspace.data());
+  const auto take = [&](int64_t bytes) { return bytes == 0 ? nullptr : arena.take<std::byte>(bytes); };
+  const int64_t elements = problem.value_elements();
+  const int64_t real_bytes = size_of(real_dtype_for(problem.value_dtype));
   Scratch scratch{.levels = take_level_workspace(arena, problem.geometry)};
-  if (const int64_t elements = problem.value_elements(); grad_value != nullptr && elements > 0) {
+  if (!problem.reads_in_place && (gradients == nullptr || wants_sample_gradients(*gradients))) {
+    scratch.packed_value = take(elements * size_of(problem.value_dtype));
+  }
+  if (gradients != nullptr) {
+    SampleResults& results = scratch.sample_results;
+    results.gradients = *gradients;
+    results.gradients.reference_points = take(reference_term_bytes(problem, *gradients));
+    if (gradients->weights != nullptr && spills_weight_gradients(problem)) {
+      results.spilled_weight_gradients = take(problem.rows() * problem.samples * real_bytes);
+    }
+  }
+  if (gradients != nullptr && gradients->value != nullptr && elements > 0) {
+    if (problem.softmax) scratch.sample_results.softmax_rows = take(problem.rows() * 2 * real_bytes);
     scratch.sorted_plan = sorted_scatter_plan(problem, context.repeatable);
     if (scratch.sorted_plan) {
       scratch.sorted_buffers = take_buffers(arena, *scratch.sorted_plan);
     } else {
+      const int64_t bytes = elements * real_bytes;
       scratch.atomic_sums = {
-          .data = size_of(problem.value_dtype) == 2 ? arena.take<float>(elements) : grad_value,
-          .bytes = elements * size_of(real_dtype_for(problem.value_dtype))};
+          .data = size_of(problem.value_dtype) == 2 ? take(bytes) : gradients->value, .bytes = bytes};
     }
   }
   scratch.bytes = arena.bytes_needed();
   return scratch;
 }
 
+Scratch checked_scratch(const Problem& problem, const CudaContext& context,
+                        const Gradients* gradients, Workspace workspace) {
+  const Scratch scratch = lay_out(problem, context, gradients, workspace);
+  problem.check.workspace(workspace, scratch.bytes);
+  check_current_device(problem.check, problem.device);
+  return scratch;
+}
+
+Problem with_readable_value(Problem problem, const Scratch& scratch, cudaStream_t stream) {
+  if (!scratch.packed_value) return problem;
+  launch_pack(problem, *scratch.packed_value, stream);
+  const int64_t element = size_of(problem.value_dtype);
+  const int64_t pixel = element * problem.heads * problem.channels;
+  problem.value = {.data = *scratch.packed_value,
+                   .batch_stride = pixel * problem.pixels,
+                   .pixel_stride = pixel,
+                   .head_stride = element * problem.channels,
+                   .channel_stride = element};
+  return problem;
+}
+
 Launch prepare(const Problem& problem, const Scratch& scratch, cudaStream_t stream) {
   return {problem, make_level_source(problem.geometry, scratch.levels, stream), stream};
 }
 
+void scatter(const Launch& launch, const Scratch& scratch, const void* grad_output,
+             void* grad_value) {
+  const Problem& problem = launch.problem;
+  const ScatterInputs inputs{grad_output, scratch.sample_results.softmax_rows};
+  if (scratch.sorted_plan) {
+    return launch_sorted_scatter(launch, *scratch.sorted_plan, scratch.sorted_buffers, inputs,
+                                 grad_value);
+  }
+  const Result& sums = scratch.atomic_sums;
+  if (sums.bytes == 0) return;
+  (problem.taps() == 1 ? launch_pixel_scatter : launch_atomic_scatter)(launch, inputs, sums.data);
+  if (sums.data == grad_value) return;
+  launch_narrow(static_cast<const float*>(sums.data), grad_value, problem.value_dtype,
+                problem.value_elements(), launch.stream);
+}
+
 }  // namespace
 
-size_t forward_workspace_bytes(const Inputs& inputs, const CudaContext& context) {
-  return lay_out(checked_problem(inputs, context), context, nullptr).bytes;
+size_t forward_workspace_bytes(const Problem& problem, const CudaContext& context) {
+  return lay_out(problem, context, nullptr).bytes;
 }
 
-void forward(const Inputs& inputs, void* output, Workspace workspace, const CudaContext& context) {
-  const Problem problem = checked_problem(inputs, context);
+void forward(const Problem& problem, void* output, Workspace workspace,
+             const CudaContext& context) {
   const Result result = checked_output(problem, output);
-  const Scratch scratch = lay_out(problem, context, nullptr, workspace);
-  kCheck.workspace(workspace, scratch.bytes);
-  check_current_device(kCheck, {"value", inputs.value});
+  const Scratch scratch = checked_scratch(problem, context, nullptr, workspace);
   if (problem.is_empty()) return clear_async(result.data, result.bytes, context.stream);
-  launch_forward(prepare(problem, scratch, context.stream), gather_shape(problem, output), output);
+  const Problem readable = with_readable_value(problem, scratch, context.stream);
+  launch_forward(prepare(readable, scratch, context.stream), gather_shape(readable, output, false), output);
 }
 
-size_t backward_workspace_bytes(const Inputs& inputs, const Gradients& gradients,
+size_t backward_workspace_bytes(const Problem& problem, const Gradients& gradients,
                                 const CudaContext& context) {
-  return lay_out(checked_problem(inputs, context), context, gradients.value).bytes;
+  return lay_out(problem, context, &gradients).bytes;
 }
 
-void backward(const Inputs& inputs, const TensorView& grad_output, const Gradients& gradients,
+void backward(const Problem& problem, const TensorView& grad_output, const Gradients& gradients,
               Workspace workspace, const CudaContext& context) {
-  const Problem problem = checked_problem(inputs, context);
-  check_grad_output(inputs, problem, grad_output);
-  const Scratch scratch = lay_out(problem, context, gradients.value, workspace);
-  kCheck.workspace(workspace, scratch.bytes);
-  check_current_device(kCheck, {"value", inputs.value});
+  check_grad_output(problem, grad_output);
+  const Scratch scratch = checked_scratch(problem, context, &gradients, workspace);
   if (problem.is_empty()) {
     for (const Result& result : gradient_results(problem, gradients))
       clear_async(result.data, result.bytes, context.stream);
     return;
   }
 
-  const Launch launch = prepare(problem, scratch, context.stream);
-  const Result& sums = scratch.atomic_sums;
-  if (wants_sample_gradients(gradients)) {
-    launch_sample_gradients(launch, gather_shape(problem, grad_output.data), grad_output.data,
-                            gradients, sums);
+  const Problem readable = with_readable_value(problem, scratch, context.stream);
+  const Launch launch = prepare(readable, scratch, context.stream);
+  const SampleResults& results = scratch.sample_results;
+  if (wants_sample_gradients(gradients) || results.softmax_rows != nullptr) {
+    launch_sample_gradients(launch, gather_shape(readable, grad_output.data, true), grad_output.data,
+                            results, scratch.atomic_sums);
   } else {
-    clear_async(sums.data, sums.bytes, context.stream);
+    clear_async(scratch.atomic_sums.data, scratch.atomic_sums.bytes, context.stream);
   }
-  if (scratch.sorted_plan) {
-    launch_sorted_scatter(launch, *scratch.sorted_plan, scratch.sorted_buffers, grad_output.data,
-                          gradients.value);
-  } else if (sums.bytes > 0) {
-    launch_atomic_scatter(launch, scatter_shape(problem), grad_output.data, sums.data);
-    if (sums.data == gradients.value) return;
-    launch_narrow(static_cast<const float*>(sums.data), gradients.value, problem.value_dtype,
-                  problem.value_elements(), context.stream);
+  if (gradients.reference_points != nullptr) {
+    launch_reference_gradient(launch, results.gradients.reference_points,
+                              gradients.reference_points);
   }
+  scatter(launch, scratch, grad_output.data, gradients.value);
 }
 
-}  // namespace warpgather::ms_deform_attn
+}  // namespace warpgather::ms_deform_attn::engine

@@ -1,6 +1,6 @@
 // The value's gradient by atomics. One atomic for each corner would be bound by the L2 cache, so a
 // block sorts the samples of a tile of queries by cell, and sums in registers until the cell
-// changes. It takes one head, one level and one slice of channels.
+// changes. It takes one head and one slice of channels, a level at a time.
 #include "common/cuda/cell_sort.cuh"
 #include "common/cuda/cell_sums.cuh"
 #include "common/cuda/divisor.cuh"
@@ -19,9 +19,10 @@ static_assert(max_scatter_tile(sizeof(float)) <= Sort<float>::kSources);
 struct ScatterParams {
   Problem problem;
   LevelSource levels;
+  ScatterInputs inputs;
   ScatterShape shape;
   Divisor points;
-  Divisor level_count;
+  Divisor level_groups;
   Divisor slices;
   Divisor tiles;
   Divisor heads;
@@ -63,14 +64,13 @@ template <class Real, bool kVector>
 __global__ __launch_bounds__(
     kScatterThreads, sizeof(Real) == 4
                          ? kScatterBlocksPerSm
-                         : 1) void scatter_kernel(const __grid_constant__ ScatterParams params,
-                                                  const void* grad_output, Real* sums) {
+                         : 1) void scatter_kernel(const __grid_constant__ ScatterParams params, Real* sums) {
   const Problem& problem = params.problem;
   extern __shared__ uint4 shared[];
   const Tile<Real> tile(shared, params.shape.tile_queries);
 
   int image = blockIdx.x;
-  const int level_index = params.level_count.take_remainder(image);
+  const int first_level = params.level_groups.take_remainder(image) * params.shape.block_levels;
   const int first_channel = params.slices.take_remainder(image) * kSliceChannels;
   const int first_position = params.tiles.take_remainder(image) * params.shape.tile_queries;
   const int head = params.heads.take_remainder(image);
@@ -78,7 +78,6 @@ __global__ __launch_bounds__(
   const int channels = problem.channels - first_channel;
 
   const Level* levels = stage_levels(params.levels);
-  const Level level = levels[level_index];
   for (int i = threadIdx.x; i < queries; i += kScatterThreads) {
     const int band_rows = params.shape.band_rows;
     tile.queries[i] = band_rows == 0 ? first_position + i
@@ -88,7 +87,7 @@ __global__ __launch_bounds__(
   __syncthreads();
 
   const auto read_gradients = [&]<class T>() {
-    const T* slice = static_cast<const T*>(grad_output) + first_channel;
+    const T* slice = static_cast<const T*>(params.inputs.grad_output) + first_channel;
 #pragma unroll 8
     for (int i = threadIdx.x / kSliceLanes; i < queries; i += kGroups) {
       tile.gradients[i * kSliceLanes + threadIdx.x % kSliceLanes] = read_lane_channels<kVector>(
@@ -99,78 +98,81 @@ __global__ __launch_bounds__(
   Real* target = sums + int64_t{image} * problem.pixels * row_elements + head * problem.channels +
                  first_channel;
 
-  for (int first = 0; first < queries * problem.points; first += Sort<Real>::kCapacity) {
-    Sample<Real> samples[kScatterThreadSamples];
-    int positions[kScatterThreadSamples];
-#pragma unroll
-    for (int i = 0; i < kScatterThreadSamples; ++i) {
-      positions[i] = first + i * kScatterThreads + threadIdx.x;
-      const int point = params.points.take_remainder(positions[i]);
-      if (positions[i] >= queries) continue;
-      const int64_t row = problem.row(image, tile.queries[positions[i]], head);
-      samples[i] =
-          read_sample<Real>(problem, row * problem.samples + level_index * problem.points + point);
+  const int64_t first_query = int64_t{image} * problem.queries;
+  if (params.shape.prefetches) {
+    for (int i = threadIdx.x / 4; i < queries; i += kScatterThreads / 4) {
+      prefetch_samples(problem, problem.row(image, tile.queries[i], head), threadIdx.x % 4, 2);
     }
-    if (first == 0) {
-      // Here, so that these loads are in flight together with the samples'.
-      with_stored_type<Real>(problem.value_dtype, read_gradients);
-    } else {
-      __syncthreads();  // The round before is done with its sorted samples.
-    }
+  }
+  with_stored_type<Real>(problem.value_dtype, read_gradients);
 
-    Cell<Real> cells[kScatterThreadSamples];
-    Real weights[kScatterThreadSamples];
+  const int end_level = min(first_level + params.shape.block_levels, problem.levels);
+  for (int level_index = first_level; level_index < end_level; ++level_index) {
+    const Level level = levels[level_index];
+    const SampleRange range = samples_on(levels, level_index);
+    for (int first = 0; first < queries * problem.points; first += Sort<Real>::kCapacity) {
+      SampleId ids[kScatterThreadSamples];
+      int positions[kScatterThreadSamples];
+      bool exists[kScatterThreadSamples];
 #pragma unroll
-    for (int i = 0; i < kScatterThreadSamples; ++i) {
-      cells[i] = samples[i].cell_on(level);
-      weights[i] = samples[i].weight;
+      for (int i = 0; i < kScatterThreadSamples; ++i) {
+        positions[i] = first + i * kScatterThreads + threadIdx.x;
+        const int point = params.points.take_remainder(positions[i]);
+        exists[i] = positions[i] < queries && point < range.count;
+        ids[i] = SampleId::of(problem, first_query + tile.queries[exists[i] ? positions[i] : 0], head,
+                              exists[i] ? range.first + point : 0);
+      }
+      Sample<Real> samples[kScatterThreadSamples];
+      read_bilinear(problem, ids, level_index, level, samples);
+      apply_softmax(problem, params.inputs.softmax_rows, ids, samples);
+#pragma unroll
+      for (int i = 0; i < kScatterThreadSamples; ++i) {
+        if (!exists[i]) samples[i].cell.inside = 0;
+      }
+      __syncthreads();  // The round before is done with its sorted samples.
+      const int count = tile.sort.sort(samples, positions);
+      add_sorted<Real, kVector>(tile, slice_channel<kVector>(0) < channels ? count : 0,
+                                {target, channels, row_elements, level.width});
     }
-    const int count = tile.sort.sort(cells, weights, positions);
-    add_sorted<Real, kVector>(tile, slice_channel<kVector>(0) < channels ? count : 0,
-                              {target, channels, row_elements, level.width});
   }
 }
 
 template <class Real, bool kVector>
-void launch_scatter_as(const Launch& launch, const ScatterShape& shape, const void* grad_output,
-                       void* sums) {
+void launch_scatter_as(const Launch& launch, const ScatterInputs& inputs, void* sums) {
   const Problem& problem = launch.problem;
+  const ScatterShape shape = scatter_shape(problem);
   const ScatterParams params{.problem = problem,
                              .levels = launch.levels,
+                             .inputs = inputs,
                              .shape = shape,
                              .points = Divisor(problem.points),
-                             .level_count = Divisor(problem.levels),
+                             .level_groups = Divisor(ceil_div(problem.levels, shape.block_levels)),
                              .slices = Divisor(ceil_div(problem.channels, kSliceChannels)),
                              .tiles = Divisor(ceil_div(problem.queries, shape.tile_queries)),
                              .heads = Divisor(problem.heads)};
   const unsigned blocks =
-      checked_grid(kCheck, int64_t{problem.batch} * problem.heads * params.tiles.value() *
-                               params.slices.value() * problem.levels);
+      checked_grid(problem.check, int64_t{problem.batch} * problem.heads * params.tiles.value() *
+                               params.slices.value() * params.level_groups.value());
   // Always the most that any shape needs: another thread may be about to launch a larger one.
   check_cuda(cudaFuncSetAttribute(scatter_kernel<Real, kVector>,
                                   cudaFuncAttributeMaxDynamicSharedMemorySize,
                                   Tile<Real>::bytes(max_scatter_tile(sizeof(Real)))));
   const int shared_bytes = Tile<Real>::bytes(shape.tile_queries);
   scatter_kernel<Real, kVector><<<blocks, kScatterThreads, shared_bytes, launch.stream>>>(
-      params, grad_output, static_cast<Real*>(sums));
+      params, static_cast<Real*>(sums));
   check_launch();
 }
 
 }  // namespace
 
-void launch_atomic_scatter(const Launch& launch, const ScatterShape& shape, const void* grad_output,
-                           void* sums) {
-  const Problem& problem = launch.problem;
-  if (problem.value_dtype == DType::float64) {
-    return launch_scatter_as<double, false>(launch, shape, grad_output, sums);
+void launch_atomic_scatter(const Launch& launch, const ScatterInputs& inputs, void* sums) {
+  if (launch.problem.value_dtype == DType::float64) {
+    return launch_scatter_as<double, false>(launch, inputs, sums);
   }
-  const bool has_vector_atomics = device_attribute(cudaDevAttrComputeCapabilityMajor) >= 9;
-  if (has_vector_atomics && problem.channels % kLaneChannels == 0 &&
-      is_aligned(sums, kPacketBytes) &&
-      is_aligned(grad_output, kLaneChannels * size_of(problem.value_dtype))) {
-    return launch_scatter_as<float, true>(launch, shape, grad_output, sums);
+  if (scatters_vectors(launch.problem, inputs.grad_output, sums)) {
+    return launch_scatter_as<float, true>(launch, inputs, sums);
   }
-  launch_scatter_as<float, false>(launch, shape, grad_output, sums);
+  launch_scatter_as<float, false>(launch, inputs, sums);
 }
 
 }  // namespace warpgather::ms_deform_attn

@@ -3,46 +3,68 @@
 namespace warpgather::ms_deform_attn {
 namespace {
 
-template <class T, int kWidth, int kLanes>
-__global__ __launch_bounds__(kGatherThreads, kGatherBlocksPerSm) void forward_kernel(
-    const __grid_constant__ GatherParams params, T* output) {
-  using Real = RealFor<T>;
+template <class Real, int kTaps>
+struct Terms {
+  TapRows<kTaps> rows;
+  Real factors[kTaps];
+
+  __device__ __forceinline__ static Terms of(const LaneSample<Real>& sample) {
+    // Geometry on the device cannot raise an error, but it must not give a plausible number.
+    const Real weight = sample.cell.inside != 0 ? sample.weight
+                        : is_bad(sample.level)  ? Real{NAN}
+                                                : Real{0};
+    Terms terms{.rows = TapRows<kTaps>::of(sample), .factors = {weight}};
+    if constexpr (kTaps == kCorners) {
+      const auto factors = corner_coefficients(line_weights(sample.cell.fx, sample.cell.fy, weight));
+#pragma unroll
+      for (int tap = 0; tap < kTaps; ++tap) terms.factors[tap] = factors.at[tap];
+    }
+    return terms;
+  }
+};
+
+template <class G>
+using TermBoard = Board<Terms<typename G::Real, G::kTaps>, G::kLanes>;
+
+template <class G>
+__global__ __launch_bounds__(G::kMaxThreads, 1) void forward_kernel(
+    const __grid_constant__ GatherParams params, typename G::T* output) {
+  using Real = typename G::Real;
   const Problem& problem = params.problem;
+  extern __shared__ uint4 shared[];
+  const TermBoard<G> board(shared);
   Team<Real> team(params);
-  for (int slice = 0; slice < problem.channels; slice += kLanes * kWidth) {
-    const int channel = slice + threadIdx.x % kLanes * kWidth;
-    const CornerReader<T, kWidth> reader(problem, team.values, channel);
-    Real sums[kWidth] = {};
-    for (int first = 0; first < problem.samples; first += team.size) {
-      const Sample<Real> sample =
-          team.take_sample(first, slice + kLanes * kWidth < problem.channels);
-      const Level level = team.level(first);
-      const Cell<Real> cell = sample.cell_on(level);
-      // Geometry on the device cannot raise an error, but it must not give a plausible number.
-      const Real weight = cell.inside != 0 ? sample.weight : is_bad(level) ? Real{NAN} : Real{0};
-      const CellAddress own = CellAddress::of(cell, level);
-      const LineWeights<Real> own_weights = line_weights(cell.fx, cell.fy, weight);
+  for (int step = 0; team.start(step); ++step) {
+    for (int slice = 0; slice < problem.channels; slice += G::kSliceChannels) {
+      const RowReader<G> reader(problem, team.values, slice);
+      Real sums[G::kPackets][G::kWidth] = {};
+      for (int round = 0; round < problem.samples; round += team.size) {
+        board.post(Terms<Real, G::kTaps>::of(team.template sample<G::kTaps>(round)));
+        for_each_turn(reader, board, [&](int /*turn*/, const auto& terms, const auto& pieces) {
 #pragma unroll
-      for (int turn = 0; turn < kLanes; ++turn) {
-        const CellAddress address = own.from_lane<kLanes>(turn);
-        const CornerValues<Real> factors = corner_coefficients<Real>(
-            {.fx = __shfl_sync(kWholeWarp, own_weights.fx, turn, kLanes),
-             .top = __shfl_sync(kWholeWarp, own_weights.top, turn, kLanes),
-             .bottom = __shfl_sync(kWholeWarp, own_weights.bottom, turn, kLanes)});
+          for (int tap = 0; tap < G::kTaps; ++tap) {
 #pragma unroll
-        for (int corner = 0; corner < kCorners; ++corner) {
-          const Packet<T, kWidth> packet = reader.read(address, corner);
+            for (int packet = 0; packet < G::kPackets; ++packet) {
+              const auto piece = pieces.at[tap][packet];
 #pragma unroll
-          for (int i = 0; i < kWidth; ++i) sums[i] += factors.at[corner] * packet[i];
+              for (int i = 0; i < G::kWidth; ++i) sums[packet][i] += terms.factors[tap] * piece[i];
+            }
+          }
+        });
+      }
+#pragma unroll
+      for (int packet = 0; packet < G::kPackets; ++packet) {
+#pragma unroll 1
+        for (int apart = G::kLanes; apart < team.size; apart *= 2) {
+#pragma unroll
+          for (Real& sum : sums[packet]) sum += __shfl_xor_sync(kWholeWarp, sum, apart);
+        }
+        const int channel = slice + G::channel(packet);
+        if (team.has_row && team.lane < G::kLanes && channel < problem.channels) {
+          RowReader<G>::Piece::write(output + team.first.row * problem.channels + channel,
+                                     sums[packet]);
         }
       }
-    }
-    for (int distance = kLanes; distance < team.size; distance *= 2) {
-#pragma unroll
-      for (Real& sum : sums) sum += __shfl_xor_sync(kWholeWarp, sum, distance);
-    }
-    if (team.has_row && team.lane < kLanes && channel < problem.channels) {
-      Packet<T, kWidth>::write(output + team.row * problem.channels + channel, sums);
     }
   }
 }
@@ -51,9 +73,10 @@ __global__ __launch_bounds__(kGatherThreads, kGatherBlocksPerSm) void forward_ke
 
 void launch_forward(const Launch& launch, const GatherShape& shape, void* output) {
   const GatherParams params(launch, shape);
-  dispatch_gather(launch.problem.value_dtype, shape, [&]<class T, int kWidth, int kLanes>() {
-    forward_kernel<T, kWidth, kLanes>
-        <<<params.blocks(), kGatherThreads, 0, launch.stream>>>(params, static_cast<T*>(output));
+  dispatch_gather(launch.problem, shape, [&]<class G>() {
+    forward_kernel<G>
+        <<<params.blocks(), shape.threads, TermBoard<G>::bytes(shape.threads), launch.stream>>>(
+            params, static_cast<typename G::T*>(output));
   });
   check_launch();
 }

@@ -1,4 +1,4 @@
-// The border between the CUDA entry points and the kernels.
+// The border between the engine on CUDA and its kernels.
 #pragma once
 
 #include "common/cuda/levels.cuh"
@@ -7,25 +7,44 @@
 
 namespace warpgather::ms_deform_attn {
 
+// Its problem's value can be read in place, if it is read at all.
 struct Launch {
   const Problem& problem;
   LevelSource levels;
   cudaStream_t stream;
 };
 
+// Makes a dense copy of the value.
+void launch_pack(const Problem& problem, void* target, cudaStream_t stream);
+
 void launch_forward(const Launch& launch, const GatherShape& shape, void* output);
+
+// What the backward pass's first kernel writes. Any may be null.
+struct SampleResults {
+  Gradients gradients;  // For the references, each sample's terms: see sum_reference_terms.
+  void* softmax_rows;   // A Softmax for each row, for the scatter.
+  void* spilled_weight_gradients;  // Scratch for each sample: see spills_weight_gradients.
+};
 
 // Also fills `to_clear` with zeros, for an atomic scatter that follows.
 void launch_sample_gradients(const Launch& launch, const GatherShape& shape,
-                             const void* grad_output, const Gradients& gradients, Result to_clear);
+                             const void* grad_output, const SampleResults& results,
+                             Result to_clear);
 
-// Adds the value's gradient to `sums`, which has its shape and the type that is computed in.
-void launch_atomic_scatter(const Launch& launch, const ScatterShape& shape, const void* grad_output,
-                           void* sums);
+void launch_reference_gradient(const Launch& launch, const void* terms, void* gradient);
+
+struct ScatterInputs {
+  const void* grad_output;
+  const void* softmax_rows;
+};
+
+// These add the value's gradient to `sums`, which has its shape and the type that is computed in.
+void launch_atomic_scatter(const Launch& launch, const ScatterInputs& inputs, void* sums);
+void launch_pixel_scatter(const Launch& launch, const ScatterInputs& inputs, void* sums);
 
 // Writes all of the value's gradient, in its own dtype.
 void launch_sorted_scatter(const Launch& launch, const sorted_scatter::Plan& plan,
-                           const sorted_scatter::Buffers& buffers, const void* grad_output,
+                           const sorted_scatter::Buffers& buffers, const ScatterInputs& inputs,
                            void* grad_value);
 
 }  // namespace warpgather::ms_deform_attn

@@ -4,36 +4,98 @@
 namespace warpgather::ms_deform_attn {
 namespace {
 
-// The dot products of the corners of `kTurns` samples with the output's gradient, summed over as
-// many lanes. At each step of the sum a lane keeps half of the samples and sends the others to its
-// partner, so it takes one shuffle per product, and lane i ends up with the sample of lane i.
-template <int kTurns, int kLanes, class T, int kWidth, class Real = RealFor<T>>
-__device__ __forceinline__ CornerValues<Real> corner_dots(const CornerReader<T, kWidth>& reader,
-                                                          const Real (&gradient)[kWidth],
-                                                          CellAddress own, int first_turn = 0) {
-  CornerValues<Real> dots{};
-  if constexpr (kTurns == 1) {
-    const CellAddress cell = own.from_lane<kLanes>(first_turn);
+template <class G>
+struct Posted {
+  TapRows<G::kTaps> rows;
+};
+
+template <class G>
+using RowBoard = Board<Posted<G>, G::kLanes>;
+
+template <class G>
+struct Dots {
+  typename G::Real at[G::kTaps];
+};
+
+// One lane's channels of a slice of the output's gradient.
+template <class G>
+struct GradientSlice {
+  typename G::Real at[G::kPackets][G::kWidth];
+
+  __device__ __forceinline__ void read(const typename G::T* row, int slice, int channels) {
 #pragma unroll
-    for (int corner = 0; corner < kCorners; ++corner) {
-      const Packet<T, kWidth> packet = reader.read(cell, corner);
+    for (int packet = 0; packet < G::kPackets; ++packet) {
+      const int channel = slice + G::channel(packet);
+      typename RowReader<G>::Piece piece;
+      if (channel < channels) piece = piece.read(row + channel);
 #pragma unroll
-      for (int i = 0; i < kWidth; ++i) dots.at[corner] += gradient[i] * packet[i];
-    }
-  } else {
-    constexpr int kHalf = kTurns / 2;
-    const auto lower = corner_dots<kHalf, kLanes>(reader, gradient, own, first_turn);
-    const auto upper = corner_dots<kHalf, kLanes>(reader, gradient, own, first_turn + kHalf);
-    const bool keeps_upper = (threadIdx.x & kHalf) != 0;
-#pragma unroll
-    for (int corner = 0; corner < kCorners; ++corner) {
-      const Real kept = keeps_upper ? upper.at[corner] : lower.at[corner];
-      const Real sent = keeps_upper ? lower.at[corner] : upper.at[corner];
-      dots.at[corner] = kept + __shfl_xor_sync(kWholeWarp, sent, kHalf);
+      for (int i = 0; i < G::kWidth; ++i) at[packet][i] = piece[i];
     }
   }
-  return dots;
+};
+
+// The dot products of each sample's rows with the output's gradient, summed over the group. At each
+// step of the sum a lane keeps half of the samples and sends the others to its partner, so it takes
+// one shuffle per product, and each lane ends up with its own sample.
+template <class G>
+__device__ __forceinline__ Dots<G> tap_dots(const RowReader<G>& reader,
+                                            const GradientSlice<G>& gradient,
+                                            const RowBoard<G>& board) {
+  Dots<G> dots[G::kLanes] = {};
+  for_each_turn(reader, board, [&](int turn, const auto& /*posted*/, const auto& pieces) {
+#pragma unroll
+    for (int tap = 0; tap < G::kTaps; ++tap) {
+      auto& dot = dots[turn].at[tap];
+#pragma unroll
+      for (int packet = 0; packet < G::kPackets; ++packet) {
+#pragma unroll
+        for (int i = 0; i < G::kWidth; ++i) dot += gradient.at[packet][i] * pieces.at[tap][packet][i];
+      }
+#pragma unroll
+      for (int apart = 1; apart < G::kLanes; apart *= 2) {
+        if ((turn + 1) % (2 * apart) == 0) dot = keep_one_sum(dots[turn - apart].at[tap], dot, apart);
+      }
+    }
+  });
+  return dots[G::kLanes - 1];
 }
+
+// A logit's gradient needs those of all the row's weights, which wait here meanwhile.
+template <class Real>
+class LogitGradients {
+ public:
+  __device__ __forceinline__ LogitGradients(const Team<Real>& team, Real* shared, void* spilled)
+      : team_(team),
+        waiting_(spilled == nullptr ? shared + threadIdx.x
+                                    : static_cast<Real*>(spilled) + team.first.index + team.lane),
+        step_(spilled == nullptr ? blockDim.x : team.size) {}
+
+  // For this lane's samples, in order.
+  __device__ __forceinline__ void add(Real weight, Real weight_gradient) {
+    waiting_[count_++ * step_] = weight_gradient;
+    mean_ += weight * weight_gradient;
+  }
+
+  // Called by the whole warp.
+  __device__ __forceinline__ void write(const Problem& problem, void* gradients) const {
+    const Real mean = team_.sum(mean_);
+    with_stored_type<Real>(problem.weights_dtype, [&]<class T>() {
+#pragma unroll 1
+      for (int i = 0; i < count_; ++i) {
+        const int64_t index = team_.first.index + (i * team_.size + team_.lane);
+        const Real weight = team_.softmax.weight(read_element<T>(problem.weights, index));
+        static_cast<T*>(gradients)[index] = narrow<T>(weight * (waiting_[i * step_] - mean));
+      }
+    });
+  }
+
+ private:
+  const Team<Real>& team_;
+  Real* waiting_;
+  int step_;
+  int count_ = 0;
+  Real mean_ = 0;
+};
 
 struct Clearing {
   uint4* data;
@@ -41,63 +103,88 @@ struct Clearing {
   int64_t block_packets;
 };
 
-template <class T, int kWidth, int kLanes>
-__global__ __launch_bounds__(kGatherThreads, kGatherBlocksPerSm) void sample_gradients_kernel(
-    const __grid_constant__ GatherParams params, const T* grad_output, Gradients gradients,
-    Clearing clearing) {
-  using Real = RealFor<T>;
+template <class G>
+__global__ __launch_bounds__(G::kMaxThreads, 1) void sample_gradients_kernel(
+    const __grid_constant__ GatherParams params, const typename G::T* grad_output,
+    const __grid_constant__ SampleResults results, int board_bytes, Clearing clearing) {
+  using Real = typename G::Real;
   const Problem& problem = params.problem;
+  const Gradients& gradients = results.gradients;
+  extern __shared__ uint4 shared[];
+  const RowBoard<G> board(shared);
   Team<Real> team(params);
-  for (int first = 0; first < problem.samples; first += team.size) {
-    const Sample<Real> sample = team.take_sample(first, false);
-    const Level level = team.level(first);
-    const Cell<Real> cell = sample.cell_on(level);
-    CornerValues<Real> dots{};
-    for (int slice = 0; slice < problem.channels; slice += kLanes * kWidth) {
-      const int channel = slice + threadIdx.x % kLanes * kWidth;
-      Packet<T, kWidth> packet;
-      if (team.has_row && channel < problem.channels) {
-        packet = Packet<T, kWidth>::read(grad_output + team.row * problem.channels + channel);
+  for (int step = 0; team.start(step); ++step) {
+    if (results.softmax_rows != nullptr && team.has_row && team.lane == 0) {
+      static_cast<Softmax<Real>*>(results.softmax_rows)[team.first.row] = team.softmax;
+    }
+    if (!wants_sample_gradients(gradients)) continue;
+
+    const auto* gradient_row = grad_output + team.first.row * problem.channels;
+    GradientSlice<G> gradient;
+    gradient.read(gradient_row, 0, problem.channels);
+    LogitGradients<Real> logits(team, reinterpret_cast<Real*>(shared) + board_bytes / sizeof(Real),
+                                results.spilled_weight_gradients);
+    for (int round = 0; round < problem.samples; round += team.size) {
+      const LaneSample<Real> sample = team.template sample<G::kTaps>(round);
+      board.post({TapRows<G::kTaps>::of(sample)});
+      Dots<G> dots{};
+      for (int slice = 0; slice < problem.channels; slice += G::kSliceChannels) {
+        if (problem.channels > G::kSliceChannels) gradient.read(gradient_row, slice, problem.channels);
+        const Dots<G> more =
+            tap_dots(RowReader<G>(problem, team.values, slice), gradient, board);
+#pragma unroll
+        for (int tap = 0; tap < G::kTaps; ++tap) dots.at[tap] += more.at[tap];
       }
-      Real gradient[kWidth];
-#pragma unroll
-      for (int i = 0; i < kWidth; ++i) gradient[i] = packet[i];
-      const CornerValues<Real> more =
-          corner_dots<kLanes, kLanes>(CornerReader<T, kWidth>(problem, team.values, channel),
-                                      gradient, CellAddress::of(cell, level));
-#pragma unroll
-      for (int corner = 0; corner < kCorners; ++corner) dots.at[corner] += more.at[corner];
+      if (!sample.exists) continue;
+
+      const bool counts = sample.cell.inside != 0;
+      Real weight_gradient = counts ? dots.at[0] : 0;
+      if constexpr (G::kTaps == kCorners) {
+        const auto [u, v, weight] =
+            sample_gradient(dots.at, sample.cell.fx, sample.cell.fy, sample.weight,
+                            sample.level.height, sample.level.width, counts);
+        write_location_gradient(problem, gradients, sample.id, sample.level_index, sample.level, u,
+                                v, counts);
+        weight_gradient = weight;
+      }
+      if (gradients.weights == nullptr) continue;
+      if (problem.softmax) {
+        logits.add(sample.weight, weight_gradient);
+      } else {
+        write_weight_gradient(problem, gradients.weights, sample.id.index, weight_gradient);
+      }
     }
-    if (team.has_sample(first + team.lane)) {
-      write_sample_gradient(problem, gradients, team.first_sample + (first + team.lane),
-                            sample_gradient(dots.at, cell.fx, cell.fy, sample.weight, level.height,
-                                            level.width, cell.inside != 0));
-    }
+    if (problem.softmax) logits.write(problem, gradients.weights);
   }
 
   const int64_t begin = blockIdx.x * clearing.block_packets;
   const int64_t end = smaller(begin + clearing.block_packets, clearing.packets);
-  for (int64_t i = begin + threadIdx.x; i < end; i += kGatherThreads) clearing.data[i] = uint4{};
+  for (int64_t i = begin + threadIdx.x; i < end; i += blockDim.x) clearing.data[i] = uint4{};
 }
 
 }  // namespace
 
 void launch_sample_gradients(const Launch& launch, const GatherShape& shape,
-                             const void* grad_output, const Gradients& gradients, Result to_clear) {
+                             const void* grad_output, const SampleResults& results,
+                             Result to_clear) {
+  const Problem& problem = launch.problem;
   const GatherParams params(launch, shape);
   const unsigned blocks = params.blocks();
   Clearing clearing{};
   if (is_aligned(to_clear.data, kPacketBytes) && to_clear.bytes % kPacketBytes == 0 &&
-      clears_while_gathering(blocks, to_clear.bytes)) {
+      clears_while_gathering(int64_t{blocks} * shape.threads, to_clear.bytes)) {
     clearing.data = static_cast<uint4*>(to_clear.data);
     clearing.packets = to_clear.bytes / kPacketBytes;
     clearing.block_packets = round_up(ceil_div(clearing.packets, blocks), kWarpSize);
   } else {
     clear_async(to_clear.data, to_clear.bytes, launch.stream);
   }
-  dispatch_gather(launch.problem.value_dtype, shape, [&]<class T, int kWidth, int kLanes>() {
-    sample_gradients_kernel<T, kWidth, kLanes><<<blocks, kGatherThreads, 0, launch.stream>>>(
-        params, static_cast<const T*>(grad_output), gradients, clearing);
+  dispatch_gather(problem, shape, [&]<class G>() {
+    const int board_bytes = RowBoard<G>::bytes(shape.threads);
+    const int waiting_bytes = waiting_bytes_per_thread(problem, shape.team) * shape.threads;
+    sample_gradients_kernel<G>
+        <<<blocks, shape.threads, board_bytes + waiting_bytes, launch.stream>>>(
+            params, static_cast<const typename G::T*>(grad_output), results, board_bytes, clearing);
   });
   check_launch();
 }

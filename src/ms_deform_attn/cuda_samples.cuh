@@ -1,63 +1,251 @@
-// Reads a sample's location and weight, and writes their gradients, in any dtype and alignment.
+// Reads samples and writes their gradients, for any sampler, dtype and alignment. All threads take
+// the same branches, which costs less than a kernel for each mix.
 #pragma once
 
-#include "common/bilinear.h"
+#include "common/cuda/divisor.cuh"
 #include "common/cuda/packet.cuh"
+#include "common/cuda/sample.cuh"
+#include "common/pixel.h"
+#include "ms_deform_attn/frame.h"
 #include "ms_deform_attn/problem.h"
 
 namespace warpgather::ms_deform_attn {
 
-template <class Real>
-struct Sample {
-  // The default is far off every map.
-  Real u = -2;
-  Real v = -2;
-  Real weight = 0;
+struct SampleId {
+  int64_t query;  // Counted through the whole batch.
+  int64_t row;
+  int64_t index;
 
-  __device__ __forceinline__ Cell<Real> cell_on(const Level& level) const {
-    return locate(u, v, level.height, level.width, level.start);
+  __device__ __forceinline__ static SampleId of(const Problem& problem, int64_t query,
+                                                uint32_t head, uint32_t sample) {
+    const int64_t row = query * static_cast<uint32_t>(problem.heads) + head;
+    return {query, row, row * static_cast<uint32_t>(problem.samples) + sample};
   }
 };
 
-template <class Real>
-__device__ __forceinline__ Sample<Real> read_sample(const Problem& problem, int64_t index) {
-  if (problem.has_plain_samples) {
-    const auto pair =
-        Packet<Real, 2>::read(static_cast<const Real*>(problem.locations) + 2 * index);
-    return {pair[0], pair[1], __ldg(static_cast<const Real*>(problem.weights) + index)};
+// `points` is the problem's.
+__device__ __forceinline__ int level_of_sample(const Problem& problem, const Divisor& points,
+                                               const Level* levels, int sample) {
+  if (problem.has_even_levels) return points.quotient(sample);
+  int first = 0;
+  for (int last = problem.levels - 1; first < last;) {
+    const int middle = (first + last) / 2;
+    if (levels[middle].sample_end <= sample) {
+      first = middle + 1;
+    } else {
+      last = middle;
+    }
   }
-  Sample<Real> sample;
-  with_stored_type<Real>(problem.locations_dtype, [&]<class T>() {
-    const T* location = static_cast<const T*>(problem.locations) + 2 * index;
-    sample.u = Packet<T, 1>::read(location)[0];
-    sample.v = Packet<T, 1>::read(location + 1)[0];
-  });
-  with_stored_type<Real>(problem.weights_dtype, [&]<class T>() {
-    sample.weight = Packet<T, 1>::read(static_cast<const T*>(problem.weights) + index)[0];
-  });
-  return sample;
+  return first;
+}
+
+// Turns the logits of one row into weights.
+template <class Real>
+struct alignas(2 * sizeof(Real)) Softmax {
+  Real largest;
+  Real scale;
+
+  __device__ __forceinline__ Real unscaled(Real logit) const {
+    if constexpr (std::is_same_v<Real, float>) {
+      return __expf(logit - largest);
+    } else {
+      return exp(logit - largest);
+    }
+  }
+
+  __device__ __forceinline__ Real weight(Real logit) const { return unscaled(logit) * scale; }
+};
+
+template <class Real>
+struct Pair {
+  Real x;
+  Real y;
+};
+
+template <class T>
+__device__ __forceinline__ RealFor<T> read_element(const void* data, int64_t index) {
+  return Packet<T, 1>::read(static_cast<const T*>(data) + index)[0];
 }
 
 template <class Real>
-__device__ __forceinline__ void write_sample_gradient(const Problem& problem,
-                                                      const Gradients& gradients, int64_t index,
-                                                      const SampleGradient<Real>& gradient) {
-  if (gradients.locations != nullptr) {
-    with_stored_type<Real>(problem.locations_dtype, [&]<class T>() {
-      T* location = static_cast<T*>(gradients.locations) + 2 * index;
-      if (is_aligned(gradients.locations, 2 * sizeof(T))) {
-        Packet<T, 2>::write(location, {gradient.u, gradient.v});
-      } else {
-        location[0] = narrow<T>(gradient.u);
-        location[1] = narrow<T>(gradient.v);
+__device__ __forceinline__ Real read_weight(const Problem& problem, int64_t index) {
+  Real weight;
+  with_stored_type<Real>(problem.weights_dtype,
+                         [&]<class T>() { weight = read_element<T>(problem.weights, index); });
+  return weight;
+}
+
+template <class Real>
+__device__ __forceinline__ Pair<Real> read_location(const Problem& problem, int64_t index) {
+  Pair<Real> pair;
+  with_stored_type<Real>(problem.locations_dtype, [&]<class T>() {
+    pair = {read_element<T>(problem.locations, 2 * index),
+            read_element<T>(problem.locations, 2 * index + 1)};
+  });
+  return pair;
+}
+
+template <class Real>
+__device__ __forceinline__ Frame<Real> read_frame(const Problem& problem, int64_t query,
+                                                  int level_index, const Level& level) {
+  const auto reciprocal = [](int32_t side) -> Real {
+    if constexpr (std::is_same_v<Real, float>) return __fdividef(1, side);
+    return 1 / static_cast<Real>(side);
+  };
+  return frame_of(problem.references, query, level_index, reciprocal(level.width),
+                  reciprocal(level.height));
+}
+
+// Each branch holds the loads of all samples, so that they are in flight together.
+template <class Real, int kCount>
+__device__ __forceinline__ void read_floats(const Problem& problem, const SampleId (&ids)[kCount],
+                                            Pair<Real> (&locations)[kCount],
+                                            Sample<Real> (&samples)[kCount]) {
+  if (problem.has_aligned_pairs && problem.weights_dtype == problem.locations_dtype) {
+    return with_stored_type<Real>(problem.locations_dtype, [&]<class T>() {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        const auto pair =
+            Packet<T, 2>::read(static_cast<const T*>(problem.locations) + 2 * ids[i].index);
+        locations[i] = {pair[0], pair[1]};
+        samples[i].weight = read_element<T>(problem.weights, ids[i].index);
       }
     });
   }
-  if (gradients.weights != nullptr) {
-    with_stored_type<Real>(problem.weights_dtype, [&]<class T>() {
-      static_cast<T*>(gradients.weights)[index] = narrow<T>(gradient.weight);
-    });
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) locations[i] = read_location<Real>(problem, ids[i].index);
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) samples[i].weight = read_weight<Real>(problem, ids[i].index);
+}
+
+// The weights are as stored, before any softmax.
+template <class Real, int kCount>
+__device__ __forceinline__ void read_bilinear(const Problem& problem, const SampleId (&ids)[kCount],
+                                              int level_index, const Level& level,
+                                              Sample<Real> (&samples)[kCount]) {
+  Pair<Real> locations[kCount];
+  read_floats(problem, ids, locations, samples);
+  if (problem.references.exist()) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const Frame<Real> frame = read_frame<Real>(problem, ids[i].query, level_index, level);
+      locations[i] = {frame.x.location(locations[i].x), frame.y.location(locations[i].y)};
+    }
   }
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    samples[i].cell = locate(locations[i].x, locations[i].y, level.height, level.width, level.start);
+  }
+}
+
+// Likewise for the samplers that take one pixel. `level_of(i)` gives a sample's level.
+template <class Real, int kCount, class LevelOf>
+__device__ __forceinline__ void read_pixels(const Problem& problem, const SampleId (&ids)[kCount],
+                                            const LevelOf& level_of,
+                                            Sample<Real> (&samples)[kCount]) {
+  Pair<int32_t> pixels[kCount];
+  const auto read_integers = [&]<class Int, class Both>() {
+    const auto* numbers = static_cast<const Int*>(problem.locations);
+    with_stored_type<Real>(problem.weights_dtype, [&]<class T>() {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        samples[i].weight = read_element<T>(problem.weights, ids[i].index);
+      }
+    });
+    Both pairs[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const Int* pair = numbers + 2 * ids[i].index;
+      pairs[i] = problem.has_aligned_pairs ? __ldg(reinterpret_cast<const Both*>(pair))
+                                           : Both{__ldg(pair), __ldg(pair + 1)};
+    }
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      pixels[i] = {whole_coordinate(pairs[i].x), whole_coordinate(pairs[i].y)};
+    }
+  };
+  if (problem.locations_dtype == DType::int64) {
+    read_integers.template operator()<long long, longlong2>();
+  } else if (problem.locations_dtype == DType::int32) {
+    read_integers.template operator()<int, int2>();
+  } else {
+    Pair<Real> locations[kCount];
+    read_floats(problem, ids, locations, samples);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const auto [u, v] = locations[i];
+      const Level level = level_of(i);
+      pixels[i] = problem.sampler == Sampler::pixel
+                      ? Pair<int32_t>{whole_coordinate(u), whole_coordinate(v)}
+                      : Pair<int32_t>{discrete_coordinate(u, level.width),
+                                      discrete_coordinate(v, level.height)};
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    const Level level = level_of(i);
+    samples[i].cell =
+        locate_pixel<Real>(pixels[i].x, pixels[i].y, level.height, level.width, level.start);
+  }
+}
+
+// For a scatter, whose samples come from many rows. `rows` is what the first pass left for each.
+template <class Real, int kCount>
+__device__ __forceinline__ void apply_softmax(const Problem& problem, const void* rows,
+                                              const SampleId (&ids)[kCount],
+                                              Sample<Real> (&samples)[kCount]) {
+  if (!problem.softmax) return;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    const auto row = Packet<Real, 2>::read(static_cast<const Softmax<Real>*>(rows) + ids[i].row);
+    samples[i].weight = Softmax<Real>{row[0], row[1]}.weight(samples[i].weight);
+  }
+}
+
+// Asks for one of `parts` parts of a row's locations and weights to be brought into the L2 cache.
+__device__ __forceinline__ void prefetch_samples(const Problem& problem, int64_t row, int part,
+                                                 int parts_log2) {
+  const int64_t index = row * static_cast<uint32_t>(problem.samples) +
+                        (static_cast<uint32_t>(problem.samples) * part >> parts_log2);
+  prefetch(static_cast<const std::byte*>(problem.locations) + index * problem.location_bytes);
+  prefetch(static_cast<const std::byte*>(problem.weights) + index * problem.weight_bytes);
+}
+
+template <class Real>
+__device__ __forceinline__ void write_weight_gradient(const Problem& problem, void* gradients,
+                                                      int64_t index, Real gradient) {
+  with_stored_type<Real>(problem.weights_dtype, [&]<class T>() {
+    static_cast<T*>(gradients)[index] = narrow<T>(gradient);
+  });
+}
+
+// `gradients.reference_points` takes each sample's terms: see sum_reference_terms.
+template <class Real>
+__device__ __forceinline__ void write_location_gradient(const Problem& problem,
+                                                        const Gradients& gradients, SampleId id,
+                                                        int level_index, const Level& level,
+                                                        Real u, Real v, bool counts) {
+  if (problem.references.exist()) {
+    if (gradients.reference_points != nullptr) {
+      const Pair<Real> offset = read_location<Real>(problem, id.index);
+      write_reference_terms(
+          problem.references, u, v, offset.x, offset.y, counts,
+          static_cast<Real*>(gradients.reference_points) + id.index * problem.references.numbers);
+    }
+    const Frame<Real> frame = read_frame<Real>(problem, id.query, level_index, level);
+    u = counts ? u * frame.x.scale : 0;
+    v = counts ? v * frame.y.scale : 0;
+  }
+  if (gradients.locations == nullptr) return;
+  with_stored_type<Real>(problem.locations_dtype, [&]<class T>() {
+    T* location = static_cast<T*>(gradients.locations) + 2 * id.index;
+    if (is_aligned(gradients.locations, 2 * sizeof(T))) {
+      Packet<T, 2>::write(location, {u, v});
+    } else {
+      location[0] = narrow<T>(u);
+      location[1] = narrow<T>(v);
+    }
+  });
 }
 
 }  // namespace warpgather::ms_deform_attn

@@ -6,19 +6,39 @@
 namespace warpgather::ms_deform_attn {
 namespace {
 
-// A level's samples are numbered by query, then by point.
+// A level's samples are numbered by query, then by point, as if all had the most points.
 template <class Real>
 struct LevelSampler {
   Problem problem;
+  const void* softmax_rows;
   Divisor points;
 
-  __device__ __forceinline__ Sample<Real> read(sorted_scatter::Turn::Table table, int level,
-                                               int index) const {
-    const int point = points.take_remainder(index);
-    const int64_t first = problem.row(table.image, 0, table.head) * problem.samples;
-    const int64_t query_samples = int64_t{problem.heads} * problem.samples;
-    return read_sample<Real>(problem,
-                             first + level * problem.points + index * query_samples + point);
+  template <int kCount>
+  __device__ __forceinline__ void read(sorted_scatter::Turn::Table table, const Level* levels,
+                                       int level_index, const int (&indices)[kCount],
+                                       Sample<Real> (&samples)[kCount]) const {
+    const Level level = levels[level_index];
+    const SampleRange range = samples_on(levels, level_index);
+    SampleId ids[kCount];
+    bool exists[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      int query = indices[i];
+      const int point = points.take_remainder(query);
+      exists[i] = point < range.count;
+      ids[i] = SampleId::of(problem, table.image * problem.queries + query, table.head,
+                            exists[i] ? range.first + point : 0);
+    }
+    if (problem.taps() == 1) {
+      read_pixels(problem, ids, [&](int) { return level; }, samples);
+    } else {
+      read_bilinear(problem, ids, level_index, level, samples);
+    }
+    apply_softmax(problem, softmax_rows, ids, samples);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (!exists[i]) samples[i].cell.inside = 0;
+    }
   }
 
   __device__ __forceinline__ int source(int index) const { return points.quotient(index); }
@@ -27,13 +47,13 @@ struct LevelSampler {
 }  // namespace
 
 void launch_sorted_scatter(const Launch& launch, const sorted_scatter::Plan& plan,
-                           const sorted_scatter::Buffers& buffers, const void* grad_output,
+                           const sorted_scatter::Buffers& buffers, const ScatterInputs& inputs,
                            void* grad_value) {
   const Problem& problem = launch.problem;
   const auto launch_as = [&]<class Real>() {
-    sorted_scatter::launch<Real>(kCheck, plan, buffers, launch.levels,
-                                 LevelSampler<Real>{problem, Divisor(problem.points)}, grad_output,
-                                 grad_value, launch.stream);
+    const LevelSampler<Real> sampler{problem, inputs.softmax_rows, Divisor(problem.points)};
+    sorted_scatter::launch<Real>(problem.check, plan, buffers, launch.levels, sampler,
+                                 inputs.grad_output, grad_value, launch.stream);
   };
   if (problem.value_dtype == DType::float64) return launch_as.operator()<double>();
   launch_as.operator()<float>();

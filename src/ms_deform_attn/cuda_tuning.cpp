@@ -11,6 +11,11 @@
 namespace warpgather::ms_deform_attn {
 namespace {
 
+int tune(const char* name, int64_t usual) {  // TUNE
+  const char* text = std::getenv(name);
+  return text == nullptr ? static_cast<int>(usual) : std::atoi(text);
+}
+
 // A guess that only changes the order of work: the queries are the pixels.
 bool looks_like_encoder(const Problem& problem) {
   return problem.queries == problem.pixels;
@@ -43,50 +48,63 @@ int heads_in_block(const Problem& problem, int64_t row_bytes) {
 // Atomics win while their float32 sums stay in the L2 cache. Beyond it, writing each row once is up
 // to twice as fast in 16 bits; in float32 it is up to 1.3 times, unless nearly all rows are zeros.
 bool sorting_is_faster(const Problem& problem, const sorted_scatter::Sizes& sizes) {
-  if (!has_one_chunk(sizes) || problem.channels <= kWarpSize / 2) return false;
+  if (!has_one_chunk(sizes) || problem.channels <= kSliceChannels / 2) return false;
   const int64_t sum_bytes = problem.value_elements() * size_of(DType::float32);
   const int64_t cache_bytes = device_attribute(cudaDevAttrL2CacheSize);
   if (size_of(problem.value_dtype) == 2) return 2 * sum_bytes > cache_bytes;
-  const int64_t corners = int64_t{problem.queries} * problem.samples * kCorners;
+  const int64_t corners = int64_t{problem.queries} * problem.samples * problem.taps();
   return sum_bytes > cache_bytes && corners >= problem.pixels;
 }
 
 // Lets the tests take small inputs through each scatter.
-std::string_view forced_scatter() {
+std::string_view forced_scatter(const Problem& problem) {
   const char* text = std::getenv("WARPGATHER_CUDA_SCATTER");
   const std::string_view name = text == nullptr ? "" : text;
   if (!name.empty() && name != "atomic" && name != "sorted" && name != "global") {
-    kCheck.fail("WARPGATHER_CUDA_SCATTER must be atomic, sorted or global, but is ", name);
+    problem.check.fail("WARPGATHER_CUDA_SCATTER must be atomic, sorted or global, but is ", name);
   }
   return name;
 }
 
 }  // namespace
 
-GatherShape gather_shape(const Problem& problem, const void* rows) {
+GatherShape gather_shape(const Problem& problem, const void* rows, bool is_backward) {
+  const StridedValue& value = problem.value;
   const int64_t row_bytes = problem.channels * size_of(problem.value_dtype);
-  const int64_t steps =
-      row_bytes | problem.batch_stride | problem.head_stride | problem.pixel_stride;
-  const bool packets = problem.value_dtype != DType::float64 && steps % kPacketBytes == 0 &&
-                       is_aligned(problem.value, kPacketBytes) && is_aligned(rows, kPacketBytes);
-  const auto row_packets = std::clamp<int64_t>(row_bytes / kPacketBytes, 2, kMaxGroupLanes);
-  const int lanes =
-      packets ? static_cast<int>(std::bit_ceil<uint64_t>(row_packets)) : kMaxGroupLanes;
-  return {.packets = packets,
-          .lanes = lanes,
-          .team = team_size(problem, lanes),
-          .block_heads = heads_in_block(problem, row_bytes),
-          .band_rows = looks_like_encoder(problem) ? 4 : 0};
+  const int64_t strides = row_bytes | value.batch_stride | value.head_stride | value.pixel_stride;
+  GatherShape shape{};
+  shape.lanes = kMaxGroupLanes;
+  if (problem.value_dtype != DType::float64 && strides % kPacketBytes == 0 &&
+      is_aligned(value.data, kPacketBytes) && is_aligned(rows, kPacketBytes)) {
+    const int64_t row_packets = row_bytes / kPacketBytes;
+    shape.packets = tune("PK", problem.taps() == 1 && row_packets > kMaxGroupLanes ? 2 : 1);
+    shape.lanes = static_cast<int>(std::bit_ceil<uint64_t>(std::clamp<int64_t>(row_packets / shape.packets, 2, kMaxGroupLanes)));
+  }
+  shape.team = std::max(shape.lanes, tune("TM", team_size(problem, shape.lanes)));
+  shape.threads = tune("TH", 128);
+  shape.block_heads = tune("BH", heads_in_block(problem, row_bytes));
+  shape.band_rows = looks_like_encoder(problem) ? tune("BR", 4) : 0;
+  shape.steps = tune("SS", 1);
+  if (shape.band_rows > 0) shape.steps = std::min(shape.steps, shape.team);
+  shape.heads_take_turns = tune("HT", 0);
+  shape.prefetches = tune("PF", 3);
+  (void)is_backward;
+  return shape;
+}
+
+int waiting_bytes_per_thread(const Problem& problem, int team) {
+  if (!problem.softmax || spills_weight_gradients(problem)) return 0;
+  return static_cast<int>(ceil_div(problem.samples, team) * size_of(real_dtype_for(problem.value_dtype)));
 }
 
 std::optional<sorted_scatter::Plan> sorted_scatter_plan(const Problem& problem, bool repeatable) {
   using sorted_scatter::kMaxLevelsTimesRows;
   using sorted_scatter::kMaxTableSamples;
-  const int64_t samples = int64_t{problem.queries} * problem.samples;
+  const int64_t samples = int64_t{problem.queries} * problem.levels * problem.points;
   const int64_t level_pixels = int64_t{problem.levels} * problem.pixels;
   if (samples > kMaxTableSamples || level_pixels > kMaxLevelsTimesRows) {
     if (!repeatable) return std::nullopt;
-    kCheck.fail("a repeatable gradient of value takes at most ", kMaxTableSamples,
+    problem.check.fail("a repeatable gradient of value takes at most ", kMaxTableSamples,
                 " queries * levels * points and ", kMaxLevelsTimesRows,
                 " levels * pixels, but got ", samples, " and ", level_pixels);
   }
@@ -97,8 +115,9 @@ std::optional<sorted_scatter::Plan> sorted_scatter_plan(const Problem& problem, 
                                     .rows = problem.pixels,
                                     .levels = problem.levels,
                                     .level_samples = problem.queries * problem.points,
-                                    .dtype = problem.value_dtype};
-  const std::string_view forced = forced_scatter();
+                                    .taps = problem.taps(),
+.dtype = problem.value_dtype};
+  const std::string_view forced = forced_scatter(problem);
   const bool is_preferred = forced.empty() ? sorting_is_faster(problem, sizes) : forced != "atomic";
   if (!repeatable && !is_preferred) return std::nullopt;
   return make_plan(sizes, forced == "global");
@@ -116,7 +135,29 @@ ScatterShape scatter_shape(const Problem& problem) {
   }
   // A tile's samples are counted in 32 bits.
   tile = std::min(tile, (1 << 30) / problem.points);
-  return {.tile_queries = tile, .band_rows = looks_like_encoder(problem) ? 16 : 0};
+  return {.tile_queries = tune("ST", tile), .block_levels = tune("SL", 1), .band_rows = looks_like_encoder(problem) ? 16 : 0, .prefetches = tune("SP", 1)};
+}
+
+bool scatters_vectors(const Problem& problem, const void* grad_output, const void* sums) {
+  return device_attribute(cudaDevAttrComputeCapabilityMajor) >= 9 &&
+         problem.channels % kLaneChannels == 0 && is_aligned(sums, kPacketBytes) &&
+         is_aligned(grad_output, kLaneChannels * size_of(problem.value_dtype));
+}
+
+// Half of what an H100's multiprocessor has, less room for the levels and the system's own use.
+int pixel_scatter_shared_bytes() {
+  constexpr int kReserved = 2 << 10;
+  return std::min(device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin), 114 << 10) - kReserved;
+}
+
+// Equal tiles, made smaller while multiprocessors would be idle.
+int pixel_scatter_tile(const Problem& problem, int most_queries) {
+  constexpr int kMinTile = 32;
+  const int64_t wanted_blocks = int64_t{2} * device_attribute(cudaDevAttrMultiProcessorCount);
+  const int64_t wanted_tiles = std::min(ceil_div(wanted_blocks, int64_t{problem.batch} * problem.heads),
+                                        ceil_div(problem.queries, kMinTile));
+  const int64_t tiles = std::max(ceil_div(problem.queries, most_queries), wanted_tiles);
+  return tune("PT", ceil_div(problem.queries, tiles));
 }
 
 }  // namespace warpgather::ms_deform_attn

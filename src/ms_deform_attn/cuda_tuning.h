@@ -9,30 +9,38 @@
 
 namespace warpgather::ms_deform_attn {
 
-// 80 registers a thread. With 64, encoders' forward passes gain 4% but small inputs lose 10%.
-inline constexpr int kGatherThreads = 128;
-inline constexpr int kGatherBlocksPerSm = 6;
 inline constexpr int kMaxGroupLanes = 8;
 
-// See cuda_gather.cuh. All counts are powers of two.
+// See cuda_team.cuh and cuda_gather.cuh. All counts but `steps` are powers of two.
 struct GatherShape {
-  bool packets;     // A lane reads 16 bytes at a time; otherwise one element.
+  int packets;      // Of 16 bytes, that a lane reads of one row; 0 if it reads one element.
   int lanes;        // In a group.
   int team;         // Lanes for one row.
+  int threads;      // In a block.
   int block_heads;  // Adjacent heads in a block; divides their number.
+  int steps;        // Rows that a team takes; in band order, no more than it has lanes.
   int band_rows;    // See query_in_band_order; 0 keeps the queries' own order.
+  bool heads_take_turns;  // Consecutive blocks differ in their heads, not in their queries.
+  int prefetches;
 };
 
 // `rows` is the output or its gradient.
-GatherShape gather_shape(const Problem& problem, const void* rows);
+GatherShape gather_shape(const Problem& problem, const void* rows, bool is_backward);
+
+// Under a softmax, the gradients of a row's weights wait in shared memory, or in the workspace.
+inline bool spills_weight_gradients(const Problem& problem) {
+  return problem.softmax && problem.samples > 64;
+}
+
+int waiting_bytes_per_thread(const Problem& problem, int team);
 
 // How the value's gradient is sorted, or nothing if it is summed with atomics.
 std::optional<sorted_scatter::Plan> sorted_scatter_plan(const Problem& problem, bool repeatable);
 
 // Zeroing the sums in the gather kernel saves 4 to 25 us over a launch of its own, as long as there
-// are blocks enough to share the work.
-constexpr bool clears_while_gathering(int64_t blocks, int64_t bytes) {
-  return bytes <= blocks << 17;
+// are threads enough to share the work.
+constexpr bool clears_while_gathering(int64_t threads, int64_t bytes) {
+  return bytes <= threads << 10;
 }
 
 // Sorting 2048 samples at once gains 10% on scattered ones, but loses 6% on an encoder's.
@@ -47,9 +55,19 @@ constexpr int max_scatter_tile(int64_t real_bytes) {
 
 struct ScatterShape {
   int tile_queries;
+  int block_levels;
   int band_rows;
+  int prefetches;
 };
 
 ScatterShape scatter_shape(const Problem& problem);
+
+// Whether the atomic scatters move four channels at a time.
+bool scatters_vectors(const Problem& problem, const void* grad_output, const void* sums);
+
+// The most that a block of the pixel scatter may have.
+int pixel_scatter_shared_bytes();
+
+int pixel_scatter_tile(const Problem& problem, int most_queries);
 
 }  // namespace warpgather::ms_deform_attn

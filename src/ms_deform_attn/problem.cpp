@@ -1,5 +1,7 @@
 #include "ms_deform_attn/problem.h"
 
+#include <algorithm>
+
 #include "common/dtype.h"
 
 namespace warpgather::ms_deform_attn {
@@ -15,15 +17,102 @@ int64_t stride_in_bytes(const TensorView& view, size_t axis) {
   return view.sizes[axis] > 1 ? view.strides[axis] * size_of(view.dtype) : 0;
 }
 
-void check_sample_tensor(Argument argument, Argument value) {
-  if (value.view.dtype == DType::float64) {
-    kCheck.dtype(argument, {DType::float64}, " beside a float64 value");
-  } else {
-    kCheck.dtype(argument, {DType::float16, DType::bfloat16, DType::float32},
-                 " beside a value of at most 32 bits");
+void check_value(const Checker& check, Argument value) {
+  check.shape(value, {{"batch"}, {"pixels"}, {"heads"}, {"channels"}});
+  check.dtype(value, {DType::float16, DType::bfloat16, DType::float32, DType::float64});
+  const int64_t pixel_elements = value.view.sizes[2] * value.view.sizes[3];
+  if (pixel_elements > kMaxPixelStride) {
+    check.fail("value must have at most ", kMaxPixelStride, " heads * channels, but got ",
+               pixel_elements);
   }
-  kCheck.same_device(argument, value);
-  kCheck.dense(argument);
+}
+
+void check_sample_tensor(const Checker& check, Argument argument, Argument value,
+                         bool may_be_integers) {
+  using enum DType;
+  const bool is_wide = value.view.dtype == float64;
+  const char* why = is_wide ? " beside a float64 value" : " beside a value of at most 32 bits";
+  const auto allow = [&](auto... floats) {
+    if (may_be_integers) return check.dtype(argument, {int32, int64, floats...}, why);
+    check.dtype(argument, {floats...}, why);
+  };
+  is_wide ? allow(float64) : allow(float16, bfloat16, float32);
+  check.same_device(argument, value.view.device);
+  check.dense(argument);
+}
+
+struct SampleCounts {
+  int64_t points;  // The most on a level.
+  int64_t samples;
+};
+
+SampleCounts checked_point_list(const Checker& check, std::span<const int64_t> list,
+                                int64_t levels) {
+  if (std::ssize(list) != levels) {
+    check.fail("points_per_level must have a count for each of the ", levels, " levels, but has ",
+               list.size());
+  }
+  SampleCounts counts{};
+  for (const int64_t points : list) {
+    if (points < 0 || points > kMaxSamples) {
+      check.fail("points_per_level must hold counts from 0 to ", kMaxSamples, ", but holds ",
+                 points);
+    }
+    counts.points = std::max(counts.points, points);
+    counts.samples += points;
+  }
+  return counts;
+}
+
+SampleCounts checked_sample_shapes(const Checker& check, const Inputs& inputs, Axis levels) {
+  const Argument locations{inputs.reference_points ? "offsets" : "locations", inputs.locations};
+  const Argument weights{"weights", inputs.weights};
+  const Axis batch{"batch", inputs.value.sizes[0]};
+  const Axis heads{"heads", inputs.value.sizes[2]};
+  SampleCounts counts{};
+  if (inputs.points_per_level) {
+    counts = checked_point_list(check, *inputs.points_per_level, levels.size);
+    const Axis samples{"sum(points_per_level)", counts.samples};
+    check.shape(locations, {batch, {"queries"}, heads, samples, {"xy", 2}});
+    check.shape(weights, {batch, {"queries", locations.view.sizes[1]}, heads, samples});
+  } else {
+    check.shape(locations, {batch, {"queries"}, heads, levels, {"points"}, {"xy", 2}});
+    const Axis points{"points", locations.view.sizes[4]};
+    check.shape(weights, {batch, {"queries", locations.view.sizes[1]}, heads, levels, points});
+    counts = {.points = points.size, .samples = levels.size * points.size};
+  }
+  if (levels.size * counts.points > kMaxSamples) {
+    check.fail(locations.name, " must have at most ", kMaxSamples, " levels * points, but got ",
+               levels.size * counts.points);
+  }
+  return counts;
+}
+
+References checked_references(const Checker& check, const Inputs& inputs, int64_t levels,
+                              int64_t points) {
+  if (!inputs.reference_points) return {};
+  if (inputs.mode != Mode::bilinear || inputs.points_per_level) {
+    check.fail("reference_points needs bilinear samples and no points_per_level, but got ",
+               inputs.points_per_level ? "points_per_level" : "the discrete mode");
+  }
+  const Argument argument{"reference_points", *inputs.reference_points};
+  const std::span<const int64_t> sizes = argument.view.sizes;
+  const auto has = [&](size_t axis, int64_t size) {
+    return sizes.size() == 4 && sizes[axis] == size;
+  };
+  check.shape(argument, {{"batch", inputs.value.sizes[0]},
+                         {"queries", inputs.locations.sizes[1]},
+                         {"1 or levels", has(2, 1) ? 1 : levels},
+                         has(3, 4) ? Axis{"xywh", 4} : Axis{"xywh=4 or xy", 2}});
+  check.dtype(argument, {real_dtype_for(inputs.value.dtype)}, " beside this value");
+  check.same_device(argument, inputs.value.device);
+  check.dense(argument);
+  const double box_step = 0.5 / static_cast<double>(std::max<int64_t>(points, 1));
+  return {.data = argument.view.data,
+          .levels = static_cast<int32_t>(sizes[2]),
+          .numbers = static_cast<int32_t>(sizes[3]),
+          .narrow_box_step = static_cast<float>(box_step),
+          .wide_box_step = box_step};
 }
 
 }  // namespace
@@ -35,95 +124,102 @@ bool can_read_in_place(const TensorView& value) {
          (value.sizes[1] == 1 || (value.strides[1] >= 0 && value.strides[1] <= kMaxPixelStride));
 }
 
-Problem checked_problem(const Inputs& inputs) {
+Problem checked_problem(const Checker& check, const Inputs& inputs, Sampler sampler) {
   const Argument value{"value", inputs.value};
-  const Argument locations{"locations", inputs.locations};
-  const Argument weights{"weights", inputs.weights};
-
-  kCheck.shape(value, {{"batch"}, {"pixels"}, {"heads"}, {"channels"}});
-  kCheck.dtype(value, {DType::float16, DType::bfloat16, DType::float32, DType::float64});
-  const Axis batch{"batch", value.view.sizes[0]};
-  const Axis heads{"heads", value.view.sizes[2]};
-  const int64_t channels = value.view.sizes[3];
-  if (heads.size * channels > kMaxPixelStride) {
-    kCheck.fail("value must have at most ", kMaxPixelStride, " heads * channels, but got ",
-                heads.size * channels);
-  }
-  if (!can_read_in_place(inputs.value)) {
-    kCheck.fail("value must have a channel stride of 1 and a pixel stride from 0 to ",
-                kMaxPixelStride, ", but got ", value.view.strides[3], " and ",
-                value.view.strides[1]);
-  }
-
-  const Geometry geometry =
-      checked_geometry(kCheck, inputs.spatial_shapes, inputs.level_start_index, value);
-  const Axis levels{"levels", geometry.levels};
-  kCheck.shape(locations, {batch, {"queries"}, heads, levels, {"points"}, {"xy", 2}});
-  const Axis queries{"queries", locations.view.sizes[1]};
-  const Axis points{"points", locations.view.sizes[4]};
-  kCheck.shape(weights, {batch, queries, heads, levels, points});
-  if (levels.size * points.size > kMaxSamples) {
-    kCheck.fail("locations must have at most ", kMaxSamples, " levels * points, but got ",
-                levels.size * points.size);
-  }
-  check_sample_tensor(locations, value);
-  check_sample_tensor(weights, value);
+  const Argument locations{inputs.reference_points ? "offsets" : "locations", inputs.locations};
+  check_value(check, value);
+  Geometry geometry =
+      checked_geometry(check, inputs.spatial_shapes, inputs.level_start_index, value);
+  const SampleCounts counts = checked_sample_shapes(check, inputs, {"levels", geometry.levels});
+  geometry.point_list = inputs.points_per_level ? inputs.points_per_level->data() : nullptr;
+  geometry.points = counts.points;
+  check_sample_tensor(check, locations, value, sampler == Sampler::pixel);
+  check_sample_tensor(check, {"weights", inputs.weights}, value, false);
 
   const int64_t location_bytes = 2 * size_of(locations.view.dtype);
-  return {.batch = static_cast<int32_t>(batch.size),
-          .pixels = static_cast<int32_t>(geometry.pixels),
-          .heads = static_cast<int32_t>(heads.size),
-          .channels = static_cast<int32_t>(channels),
-          .queries = static_cast<int32_t>(queries.size),
-          .levels = static_cast<int32_t>(levels.size),
-          .points = static_cast<int32_t>(points.size),
-          .samples = static_cast<int32_t>(levels.size * points.size),
-          .value = static_cast<const std::byte*>(value.view.data),
-          .batch_stride = stride_in_bytes(value.view, 0),
-          .head_stride = stride_in_bytes(value.view, 2),
-          .pixel_stride = static_cast<int32_t>(stride_in_bytes(value.view, 1)),
+  return {.check = check,
+          .device = value.view.device,
+          .batch = static_cast<int32_t>(value.view.sizes[0]),
+          .pixels = static_cast<int32_t>(value.view.sizes[1]),
+          .heads = static_cast<int32_t>(value.view.sizes[2]),
+          .channels = static_cast<int32_t>(value.view.sizes[3]),
+          .queries = static_cast<int32_t>(locations.view.sizes[1]),
+          .levels = static_cast<int32_t>(geometry.levels),
+          .points = static_cast<int32_t>(counts.points),
+          .samples = static_cast<int32_t>(counts.samples),
+          .has_even_levels = geometry.levels * counts.points == counts.samples,
+          .value = {.data = static_cast<const std::byte*>(value.view.data),
+                    .batch_stride = stride_in_bytes(value.view, 0),
+                    .pixel_stride = stride_in_bytes(value.view, 1),
+                    .head_stride = stride_in_bytes(value.view, 2),
+                    .channel_stride = stride_in_bytes(value.view, 3)},
+          .reads_in_place = can_read_in_place(value.view),
+          .sampler = sampler,
+          .softmax = inputs.softmax,
           .value_dtype = value.view.dtype,
           .locations_dtype = locations.view.dtype,
-          .weights_dtype = weights.view.dtype,
-          .has_plain_samples = location_bytes > 4 && weights.view.dtype == locations.view.dtype &&
-                               is_aligned(locations.view.data, location_bytes),
+          .weights_dtype = inputs.weights.dtype,
+          .location_bytes = static_cast<int32_t>(location_bytes),
+          .weight_bytes = static_cast<int32_t>(size_of(inputs.weights.dtype)),
+          .has_aligned_pairs = is_aligned(locations.view.data, location_bytes),
           .locations = locations.view.data,
-          .weights = weights.view.data,
+          .weights = inputs.weights.data,
+          .references = checked_references(check, inputs, geometry.levels, counts.points),
           .geometry = geometry};
 }
 
-void check_grad_output(const Inputs& inputs, const Problem& problem,
-                       const TensorView& grad_output) {
+Problem checked_problem(const Inputs& inputs) {
+  return checked_problem(Checker("ms_deform_attn"), inputs,
+                         inputs.mode == Mode::discrete ? Sampler::discrete : Sampler::bilinear);
+}
+
+void check_grad_output(const Problem& problem, const TensorView& grad_output) {
   const Argument argument{"grad_output", grad_output};
-  kCheck.shape(argument, {{"batch", problem.batch},
-                          {"queries", problem.queries},
-                          {"heads*channels", int64_t{problem.heads} * problem.channels}});
-  kCheck.dtype(argument, {problem.value_dtype}, " like value");
-  kCheck.same_device(argument, {"value", inputs.value});
-  kCheck.dense(argument);
+  problem.check.shape(argument, {{"batch", problem.batch},
+                                 {"queries", problem.queries},
+                                 {"heads*channels", int64_t{problem.heads} * problem.channels}});
+  problem.check.dtype(argument, {problem.value_dtype}, " like value");
+  problem.check.same_device(argument, problem.device);
+  problem.check.dense(argument);
+}
+
+void check_gradients(const Problem& problem, const Gradients& gradients) {
+  if (gradients.locations != nullptr && problem.sampler != Sampler::bilinear) {
+    problem.check.fail("locations have no gradient in the discrete mode, but one is asked for");
+  }
+  if (gradients.reference_points != nullptr && !problem.references.exist()) {
+    problem.check.fail("there are no reference_points, but their gradient is asked for");
+  }
 }
 
 Result checked_output(const Problem& problem, void* output) {
   const int64_t bytes = problem.rows() * problem.channels * size_of(problem.value_dtype);
   if (output == nullptr && bytes > 0) {
-    kCheck.fail("output must point to ", bytes, " bytes, but is null");
+    problem.check.fail("output must point to ", bytes, " bytes, but is null");
   }
   return {.data = output, .bytes = bytes};
 }
 
-std::array<Result, 3> gradient_results(const Problem& problem, const Gradients& gradients) {
+std::array<Result, 4> gradient_results(const Problem& problem, const Gradients& gradients) {
   const auto result = [](void* data, int64_t elements, DType dtype) {
     return Result{.data = data, .bytes = data == nullptr ? 0 : elements * size_of(dtype)};
   };
   const int64_t samples = problem.rows() * problem.samples;
   return {result(gradients.value, problem.value_elements(), problem.value_dtype),
           result(gradients.locations, 2 * samples, problem.locations_dtype),
-          result(gradients.weights, samples, problem.weights_dtype)};
+          result(gradients.weights, samples, problem.weights_dtype),
+          result(gradients.reference_points, problem.reference_elements(),
+                 real_dtype_for(problem.value_dtype))};
+}
+
+int64_t reference_term_bytes(const Problem& problem, const Gradients& gradients) {
+  if (gradients.reference_points == nullptr) return 0;
+  return problem.rows() * problem.samples * problem.references.numbers *
+         size_of(real_dtype_for(problem.value_dtype));
 }
 
 std::array<int64_t, 3> output_shape(const Inputs& inputs) {
-  const Problem problem = checked_problem(inputs);
-  return {problem.batch, problem.queries, int64_t{problem.heads} * problem.channels};
+  return checked_problem(inputs).output_shape();
 }
 
 }  // namespace warpgather::ms_deform_attn

@@ -36,7 +36,7 @@ def test_only_the_wanted_gradients_are_computed(backend, dtype, wanted):
     inputs = [tensor.requires_grad_(flag) for tensor, flag in zip(case.inputs, wanted, strict=True)]
     with BackwardSizes() as seen:
         case.forward().backward(case.grad_output)
-    assert seen.sizes == [tensor.numel() * tensor.requires_grad for tensor in inputs]
+    assert seen.sizes == [tensor.numel() * tensor.requires_grad for tensor in inputs] + [0]
     for name, tensor, want in zip(RESULTS[1:], inputs, expected, strict=True):
         if tensor.requires_grad:
             assert relative_error(tensor.grad, want) <= TOLERANCES[tensor.dtype], name

@@ -60,10 +60,11 @@ def test_opcheck(device, dtype, as_lists):
     lists = (None, None, shapes.flatten().tolist(), starts.tolist())
     geometry = lists if as_lists else (shapes, starts, None, None)
     leaves = [tensor.clone().requires_grad_() for tensor in case.inputs]
+    only_samples = (None, False, False, None, False, True, True)
     for operator, arguments in [
         (ops.ms_deform_attn, (*leaves, *geometry)),
         (ops._ms_deform_attn_forward, (*case.inputs, *geometry)),
-        (ops._ms_deform_attn_backward, (case.grad_output, *case.inputs, *geometry, 0, 1, 1)),
+        (ops._ms_deform_attn_backward, (case.grad_output, *case.inputs, *geometry, *only_samples)),
     ]:
         assert set(torch.library.opcheck(operator.default, arguments).values()) == {"SUCCESS"}
 
@@ -92,11 +93,12 @@ def test_an_exported_program_is_saved_loaded_and_takes_other_sizes(device, modul
     assert_module_matches(torch.export.load(file).module(), GEOMETRIES[module], second)
 
 
-def test_the_schema_that_stored_programs_name_is_unchanged():
+def test_the_schema_that_stored_programs_name_only_gains_defaults():
     assert str(ops.ms_deform_attn.default._schema) == (
         "warpgather::ms_deform_attn(Tensor value, Tensor locations, Tensor weights, "
         "Tensor? spatial_shapes, Tensor? level_start_index, SymInt[]? shape_list, "
-        "SymInt[]? start_list) -> Tensor"
+        "SymInt[]? start_list, int[]? points_per_level=None, bool discrete=False, "
+        "bool softmax=False, Tensor? reference_points=None) -> Tensor"
     )
 
 

@@ -1,9 +1,8 @@
 // A block's counting sort of bilinear samples by cell, line by line, in shared memory.
 #pragma once
 
-#include <cub/block/block_scan.cuh>
-
-#include "common/bilinear.h"
+#include "common/cuda/counting_sort.cuh"
+#include "common/cuda/sample.cuh"
 
 namespace warpgather {
 
@@ -22,30 +21,19 @@ class alignas(16) CellSort {
 
   // Drops the skipped samples, and returns how many are left. A source, below kSources, is for the
   // caller to tell where a sample came from. No thread may still be reading the last results.
-  __device__ __forceinline__ int sort(const Cell<Real> (&cells)[kEach],
-                                      const Real (&weights)[kEach], const int (&sources)[kEach]) {
-    Counts& own_counts = reinterpret_cast<Counts*>(counting_.bins)[threadIdx.x];
-    own_counts = Counts{};
-    __syncthreads();
+  __device__ __forceinline__ int sort(const Sample<Real> (&samples)[kEach], const int (&sources)[kEach]) {
     int places[kEach];
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
-      places[i] = cells[i].inside != 0 ? atomicAdd(&counting_.bins[bin_of(cells[i])], 1) : 0;
+      places[i] = samples[i].cell.inside != 0 ? bin_of(samples[i].cell) : -1;
     }
-    __syncthreads();
-    Counts counts = own_counts;
-    int total = 0;
-    Scan(counting_.scan).ExclusiveSum(counts.at, counts.at, total);
-    own_counts = counts;
-    __syncthreads();
-#pragma unroll
-    for (int i = 0; i < kEach; ++i) places[i] += counting_.bins[bin_of(cells[i])];
-    __syncthreads();  // The sorted samples overwrite the bins.
+    const int total = counting_.place(places);
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
-      if (cells[i].inside == 0) continue;
-      samples_[places[i]] = {cells[i].row, line_weights(cells[i].fx, cells[i].fy, weights[i])};
-      tags_[places[i]] = sources[i] << kCorners | cells[i].inside;
+      if (places[i] < 0) continue;
+      const auto& [cell, weight] = samples[i];
+      samples_[places[i]] = {cell.row, line_weights(cell.fx, cell.fy, weight)};
+      tags_[places[i]] = sources[i] << kCorners | cell.inside;
     }
     __syncthreads();
     return total;
@@ -64,23 +52,12 @@ class alignas(16) CellSort {
   static constexpr int kBinLines = 32;
   static constexpr int kBins = kBinColumns * kBinLines;
 
-  using Scan = cub::BlockScan<int, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
-
-  struct alignas(16) Counts {
-    int at[kBins / kThreads];
-  };
-
-  struct Counting {
-    alignas(16) int bins[kBins];
-    typename Scan::TempStorage scan;
-  };
-
   __device__ __forceinline__ static int bin_of(const Cell<Real>& cell) {
     return (cell.y + 1U) % kBinLines * kBinColumns + (cell.x + 1U) % kBinColumns;
   }
 
   union {
-    Counting counting_;
+    CountingSort<kThreads, kBins> counting_;
     SortedSample<Real> samples_[kCapacity];
   };
   uint16_t tags_[kCapacity];

@@ -7,15 +7,6 @@
 
 namespace warpgather {
 
-__device__ __forceinline__ void atomic_add_four(float* target, const float (&sum)[4]) {
-#if __CUDA_ARCH__ >= 900
-  atomicAdd(reinterpret_cast<float4*>(target), float4{sum[0], sum[1], sum[2], sum[3]});
-#else
-  // Reached only when a newer GPU runs this architecture's PTX.
-  for (int i = 0; i < 4; ++i) atomicAdd(target + i, sum[i]);
-#endif
-}
-
 // One lane's running sums for the four corners of the current cell. Its first channel must exist.
 template <class Real, bool kVector>
 class CellSums {
@@ -65,16 +56,7 @@ class CellSums {
     for (int corner = 0; corner < kCorners; ++corner) {
       Real* target = offset_by(target_, corner_row(row_, width_, corner), row_bytes_);
       if ((corners & (1 << corner)) == 0) continue;
-      __builtin_assume(__isGlobal(target));
-      if constexpr (kVector) {
-        atomic_add_four(target, sums_[corner].at);
-      } else {
-#pragma unroll
-        for (int i = 0; i < kLaneChannels; ++i) {
-          const int channel = i * kSliceLanes;
-          if (channel < channels_left_) atomicAdd(target + channel, sums_[corner].at[i]);
-        }
-      }
+      atomic_add_lane_channels<kVector>(target, sums_[corner], channels_left_);
     }
   }
 

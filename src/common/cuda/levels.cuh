@@ -28,6 +28,7 @@ struct LevelSource {
   InlineColumn heights;
   InlineColumn widths;
   InlineColumn starts;
+  int32_t sample_ends[kInlineLevels];  // Counted from the first of these levels.
   bool packed;
   int32_t count;
   int32_t pixels;
@@ -45,8 +46,8 @@ __device__ __forceinline__ bool is_bad(const Level& level) {
   return level.height == 0;
 }
 
-// Run by one whole warp, a level for each lane.
-__device__ __forceinline__ void resolve_levels(const LevelSource& source, int64_t first_start,
+// Run by one whole warp, a level for each lane. `before` is the level that the first one follows.
+__device__ __forceinline__ void resolve_levels(const LevelSource& source, const Level& before,
                                                Level* levels) {
   const int level = threadIdx.x;
   const bool exists = level < source.count;
@@ -57,23 +58,24 @@ __device__ __forceinline__ void resolve_levels(const LevelSource& source, int64_
     const int64_t area = is_valid_side(height) && is_valid_side(width) ? height * width : 0;
     int64_t end = area;
     for (int distance = 1; distance < source.count; distance *= 2) {
-      const int64_t before = __shfl_up_sync(kWholeWarp, end, distance);
-      if (level >= distance) end += before;
+      const int64_t earlier = __shfl_up_sync(kWholeWarp, end, distance);
+      if (level >= distance) end += earlier;
     }
-    start = first_start + end - area;
+    start = before.start + before.height * before.width + end - area;
   }
   if (!exists) return;
+  const int32_t sample_end = before.sample_end + source.sample_ends[level];
   levels[level] = level_fits(height, width, start, source.pixels)
                       ? Level{static_cast<int32_t>(height), static_cast<int32_t>(width),
-                              static_cast<int32_t>(start)}
-                      : Level{};
+                              static_cast<int32_t>(start), sample_end}
+                      : Level{.sample_end = sample_end};
 }
 
 // Run by a whole block, once.
 __device__ __forceinline__ const Level* stage_levels(const LevelSource& source) {
   __shared__ Level staged[kInlineLevels];
   if (source.resolved != nullptr) return source.resolved;
-  if (threadIdx.x < kWarpSize) resolve_levels(source, 0, staged);
+  if (threadIdx.x < kWarpSize) resolve_levels(source, {}, staged);
   __syncthreads();
   return staged;
 }

@@ -51,6 +51,13 @@ struct Packet {
     return {__ldg(static_cast<const Words*>(source))};
   }
 
+  // The compiler holds read-only loads back until few are in flight. This one stays ahead of a
+  // __syncwarp that follows.
+  __device__ __forceinline__ static Packet read_now(const void* source) {
+    __builtin_assume(__isGlobal(source));
+    return {*static_cast<const Words*>(source)};
+  }
+
   __device__ __forceinline__ static void write(void* target, const Real (&reals)[kWidth]) {
     T elements[kWidth];
 #pragma unroll
@@ -81,13 +88,24 @@ struct Packet {
   }
 };
 
-// `base` plus `index * stride` bytes, in one instruction. Left to itself the compiler widens both
-// factors first, and needs five.
+// `base` plus `index * stride` bytes, neither negative, in one instruction. Written in C++, or as
+// mad.wide, it becomes three to five.
 template <class T>
 __device__ __forceinline__ T* offset_by(T* base, int32_t index, int32_t stride) {
   T* address;
-  asm("mad.wide.s32 %0, %1, %2, %3;" : "=l"(address) : "r"(index), "r"(stride), "l"(base));
+  asm("{.reg .u32 low, high;\n"
+      "mov.b64 {low, high}, %3;\n"
+      "mad.lo.cc.u32 low, %1, %2, low;\n"
+      "madc.hi.u32 high, %1, %2, high;\n"
+      "mov.b64 %0, {low, high};}"
+      : "=l"(address)
+      : "r"(index), "r"(stride), "l"(base));
   return address;
+}
+
+// Into the L2 cache.
+__device__ __forceinline__ void prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
 }
 
 // Calls `body.template operator()<T>()` with the storage type of a tensor that is computed in

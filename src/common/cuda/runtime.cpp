@@ -62,12 +62,11 @@ int device_attribute(cudaDeviceAttr attribute) {
   return result;
 }
 
-void check_current_device(const Checker& check, Argument argument) {
+void check_current_device(const Checker& check, Device device) {
   Device current;
   check_cuda(cudaGetDevice(&current.ordinal));
-  if (argument.view.device != current) {
-    check.fail(argument.name, " must be on the current device, ", current, ", but is on ",
-               argument.view.device);
+  if (device != current) {
+    check.fail("value must be on the current device, ", current, ", but is on ", device);
   }
 }
 

@@ -13,6 +13,11 @@ inline constexpr int kWarpSize = 32;
 inline constexpr unsigned kWholeWarp = 0xffffffff;
 inline constexpr int kPacketBytes = 16;  // The widest load.
 
+// See slice.cuh.
+inline constexpr int kSliceLanes = 8;
+inline constexpr int kLaneChannels = 4;
+inline constexpr int kSliceChannels = kSliceLanes * kLaneChannels;
+
 // Throws std::runtime_error; where the build does not suit the machine, with the remedy.
 void check_cuda(cudaError_t status);
 
@@ -27,7 +32,7 @@ inline void clear_async(void* data, int64_t bytes, cudaStream_t stream) {
 // Of the current device.
 int device_attribute(cudaDeviceAttr attribute);
 
-void check_current_device(const Checker& check, Argument argument);
+void check_current_device(const Checker& check, Device device);
 
 unsigned checked_grid(const Checker& check, int64_t blocks);
 

@@ -8,10 +8,6 @@
 
 namespace warpgather {
 
-inline constexpr int kSliceLanes = 8;
-inline constexpr int kLaneChannels = 4;
-inline constexpr int kSliceChannels = kSliceLanes * kLaneChannels;
-
 // Which channel of the slice is this lane's i-th.
 template <bool kVector>
 __device__ __forceinline__ int slice_channel(int i) {
@@ -42,6 +38,28 @@ __device__ __forceinline__ LaneChannels<RealFor<T>> read_lane_channels(const T* 
     }
   }
   return lane;
+}
+
+// `first` is this lane's first channel, from which `channels` are left; at least one.
+template <bool kVector, class Real>
+__device__ __forceinline__ void atomic_add_lane_channels(Real* first, const LaneChannels<Real>& sums,
+                                                         int channels) {
+  __builtin_assume(__isGlobal(first));
+#if __CUDA_ARCH__ >= 900
+  constexpr bool kHasVectorAtomics = true;
+#else
+  constexpr bool kHasVectorAtomics = false;  // A newer GPU may be running this architecture's PTX.
+#endif
+  if constexpr (kVector && kHasVectorAtomics) {
+    using Four = std::enable_if_t<kVector, float4>;  // Defers the lookup of its atomicAdd.
+    atomicAdd(reinterpret_cast<Four*>(first), Four{sums.at[0], sums.at[1], sums.at[2], sums.at[3]});
+  } else {
+#pragma unroll
+    for (int i = 0; i < kLaneChannels; ++i) {
+      const int channel = kVector ? i : i * kSliceLanes;
+      if (channel < channels) atomicAdd(first + channel, sums.at[i]);
+    }
+  }
 }
 
 }  // namespace warpgather

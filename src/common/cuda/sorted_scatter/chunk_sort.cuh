@@ -19,10 +19,9 @@ __global__ __launch_bounds__(kChunkThreads,
   constexpr int kCapacity = kChunkThreads * kEach;
   constexpr int kRadixBits = 5;
   using BlockSort = cub::BlockRadixSort<uint32_t, kChunkThreads, kEach, cub::NullType, kRadixBits>;
-  using Sample = decltype(sampler.read({}, 0, 0));
   __shared__ union {
     typename BlockSort::TempStorage sort;
-    uint32_t cells[kCapacity];
+    uint32_t keys[kCapacity];
   } shared;
 
   const Plan& plan = turn.plan;
@@ -34,48 +33,60 @@ __global__ __launch_bounds__(kChunkThreads,
   const int level_index = turn.level_count.take_remainder(index);
   const Turn::Table table = turn.table(index);
 
-  Sample samples[kEach];
+  const Level* levels = stage_levels(turn.levels);
+  const uint32_t cells = cell_count(levels[level_index]);
+
+  // Keys pass through shared memory, so that the loops that read samples need not be unrolled.
+  uint32_t* own_keys = shared.keys + threadIdx.x;
+#pragma unroll 1
+  for (int batch = 0; batch < kEach; batch += kChunkBatch) {
+    const auto place = [&](int i) -> int { return (batch + i) * kChunkThreads + threadIdx.x; };
+    int indices[kChunkBatch];
 #pragma unroll
-  for (int i = 0; i < kEach; ++i) {
-    const int place = i * kChunkThreads + threadIdx.x;
-    if (place < count) samples[i] = sampler.read(table, level_index, first + place);
+    for (int i = 0; i < kChunkBatch; ++i) indices[i] = first + min(place(i), count - 1);
+    Sample<float> samples[kChunkBatch];
+    sampler.read(table, levels, level_index, indices, samples);
+#pragma unroll
+    for (int i = 0; i < kChunkBatch; ++i) {
+      const uint32_t cell = place(i) < count ? cell_number(samples[i].cell, levels[level_index]) : cells;
+      shared.keys[place(i)] = cell << kChunkPlaceBits | place(i);
+    }
   }
-  const Level level = stage_levels(turn.levels)[level_index];
-  const uint32_t cells = cell_count(level);
   uint32_t keys[kEach];
 #pragma unroll
-  for (int i = 0; i < kEach; ++i) {
-    const int place = i * kChunkThreads + threadIdx.x;
-    const uint32_t cell = place < count ? cell_number(samples[i].cell_on(level), level) : cells;
-    keys[i] = cell << kChunkPlaceBits | place;
-  }
+  for (int i = 0; i < kEach; ++i) keys[i] = own_keys[i * kChunkThreads];
+  __syncthreads();
   BlockSort(shared.sort)
       .SortBlockedToStriped(keys, kChunkPlaceBits, kChunkPlaceBits + 32 - __clz(cells));
   __syncthreads();
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) own_keys[i * kChunkThreads] = keys[i];
+  __syncthreads();
 
-#pragma unroll
+#pragma unroll 1
   for (int batch = 0; batch < kEach; batch += kChunkBatch) {
-    const auto sample_index = [&](int i) { return first + keys[i] % kMaxChunkSamples; };
+    const auto key = [&](int i) { return own_keys[(batch + i) * kChunkThreads]; };
+    if (key(0) >> kChunkPlaceBits == cells) break;
+    int indices[kChunkBatch];
 #pragma unroll
-    for (int i = batch; i < batch + kChunkBatch; ++i) {
-      const uint32_t cell = keys[i] >> kChunkPlaceBits;
-      shared.cells[i * kChunkThreads + threadIdx.x] = cell;
-      samples[i] = cell < cells ? sampler.read(table, level_index, sample_index(i)) : Sample{};
+    for (int i = 0; i < kChunkBatch; ++i) {
+      indices[i] = first + min(key(i) % kMaxChunkSamples, count - 1);
     }
+    Sample<float> samples[kChunkBatch];
+    sampler.read(table, levels, level_index, indices, samples);
 #pragma unroll
-    for (int i = batch; i < batch + kChunkBatch; ++i) {
-      if (keys[i] >> kChunkPlaceBits == cells) continue;
-      records[i * kChunkThreads + threadIdx.x] =
-          make_record<float>(samples[i], sampler.source(sample_index(i)), level);
+    for (int i = 0; i < kChunkBatch; ++i) {
+      if (key(i) >> kChunkPlaceBits == cells) continue;
+      records[(batch + i) * kChunkThreads + threadIdx.x] =
+          make_record(samples[i], sampler.source(indices[i]));
     }
   }
-  __syncthreads();
 
   auto* offsets = static_cast<uint16_t*>(turn.offsets) + int64_t{blockIdx.x} * plan.chunk_offsets;
   constexpr int kFirstStep = kChunkThreads * (kEach >= 16 ? 16 : kEach >= 8 ? 8 : 4);
 #pragma unroll 4
   for (uint32_t cell = threadIdx.x; cell <= cells; cell += kChunkThreads) {
-    offsets[cell] = count_less(shared.cells, kCapacity, kFirstStep, cell);
+    offsets[cell] = count_less(shared.keys, kCapacity, kFirstStep, cell << kChunkPlaceBits);
   }
 }
 

@@ -19,6 +19,7 @@ struct LevelPart {
   Turn::Table table;
   int64_t first_sample;
   uint32_t first_key;
+  const Level* levels;
   Level level;
 
   __device__ __forceinline__ LevelPart(const Turn& turn, const Divisor& parts) {
@@ -28,7 +29,8 @@ struct LevelPart {
     first_key = rest * turn.plan.chunk_offsets;
     level_index = turn.level_count.take_remainder(rest);
     table = turn.table(rest);
-    level = stage_levels(turn.levels)[level_index];
+    levels = stage_levels(turn.levels);
+    level = levels[level_index];
   }
 
   __device__ __forceinline__ int place(int i) const {
@@ -36,22 +38,22 @@ struct LevelPart {
   }
 };
 
-template <class Sampler>
+template <class Real, class Sampler>
 __global__ __launch_bounds__(kGlobalThreads) void keys_kernel(
     const __grid_constant__ Turn turn, const __grid_constant__ Sampler sampler, Divisor parts,
     KeysAndPlaces pairs) {
   const LevelPart part(turn, parts);
   const int count = turn.plan.sizes.level_samples;
-  decltype(sampler.read({}, 0, 0)) samples[kGlobalEach];
+  int places[kGlobalEach];
 #pragma unroll
-  for (int i = 0; i < kGlobalEach; ++i) {
-    samples[i] = sampler.read(part.table, part.level_index, min(part.place(i), count - 1));
-  }
+  for (int i = 0; i < kGlobalEach; ++i) places[i] = min(part.place(i), count - 1);
+  Sample<Real> samples[kGlobalEach];
+  sampler.read(part.table, part.levels, part.level_index, places, samples);
 #pragma unroll
   for (int i = 0; i < kGlobalEach; ++i) {
     if (part.place(i) >= count) return;
     pairs.keys[part.first_sample + part.place(i)] =
-        part.first_key + cell_number(samples[i].cell_on(part.level), part.level);
+        part.first_key + cell_number(samples[i].cell, part.level);
     pairs.places[part.first_sample + part.place(i)] = part.place(i);
   }
 }
@@ -65,20 +67,17 @@ __global__ __launch_bounds__(kGlobalThreads) void records_kernel(
   const int count = turn.plan.sizes.level_samples;
   if (part.place(0) < count) {
     int places[kGlobalEach];
-    decltype(sampler.read({}, 0, 0)) samples[kGlobalEach];
 #pragma unroll
     for (int i = 0; i < kGlobalEach; ++i) {
       places[i] = sorted.places[part.first_sample + min(part.place(i), count - 1)];
     }
-#pragma unroll
-    for (int i = 0; i < kGlobalEach; ++i) {
-      samples[i] = sampler.read(part.table, part.level_index, places[i]);
-    }
+    Sample<Real> samples[kGlobalEach];
+    sampler.read(part.table, part.levels, part.level_index, places, samples);
 #pragma unroll
     for (int i = 0; i < kGlobalEach; ++i) {
       if (part.place(i) >= count) break;
       static_cast<Record<Real>*>(turn.records)[part.first_sample + part.place(i)] =
-          make_record<Real>(samples[i], sampler.source(places[i]), part.level);
+          make_record(samples[i], sampler.source(places[i]));
     }
   }
 
@@ -100,7 +99,7 @@ void sort_globally(Turn& turn, const Sampler& sampler, const Buffers& buffers,
   const Sizes& sizes = turn.plan.sizes;
   const int64_t levels = int64_t{turn.tables} * sizes.levels;
   const Divisor parts(ceil_div(sizes.level_samples, kPartSamples));
-  keys_kernel<<<levels * parts.value(), kGlobalThreads, 0, stream>>>(turn, sampler, parts,
+  keys_kernel<Real><<<levels * parts.value(), kGlobalThreads, 0, stream>>>(turn, sampler, parts,
                                                                      buffers.pairs[0]);
   check_launch();
 

@@ -1,7 +1,7 @@
 // Queues the sorted scatter (see plan.h) for an operator, which describes its samples by a Sampler:
 //
-//   read(table, level, index)  one of the level's samples, with a `weight` and `cell_on(level)`
-//   source(index)              the row of the source that it adds
+//   read(table, levels, level, indices, samples)  fills an array with some of a level's Samples
+//   source(index)                                 the row of the source that one of them adds
 #pragma once
 
 #include <type_traits>

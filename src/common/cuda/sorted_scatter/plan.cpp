@@ -29,7 +29,7 @@ bool chunks_pay(const Sizes& sizes) {
   if (!chunks_are_possible(sizes)) return false;
   const int64_t chunks = ceil_div(sizes.level_samples, kMaxChunkSamples);
   const int64_t samples = int64_t{sizes.levels} * sizes.level_samples;
-  const int64_t slice = int64_t{sizes.rows} * std::min(sizes.channels, kWarpSize);
+  const int64_t slice = int64_t{sizes.rows} * std::min(sizes.channels, kSliceChannels);
   return chunks == 1 ||
          2 * offsets_in_chunk(sizes) * chunks * sizes.levels <= 4 * slice + 8 * samples;
 }

@@ -24,6 +24,7 @@ struct Sizes {
   int32_t rows;     // Rows of the target in one table.
   int32_t levels;
   int32_t level_samples;  // In one table.
+  int32_t taps;           // 4, or 1 if only a cell's top left corner counts.
   DType dtype;            // Of the source and the target.
 };
 

@@ -2,6 +2,7 @@
 // each row once.
 #include "common/cuda/sorted_scatter/row_sums.cuh"
 
+#include "common/cuda/exchange.cuh"
 #include "common/cuda/sorted_scatter/term_list.cuh"
 
 namespace warpgather::sorted_scatter {
@@ -45,14 +46,11 @@ template <class T, bool kVector>
 class LanePart {
  public:
   __device__ __forceinline__ void read(const SourceSlice<T>& slice, int row) {
-    const std::byte* address = slice.first + uint64_t{static_cast<uint32_t>(row)} * slice.row_bytes;
-    asm volatile("" : "+l"(address));  // Computed under the condition, it takes five instructions.
-    __builtin_assume(__isGlobal(address));
+    const std::byte* address = offset_by(slice.first, row, slice.row_bytes);
 #pragma unroll
     for (int i = 0; i < kLaneChannels / kWidth; ++i) {
       if (row < 0 || slice_channel<kVector>(i) >= slice.channels) continue;
-      // A plain load, since the compiler holds read-only ones back until few are in flight.
-      packets_[i].words = reinterpret_cast<const typename Piece::Words*>(address)[i * kSliceLanes];
+      packets_[i] = Piece::read_now(address + i * kSliceLanes * sizeof(T));
     }
   }
 
@@ -70,13 +68,8 @@ class LanePart {
 // Adds up the groups' sums. Group i is left with the i-th channel of each of its lanes.
 template <class Real>
 __device__ __forceinline__ Real sum_over_groups(const LaneChannels<Real>& sums) {
-  const auto exchange = [](Real lower, Real upper, int distance) {
-    const bool keeps_upper = (threadIdx.x & distance) != 0;
-    return (keeps_upper ? upper : lower) +
-           __shfl_xor_sync(kWholeWarp, keeps_upper ? lower : upper, distance);
-  };
-  return exchange(exchange(sums.at[0], sums.at[2], 2 * kSliceLanes),
-                  exchange(sums.at[1], sums.at[3], 2 * kSliceLanes), kSliceLanes);
+  return keep_one_sum(keep_one_sum(sums.at[0], sums.at[2], 2 * kSliceLanes),
+                      keep_one_sum(sums.at[1], sums.at[3], 2 * kSliceLanes), kSliceLanes);
 }
 
 // `rows` is [kWarpRows, kSliceChannels].
@@ -145,6 +138,8 @@ __device__ __forceinline__ void sum_rows(Real* rows, const Turn& turn, int table
         run = plan.sort == Sort::global ? read_run<int32_t>(turn.offsets, offset, first_record)
                                         : read_run<uint16_t>(turn.offsets, offset, first_record);
       }
+      // Then a row is a corner only of its own cell: the second on its own line.
+      if (sizes.taps == 1) run.begin = threadIdx.x % 2 == 0 ? run.end : run.middle;
       add_runs<kVector>(rows, records, run, source);
     }
   }

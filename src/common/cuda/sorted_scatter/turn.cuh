@@ -3,6 +3,7 @@
 
 #include "common/cuda/divisor.cuh"
 #include "common/cuda/levels.cuh"
+#include "common/cuda/sample.cuh"
 #include "common/cuda/sorted_scatter/plan.h"
 
 namespace warpgather::sorted_scatter {
@@ -57,11 +58,9 @@ __device__ __forceinline__ int count_less(const uint32_t* keys, int count, int f
   return less;
 }
 
-template <class Real, class Sample>
-__device__ __forceinline__ Record<Real> make_record(const Sample& sample, int source,
-                                                    const Level& level) {
-  const Cell<Real> cell = sample.cell_on(level);
-  return {source, line_weights(cell.fx, cell.fy, sample.weight)};
+template <class Real>
+__device__ __forceinline__ Record<Real> make_record(const Sample<Real>& sample, int source) {
+  return {source, line_weights(sample.cell.fx, sample.cell.fy, sample.weight)};
 }
 
 }  // namespace warpgather::sorted_scatter

@@ -1,0 +1,65 @@
+// The operator's schemas, and its glue for either backend.
+#pragma once
+
+#include <string>
+#include <tuple>
+
+#include <torch/csrc/stable/library.h>
+
+#include "attention.h"
+#include "warpgather/geometric_kernel_attn.h"
+
+namespace warpgather::binding::geometric {
+
+namespace core = warpgather::geometric_kernel_attn;
+
+inline constexpr const char* kOp = "geometric_kernel_attn";
+
+template <class Backend>
+Tensor forward(const Tensor& value, const Tensor& locations, const Tensor& weights,
+               const std::optional<Tensor>& spatial_shapes,
+               const std::optional<Tensor>& level_starts, const std::optional<IntList>& shape_list,
+               const std::optional<IntList>& start_list) {
+  const AttentionArguments arguments(kOp, value, locations, weights, spatial_shapes, level_starts,
+                                     shape_list, start_list);
+  return run_forward<Backend>(kOp, arguments.inputs<core::Inputs>());
+}
+
+template <class Backend>
+std::tuple<Tensor, Tensor> backward(const Tensor& grad_output, const Tensor& value,
+                                    const Tensor& locations, const Tensor& weights,
+                                    const std::optional<Tensor>& spatial_shapes,
+                                    const std::optional<Tensor>& level_starts,
+                                    const std::optional<IntList>& shape_list,
+                                    const std::optional<IntList>& start_list, bool wants_value,
+                                    bool wants_weights, bool repeatable) {
+  const AttentionArguments arguments(kOp, value, locations, weights, spatial_shapes, level_starts,
+                                     shape_list, start_list);
+  const auto inputs = arguments.inputs<core::Inputs>();
+  core::output_shape(inputs);  // Checks the inputs before anything is allocated for them.
+  core::Gradients gradients;
+  std::tuple results{allocate_gradient(kOp, inputs.value, wants_value, gradients.value),
+                     allocate_gradient(kOp, inputs.weights, wants_weights, gradients.weights)};
+  run_backward<Backend>(kOp, inputs, grad_output, gradients, repeatable);
+  return results;
+}
+
+// Three names, for the reasons given in ms_deform_attn.h.
+template <class Library>
+void define(Library& library) {
+  const std::string inputs = kAttentionArguments;
+  library.def(("geometric_kernel_attn(" + inputs + ") -> Tensor").c_str());
+  library.def(("_geometric_kernel_attn_forward(" + inputs + ") -> Tensor").c_str());
+  library.def(("_geometric_kernel_attn_backward(Tensor grad_output, " + inputs +
+               ", bool wants_value, bool wants_weights, bool repeatable) -> (Tensor, Tensor)")
+                  .c_str());
+}
+
+template <class Backend, class Library>
+void implement(Library& library) {
+  library.impl("geometric_kernel_attn", with_runtime_errors<TORCH_BOX(&forward<Backend>)>);
+  library.impl("_geometric_kernel_attn_forward", with_runtime_errors<TORCH_BOX(&forward<Backend>)>);
+  library.impl("_geometric_kernel_attn_backward", with_runtime_errors<TORCH_BOX(&backward<Backend>)>);
+}
+
+}  // namespace warpgather::binding::geometric

@@ -1,0 +1,60 @@
+"""Geometric kernel attention."""
+
+import torch
+from torch import Tensor
+
+from warpgather import _attention, _dispatch, reference
+from warpgather._geometry import Shapes, Starts, split_shapes, split_starts
+
+_OP = "geometric_kernel_attn"
+_traced, _Eager, _bare = _attention.register(
+    _OP, {"wants_value": 0, "wants_weights": 2}, sample_rank=lambda *inputs: 6
+)
+
+
+def geometric_kernel_attn(
+    value: Tensor,
+    spatial_shapes: Shapes,
+    locations: Tensor,
+    weights: Tensor,
+    *,
+    level_start_index: Starts | None = None,
+) -> Tensor:
+    """Picks pixels of feature maps, and returns a weighted sum for each query and head.
+
+    `value` and `weights` are each float32, float16 or bfloat16, or both float64, with any strides,
+    and each may require a gradient. Sums are never kept in 16 bits.
+
+    Args:
+        value: `[B, S, M, D]`: the S pixels of all levels, for M heads of D channels.
+        spatial_shapes: `[L, 2]`: each level's `(height, width)`. A sequence, or an int32 or int64
+            tensor on the CPU or on the value's device.
+        locations: `[B, Q, M, L, P, 2]`: `(x, y)` in pixels; one off the map takes the nearest edge.
+            int64, int32, or floats, which are truncated toward zero. They get no gradient.
+        weights: `[B, Q, M, L, P]`, used as given, without a softmax.
+        level_start_index: `[L]`: each level's first pixel in `value`, in the same forms as the
+            shapes. By default each level follows the one before.
+
+    Returns:
+        `[B, Q, M * D]`, contiguous, in the value's dtype.
+    """
+    if not (
+        isinstance(value, Tensor) and isinstance(locations, Tensor) and isinstance(weights, Tensor)
+    ):
+        _dispatch.reject_non_tensors(_OP, value=value, locations=locations, weights=weights)
+    if not (value.is_cuda or value.is_cpu or value.is_meta):
+        _dispatch.warn_once_of_reference(_OP, value.device)
+        return reference.geometric_kernel_attn(
+            value, spatial_shapes, locations, weights, level_start_index=level_start_index
+        )
+
+    if locations.requires_grad:
+        locations = locations.detach()
+    shapes, shape_list = split_shapes(_OP, spatial_shapes)
+    starts, start_list = split_starts(_OP, level_start_index)
+    inputs = (value, locations, weights, shapes, starts, shape_list, start_list)
+    if torch.compiler.is_compiling() or _dispatch.is_jit_tracing():
+        return _traced(*inputs)
+    if _dispatch.may_be_differentiated(value, locations, weights):
+        return _Eager.apply(*inputs)
+    return _bare(*inputs)

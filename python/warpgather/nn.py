@@ -1,0 +1,129 @@
+"""Layers around the operators."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from warpgather import _dispatch
+from warpgather._geometry import Shapes, Starts
+from warpgather._ms_deform_attn import around_reference_points
+
+__all__ = ["MSDeformAttn"]
+
+
+class MSDeformAttn(nn.Module):
+    """Deformable DETR's attention layer: the same arguments, parameters and initialisation.
+
+    The softmax and the step from offsets to locations run inside the kernel.
+
+    Args:
+        d_model: channels of the queries, the feature maps and the result.
+        n_levels: feature maps.
+        n_heads: heads, which share the channels equally.
+        n_points: samples for each head on each map.
+    """
+
+    def __init__(
+        self, d_model: int = 256, n_levels: int = 4, n_heads: int = 8, n_points: int = 4
+    ) -> None:
+        super().__init__()
+        sizes = {"d_model": d_model, "n_levels": n_levels, "n_heads": n_heads, "n_points": n_points}
+        for name, size in sizes.items():
+            if size < 1:
+                raise ValueError(f"MSDeformAttn: {name} must be at least 1, but got {size}")
+        if d_model % n_heads != 0:
+            raise ValueError(
+                f"MSDeformAttn: d_model must be a multiple of n_heads={n_heads}, but got {d_model}"
+            )
+        self.d_model = d_model
+        self.n_levels = n_levels
+        self.n_heads = n_heads
+        self.n_points = n_points
+
+        samples = n_heads * n_levels * n_points
+        self.sampling_offsets = nn.Linear(d_model, 2 * samples)
+        self.attention_weights = nn.Linear(d_model, samples)
+        self.value_proj = nn.Linear(d_model, d_model)
+        self.output_proj = nn.Linear(d_model, d_model)
+        self._reset_parameters()
+
+    # Models built on Deformable DETR call this by name.
+    @torch.no_grad()
+    def _reset_parameters(self) -> None:
+        """Each head starts out looking one way, at equal weights, 1 to `n_points` pixels away."""
+        angles = torch.arange(self.n_heads, dtype=torch.float32) * (2 * math.pi / self.n_heads)
+        rays = torch.stack([angles.cos(), angles.sin()], -1)
+        rays /= rays.abs().amax(-1, keepdim=True)
+        distances = torch.arange(1, self.n_points + 1)[:, None]
+        bias = self.sampling_offsets.bias.view(self.n_heads, self.n_levels, self.n_points, 2)
+        bias.copy_(rays[:, None, None] * distances)
+        self.sampling_offsets.weight.zero_()
+        self.attention_weights.weight.zero_()
+        self.attention_weights.bias.zero_()
+        for projection in (self.value_proj, self.output_proj):
+            nn.init.xavier_uniform_(projection.weight)
+            projection.bias.zero_()
+
+    def forward(
+        self,
+        query: Tensor,
+        reference_points: Tensor,
+        input_flatten: Tensor,
+        input_spatial_shapes: Shapes,
+        input_level_start_index: Starts | None = None,
+        input_padding_mask: Tensor | None = None,
+    ) -> Tensor:
+        """Returns `[B, Q, d_model]`.
+
+        Args:
+            query: `[B, Q, d_model]`.
+            reference_points: `[B, Q, n_levels, 2]` as `(x, y)` from 0 to 1, or with 4 numbers boxes
+                `(x, y, width, height)`. With 1 in place of `n_levels`, all levels share them.
+            input_flatten: `[B, S, d_model]`: the pixels of all levels.
+            input_spatial_shapes: `[n_levels, 2]`: each level's `(height, width)`.
+            input_level_start_index: `[n_levels]`. By default each level follows the one before.
+            input_padding_mask: `[B, S]`, True for the pixels that are padding.
+        """
+        self._check(query, reference_points, input_flatten, input_padding_mask)
+        value = self.value_proj(input_flatten)
+        if input_padding_mask is not None:
+            value = torch.where(input_padding_mask[..., None], 0, value)
+        samples = (self.n_heads, self.n_levels, self.n_points)
+        attended = around_reference_points(
+            value.unflatten(2, (self.n_heads, self.d_model // self.n_heads)),
+            input_spatial_shapes,
+            reference_points,
+            self.sampling_offsets(query).unflatten(2, (*samples, 2)),
+            self.attention_weights(query).unflatten(2, samples),
+            input_level_start_index,
+        )
+        return self.output_proj(attended)
+
+    def _check(self, query: Tensor, points: Tensor, pixels: Tensor, mask: Tensor | None) -> None:
+        """What the projections would report in their own terms; the operator checks the rest."""
+        _dispatch.reject_non_tensors(
+            "MSDeformAttn", query=query, reference_points=points, input_flatten=pixels
+        )
+        if _dispatch.is_jit_tracing():
+            return
+        for name, tensor, axis in (
+            ("query", query, "queries"),
+            ("input_flatten", pixels, "pixels"),
+        ):
+            if tensor.dim() != 3 or tensor.shape[2] != self.d_model:
+                raise RuntimeError(
+                    f"MSDeformAttn: {name} must have shape [batch, {axis}, d_model={self.d_model}], "
+                    f"but got {[*tensor.shape]}"
+                )
+        if mask is None:
+            return
+        _dispatch.reject_non_tensors("MSDeformAttn", input_padding_mask=mask)
+        if mask.dtype != torch.bool or mask.shape != pixels.shape[:2]:
+            raise RuntimeError(
+                f"MSDeformAttn: input_padding_mask must be torch.bool with shape "
+                f"{[*pixels.shape[:2]]}, but got {mask.dtype} with shape {[*mask.shape]}"
+            )
+
+    def extra_repr(self) -> str:
+        return f"n_levels={self.n_levels}, n_heads={self.n_heads}, n_points={self.n_points}"

@@ -1,0 +1,60 @@
+// How the lanes of a warp hand each other what they have found.
+#pragma once
+
+#include <cstring>
+#include <type_traits>
+
+#include "common/cuda/runtime.h"
+
+namespace warpgather {
+
+// Each lane posts an item in shared memory, for its group of `kLanes` lanes to read in turn. That
+// moves 16 bytes in an instruction, where a shuffle moves 4.
+template <class Item, int kLanes>
+class Board {
+  using Word = std::conditional_t<sizeof(Item) % 16 == 0, uint4,
+                                  std::conditional_t<sizeof(Item) % 8 == 0, uint2, uint32_t>>;
+  static constexpr int kWords = sizeof(Item) / sizeof(Word);
+  // A gap after every eight lanes puts the groups in different banks.
+  static constexpr int kSlots = kWarpSize + kWarpSize / 8;
+
+ public:
+  static constexpr int bytes(int threads) { return threads / kWarpSize * kSlots * sizeof(Item); }
+
+  __device__ __forceinline__ explicit Board(void* shared) {
+    const uint32_t first = threadIdx.x % kWarpSize / kLanes * kLanes;
+    group_ = static_cast<Word*>(shared) + threadIdx.x / kWarpSize * kSlots * kWords + first + first / 8;
+  }
+
+  // Called by the whole warp.
+  __device__ __forceinline__ void post(const Item& item) const {
+    Word words[kWords];
+    memcpy(words, &item, sizeof(item));
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) group_[i * kSlots + threadIdx.x % kLanes] = words[i];
+    __syncwarp();
+  }
+
+  __device__ __forceinline__ Item read(int lane) const {
+    Word words[kWords];
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) words[i] = group_[i * kSlots + lane];
+    Item item;
+    memcpy(&item, words, sizeof(item));
+    return item;
+  }
+
+ private:
+  Word* group_;
+};
+
+// Two sums over two lanes that are `apart`, in one shuffle: the lower lane gets that of `lower`,
+// and the upper lane that of `upper`.
+template <class Real>
+__device__ __forceinline__ Real keep_one_sum(Real lower, Real upper, int apart) {
+  const bool is_upper = (threadIdx.x & apart) != 0;
+  return (is_upper ? upper : lower) + __shfl_xor_sync(kWholeWarp, is_upper ? lower : upper, apart);
+}
+
+}  // namespace warpgather
