@@ -59,7 +59,8 @@ template <class Backend, class Library>
 void implement(Library& library) {
   library.impl("geometric_kernel_attn", with_runtime_errors<TORCH_BOX(&forward<Backend>)>);
   library.impl("_geometric_kernel_attn_forward", with_runtime_errors<TORCH_BOX(&forward<Backend>)>);
-  library.impl("_geometric_kernel_attn_backward", with_runtime_errors<TORCH_BOX(&backward<Backend>)>);
+  library.impl("_geometric_kernel_attn_backward",
+               with_runtime_errors<TORCH_BOX(&backward<Backend>)>);
 }
 
 }  // namespace warpgather::binding::geometric

@@ -77,7 +77,8 @@ Tensor dense(const Tensor& tensor) {
 // The stable ABI keeps the cause to itself. Tools that shrink the batch look for these words.
 void fail_to_allocate(const char* op, size_t bytes, Device device) {
   throw std::runtime_error(std::string(op) + (device.is_host() ? ": CPU" : ": CUDA") +
-                           " out of memory. Could not allocate " + std::to_string(bytes) + " bytes");
+                           " out of memory. Could not allocate " + std::to_string(bytes) +
+                           " bytes");
 }
 
 Tensor allocate(const char* op, std::span<const int64_t> sizes, DType dtype, Device device) {

@@ -47,7 +47,8 @@ struct Gradients {
   void* reference_points = nullptr;
 };
 
-/// Whether the kernels read a value with these strides where it is, not from a copy in the workspace.
+/// Whether the kernels read a value with these strides where it is, not from a copy in the
+/// workspace.
 bool can_read_in_place(const TensorView& value);
 
 /// [batch, queries, heads * channels]. The output has the value's dtype.

@@ -17,12 +17,14 @@ void forward(const Inputs& inputs, void* output, Workspace workspace, const Cont
 
 size_t backward_workspace_bytes(const Inputs& inputs, const Gradients& gradients,
                                 const Context& context) {
-  return engine::backward_workspace_bytes(checked_problem(inputs), for_the_engine(gradients), context);
+  return engine::backward_workspace_bytes(checked_problem(inputs), for_the_engine(gradients),
+                                          context);
 }
 
 void backward(const Inputs& inputs, const TensorView& grad_output, const Gradients& gradients,
               Workspace workspace, const Context& context) {
-  engine::backward(checked_problem(inputs), grad_output, for_the_engine(gradients), workspace, context);
+  engine::backward(checked_problem(inputs), grad_output, for_the_engine(gradients), workspace,
+                   context);
 }
 
 }  // namespace warpgather::geometric_kernel_attn

@@ -72,20 +72,20 @@ class Pass {
 
   // All queries and levels of the share's head.
   [[nodiscard]] CpuTask whole_head(const Share& share) const {
-    return {
-        .image = image(share),
-        .head = head(share),
-        .first_query = 0,
-        .last_query = problem_.queries,
-        .first_level = 0,
-        .last_level = problem_.levels,
-        .levels = levels_,
-        .table = {.rows = has_tables_ ? tables_[share.slot]
-                                      : problem_.head_values(image(share), head(share)),
-                  .stride = static_cast<uint32_t>(has_tables_ ? row_bytes_ : problem_.value.pixel_stride),
-                  .outside = outside_rows_[share.worker],
-                  .is_cold = !has_tables_ && !reuses_rows(problem_)},
-        .scratch = scratch_[share.worker]};
+    return {.image = image(share),
+            .head = head(share),
+            .first_query = 0,
+            .last_query = problem_.queries,
+            .first_level = 0,
+            .last_level = problem_.levels,
+            .levels = levels_,
+            .table = {.rows = has_tables_ ? tables_[share.slot]
+                                          : problem_.head_values(image(share), head(share)),
+                      .stride = static_cast<uint32_t>(has_tables_ ? row_bytes_
+                                                                  : problem_.value.pixel_stride),
+                      .outside = outside_rows_[share.worker],
+                      .is_cold = !has_tables_ && !reuses_rows(problem_)},
+            .scratch = scratch_[share.worker]};
   }
 
   void run(std::initializer_list<Phase> phases) const {
@@ -113,8 +113,13 @@ class Pass {
 };
 
 Pass gather_pass(const Problem& problem, const CpuContext& context, const Gradients& gradients,
- Workspace workspace = {}) {
-  return {problem, context, problem.value_dtype, cpu_packs_value(problem), reference_term_bytes(problem, gradients), workspace};
+                 Workspace workspace = {}) {
+  return {problem,
+          context,
+          problem.value_dtype,
+          cpu_packs_value(problem),
+          reference_term_bytes(problem, gradients),
+          workspace};
 }
 
 Pass scatter_pass(const Problem& problem, const CpuContext& context, Workspace workspace = {}) {
@@ -228,8 +233,9 @@ size_t backward_workspace_bytes(const Problem& problem, const Gradients& gradien
   check_gradients(problem, gradients);
   if (problem.is_empty()) return 0;
   const bool gathers = wants_sample_gradients(gradients);
-  return std::max(gathers ? gather_pass(problem, context, gradients).workspace_bytes() : 0,
-                  gradients.value != nullptr ? scatter_pass(problem, context).workspace_bytes() : 0);
+  return std::max(
+      gathers ? gather_pass(problem, context, gradients).workspace_bytes() : 0,
+      gradients.value != nullptr ? scatter_pass(problem, context).workspace_bytes() : 0);
 }
 
 void backward(const Problem& problem, const TensorView& grad_output, const Gradients& gradients,

@@ -112,11 +112,10 @@ void sample_gradients_as(const Problem& problem, const CpuTask& task, const T* g
       quads.template prefetch_after<T, S>(quad);
       typename S::Part products[kCorners];
       for (int corner = 0; corner < kCorners; ++corner) {
-        products[corner] =
-            gradient.dot_by_lane(S::read(quads.template row<const T>(quad, corner)));
+        products[corner] = gradient.dot_by_lane(S::read(quads.template row<const T>(quad, corner)));
       }
-      add_lane_sums<S::kLanes>(dots + taps * (query * slots + quad), products[0],
-                               products[1], products[2], products[3]);
+      add_lane_sums<S::kLanes>(dots + taps * (query * slots + quad), products[0], products[1],
+                               products[2], products[3]);
     }
   };
   while (walk.advance()) {

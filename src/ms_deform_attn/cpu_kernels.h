@@ -61,10 +61,10 @@ struct SampleBlock {
   Real* fx;
   Real* fy;
   uint32_t* inside;
-  Real* coefficients;    // [kCorners, capacity], or [capacity] for single pixels; as are:
-  int32_t* rows;         // Negative off the map.
+  Real* coefficients;  // [kCorners, capacity], or [capacity] for single pixels; as are:
+  int32_t* rows;       // Negative off the map.
   uintptr_t* addresses;
-  Real* dots;            // [quads, kCorners]
+  Real* dots;  // [quads, kCorners]
 
   WARPGATHER_INLINE SampleBlock(Arena& arena, const Problem& problem)
       : capacity(round_up(problem.samples > kCpuBlockSamples ? problem.samples : kCpuBlockSamples,

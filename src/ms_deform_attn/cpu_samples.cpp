@@ -156,7 +156,8 @@ void SampleWalk<Real>::read_locations() {
     const Real pixel_width = 1 / static_cast<Real>(task_.levels[level].width);
     const Real pixel_height = 1 / static_cast<Real>(task_.levels[level].height);
     for (int64_t query = 0; query < queries; ++query) {
-      const auto [x, y] = frame_of(references, first_query + query, level, pixel_width, pixel_height);
+      const auto [x, y] =
+          frame_of(references, first_query + query, level, pixel_width, pixel_height);
       const int64_t first = query * slots + (level - task_.first_level) * points;
       for (int64_t i = first; i < first + points; ++i) {
         store<2>(b.scales + 2 * i, Vector<Real, 2>{x.scale, y.scale});
@@ -166,7 +167,8 @@ void SampleWalk<Real>::read_locations() {
   }
   WARPGATHER_INDEPENDENT_ITERATIONS
   for (int64_t i = 0; i < 2 * queries * slots; ++i) {
-    b.locations[i] = ms_deform_attn::FrameAxis<Real>{b.origins[i], b.scales[i]}.location(b.offsets[i]);
+    b.locations[i] =
+        ms_deform_attn::FrameAxis<Real>{b.origins[i], b.scales[i]}.location(b.offsets[i]);
   }
 }
 
@@ -294,7 +296,8 @@ void SampleWalk<Real>::offset_gradients(Real* reference_terms) {
   WARPGATHER_INDEPENDENT_ITERATIONS
   for (int64_t i = 0; i < count; ++i) {
     b.locations[2 * i] = real_if(b.inside[i] != 0, b.locations[2 * i] * b.scales[2 * i]);
-    b.locations[2 * i + 1] = real_if(b.inside[i] != 0, b.locations[2 * i + 1] * b.scales[2 * i + 1]);
+    b.locations[2 * i + 1] =
+        real_if(b.inside[i] != 0, b.locations[2 * i + 1] * b.scales[2 * i + 1]);
   }
 }
 

@@ -28,7 +28,8 @@ inline bool reuses_rows(const Problem& problem) {
 
 // In place, the rows of one of eight heads can use only an eighth of each cache's sets.
 inline bool cpu_packs_value(const Problem& problem) {
-  const bool is_packed = problem.value.pixel_stride <= problem.channels * size_of(problem.value_dtype);
+  const bool is_packed =
+      problem.value.pixel_stride <= problem.channels * size_of(problem.value_dtype);
   return !problem.reads_in_place || (!is_packed && reuses_rows(problem));
 }
 
@@ -36,9 +37,9 @@ inline bool cpu_packs_value(const Problem& problem) {
 inline constexpr double kCpuWorkPerWorker = 1 << 16;
 
 inline int cpu_workers(const Problem& problem, int threads, bool has_tables) {
-  const double work =
-      static_cast<double>(problem.rows()) * problem.samples * (problem.taps() * (problem.channels + 16.0)) +
-      (has_tables ? static_cast<double>(problem.value_elements()) : 0);
+  const double work = static_cast<double>(problem.rows()) * problem.samples *
+                          (problem.taps() * (problem.channels + 16.0)) +
+                      (has_tables ? static_cast<double>(problem.value_elements()) : 0);
   return static_cast<int>(smaller<double>(threads, 1 + work / kCpuWorkPerWorker));
 }
 

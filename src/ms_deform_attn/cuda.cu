@@ -29,7 +29,9 @@ Scratch lay_out(const Problem& problem, const CudaContext& context, const Gradie
   if (problem.is_empty()) return {};
 
   Arena arena(workspace.data());
-  const auto take = [&](int64_t bytes) { return bytes == 0 ? nullptr : arena.take<std::byte>(bytes); };
+  const auto take = [&](int64_t bytes) {
+    return bytes == 0 ? nullptr : arena.take<std::byte>(bytes);
+  };
   const int64_t elements = problem.value_elements();
   const int64_t real_bytes = size_of(real_dtype_for(problem.value_dtype));
   Scratch scratch{.levels = take_level_workspace(arena, problem.geometry)};
@@ -45,14 +47,16 @@ Scratch lay_out(const Problem& problem, const CudaContext& context, const Gradie
     }
   }
   if (gradients != nullptr && gradients->value != nullptr && elements > 0) {
-    if (problem.softmax) scratch.sample_results.softmax_rows = take(problem.rows() * 2 * real_bytes);
+    if (problem.softmax)
+      scratch.sample_results.softmax_rows = take(problem.rows() * 2 * real_bytes);
     scratch.sorted_plan = sorted_scatter_plan(problem, context.repeatable);
     if (scratch.sorted_plan) {
       scratch.sorted_buffers = take_buffers(arena, *scratch.sorted_plan);
     } else {
       const int64_t bytes = elements * real_bytes;
       scratch.atomic_sums = {
-          .data = size_of(problem.value_dtype) == 2 ? take(bytes) : gradients->value, .bytes = bytes};
+          .data = size_of(problem.value_dtype) == 2 ? take(bytes) : gradients->value,
+          .bytes = bytes};
     }
   }
   scratch.bytes = arena.bytes_needed();
@@ -112,7 +116,8 @@ void forward(const Problem& problem, void* output, Workspace workspace,
   const Scratch scratch = checked_scratch(problem, context, nullptr, workspace);
   if (problem.is_empty()) return clear_async(result.data, result.bytes, context.stream);
   const Problem readable = with_readable_value(problem, scratch, context.stream);
-  launch_forward(prepare(readable, scratch, context.stream), gather_shape(readable, output, false), output);
+  launch_forward(prepare(readable, scratch, context.stream), gather_shape(readable, output, false),
+                 output);
 }
 
 size_t backward_workspace_bytes(const Problem& problem, const Gradients& gradients,
@@ -134,8 +139,8 @@ void backward(const Problem& problem, const TensorView& grad_output, const Gradi
   const Launch launch = prepare(readable, scratch, context.stream);
   const SampleResults& results = scratch.sample_results;
   if (wants_sample_gradients(gradients) || results.softmax_rows != nullptr) {
-    launch_sample_gradients(launch, gather_shape(readable, grad_output.data, true), grad_output.data,
-                            results, scratch.atomic_sums);
+    launch_sample_gradients(launch, gather_shape(readable, grad_output.data, true),
+                            grad_output.data, results, scratch.atomic_sums);
   } else {
     clear_async(scratch.atomic_sums.data, scratch.atomic_sums.bytes, context.stream);
   }

@@ -64,7 +64,8 @@ template <class Real, bool kVector>
 __global__ __launch_bounds__(
     kScatterThreads, sizeof(Real) == 4
                          ? kScatterBlocksPerSm
-                         : 1) void scatter_kernel(const __grid_constant__ ScatterParams params, Real* sums) {
+                         : 1) void scatter_kernel(const __grid_constant__ ScatterParams params,
+                                                  Real* sums) {
   const Problem& problem = params.problem;
   extern __shared__ uint4 shared[];
   const Tile<Real> tile(shared, params.shape.tile_queries);
@@ -119,8 +120,8 @@ __global__ __launch_bounds__(
         positions[i] = first + i * kScatterThreads + threadIdx.x;
         const int point = params.points.take_remainder(positions[i]);
         exists[i] = positions[i] < queries && point < range.count;
-        ids[i] = SampleId::of(problem, first_query + tile.queries[exists[i] ? positions[i] : 0], head,
-                              exists[i] ? range.first + point : 0);
+        ids[i] = SampleId::of(problem, first_query + tile.queries[exists[i] ? positions[i] : 0],
+                              head, exists[i] ? range.first + point : 0);
       }
       Sample<Real> samples[kScatterThreadSamples];
       read_bilinear(problem, ids, level_index, level, samples);
@@ -152,14 +153,14 @@ void launch_scatter_as(const Launch& launch, const ScatterInputs& inputs, void* 
                              .heads = Divisor(problem.heads)};
   const unsigned blocks =
       checked_grid(problem.check, int64_t{problem.batch} * problem.heads * params.tiles.value() *
-                               params.slices.value() * params.level_groups.value());
+                                      params.slices.value() * params.level_groups.value());
   // Always the most that any shape needs: another thread may be about to launch a larger one.
   check_cuda(cudaFuncSetAttribute(scatter_kernel<Real, kVector>,
                                   cudaFuncAttributeMaxDynamicSharedMemorySize,
                                   Tile<Real>::bytes(max_scatter_tile(sizeof(Real)))));
   const int shared_bytes = Tile<Real>::bytes(shape.tile_queries);
-  scatter_kernel<Real, kVector><<<blocks, kScatterThreads, shared_bytes, launch.stream>>>(
-      params, static_cast<Real*>(sums));
+  scatter_kernel<Real, kVector>
+      <<<blocks, kScatterThreads, shared_bytes, launch.stream>>>(params, static_cast<Real*>(sums));
   check_launch();
 }
 

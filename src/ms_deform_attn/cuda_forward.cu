@@ -15,7 +15,8 @@ struct Terms {
                                                 : Real{0};
     Terms terms{.rows = TapRows<kTaps>::of(sample), .factors = {weight}};
     if constexpr (kTaps == kCorners) {
-      const auto factors = corner_coefficients(line_weights(sample.cell.fx, sample.cell.fy, weight));
+      const auto factors =
+          corner_coefficients(line_weights(sample.cell.fx, sample.cell.fy, weight));
 #pragma unroll
       for (int tap = 0; tap < kTaps; ++tap) terms.factors[tap] = factors.at[tap];
     }
@@ -27,8 +28,9 @@ template <class G>
 using TermBoard = Board<Terms<typename G::Real, G::kTaps>, G::kLanes>;
 
 template <class G>
-__global__ __launch_bounds__(G::kMaxThreads, 1) void forward_kernel(
-    const __grid_constant__ GatherParams params, typename G::T* output) {
+__global__ __launch_bounds__(G::kMaxThreads,
+                             1) void forward_kernel(const __grid_constant__ GatherParams params,
+                                                    typename G::T* output) {
   using Real = typename G::Real;
   const Problem& problem = params.problem;
   extern __shared__ uint4 shared[];

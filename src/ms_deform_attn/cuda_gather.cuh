@@ -25,7 +25,8 @@ struct Gather {
   static constexpr int kLanes = kLanesOf;      // In a group.
   static constexpr int kPackets = kPacketsOf;  // That a lane reads of one row.
   static constexpr int kTaps = kTapsOf;        // Rows in a sample.
-  static constexpr int kTurnsInFlight = smaller(kLanes, (kTaps == 1 ? WG_PL : WG_BL) / (kTaps * kPackets));
+  static constexpr int kTurnsInFlight =
+      smaller(kLanes, (kTaps == 1 ? WG_PL : WG_BL) / (kTaps * kPackets));
   static constexpr int kMaxThreads = kTaps == 1 ? WG_PT : WG_BT;
   static constexpr int kSliceChannels = kWidth * kLanes * kPackets;
 
@@ -127,9 +128,11 @@ void dispatch_gather(const Problem& problem, const GatherShape& shape, const Bod
         body.template operator()<Gather<T, kPacketBytes / sizeof(T), kLanes, kPackets, kTaps>>();
       };
       if constexpr (kTaps == 1) {
-        if (shape.packets == 2 && shape.lanes == 8) return run.template operator()<kMaxGroupLanes, 2>();
+        if (shape.packets == 2 && shape.lanes == 8)
+          return run.template operator()<kMaxGroupLanes, 2>();
       }
-      if constexpr (sizeof(T) == 4) if (shape.packets == 2) return run.template operator()<4, 2>();
+      if constexpr (sizeof(T) == 4)
+        if (shape.packets == 2) return run.template operator()<4, 2>();
       if (shape.packets == 1 && shape.lanes == 2) return run.template operator()<2, 1>();
       if (shape.packets == 1 && shape.lanes == 4) return run.template operator()<4, 1>();
       if (shape.packets == 1) return run.template operator()<kMaxGroupLanes, 1>();

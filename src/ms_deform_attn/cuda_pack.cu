@@ -63,8 +63,9 @@ void launch_pack(const Problem& problem, void* target, cudaStream_t stream) {
                           .channels = Divisor(problem.channels),
                           .column_tiles = Divisor(ceil_div(columns, kSide)),
                           .pixel_tiles = Divisor(ceil_div(problem.pixels, kSide))};
-  const unsigned blocks = checked_grid(
-      problem.check, int64_t{problem.batch} * params.column_tiles.value() * params.pixel_tiles.value());
+  const unsigned blocks =
+      checked_grid(problem.check, int64_t{problem.batch} * params.column_tiles.value() *
+                                      params.pixel_tiles.value());
   dispatch_float(problem.value_dtype, [&]<class T>() {
     using Bits = std::conditional_t<sizeof(T) == 2, uint16_t, T>;
     pack_kernel<<<blocks, kThreads, 0, stream>>>(params, static_cast<Bits*>(target));

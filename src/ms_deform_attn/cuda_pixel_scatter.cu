@@ -95,7 +95,8 @@ class GradientTile {
   // Either way a group reads all banks with each 16 bytes of its lanes.
   __device__ __forceinline__ Part& part(int query, int slice) const {
     const int lane = threadIdx.x % kSliceLanes;
-    Part* row = static_cast<Part*>(__builtin_assume_aligned(parts_, 16)) + query * kSlices * kSliceLanes;
+    Part* row =
+        static_cast<Part*>(__builtin_assume_aligned(parts_, 16)) + query * kSlices * kSliceLanes;
     return row[sizeof(T) == 2 ? lane * kSlices + slice : slice * kSliceLanes + lane];
   }
 
@@ -134,7 +135,8 @@ __device__ __forceinline__ int sort_pixels(const PixelScatterParams& params, con
       const bool exists = first + (batch + i) * kThreads + threadIdx.x < end;
       rows[batch + i] = samples[i].cell.row;
       weights[batch + i] = samples[i].weight;
-      places[batch + i] = exists && samples[i].cell.inside != 0 ? samples[i].cell.row & (kBins - 1) : -1;
+      places[batch + i] =
+          exists && samples[i].cell.inside != 0 ? samples[i].cell.row & (kBins - 1) : -1;
     }
   }
 
@@ -193,7 +195,8 @@ __device__ __forceinline__ void add_sorted(const SortedPixels<Real>& sorted, int
 #pragma unroll
       for (int slice = 0; slice < kSlices; ++slice) {
 #pragma unroll
-        for (int j = 0; j < kLaneChannels; ++j) sums[slice].at[j] += weights.at[i] * terms[slice].at[j];
+        for (int j = 0; j < kLaneChannels; ++j)
+          sums[slice].at[j] += weights.at[i] * terms[slice].at[j];
       }
     }
   }
@@ -247,9 +250,9 @@ void launch_as(const Launch& launch, const ScatterInputs& inputs, void* sums) {
   const Problem& problem = launch.problem;
   const int most_bytes = pixel_scatter_shared_bytes();
   const int slice_groups = ceil_div(problem.channels, kSlices * kSliceChannels);
-  const int tile_queries = pixel_scatter_tile(
-      problem, std::min<int>((most_bytes - sizeof(Sorted)) / kQueryBytes,
-                             std::max(Sorted::kCapacity / problem.samples, 1)));
+  const int tile_queries =
+      pixel_scatter_tile(problem, std::min<int>((most_bytes - sizeof(Sorted)) / kQueryBytes,
+                                                std::max(Sorted::kCapacity / problem.samples, 1)));
   const PixelScatterParams params{.problem = problem,
                                   .levels = launch.levels,
                                   .inputs = inputs,

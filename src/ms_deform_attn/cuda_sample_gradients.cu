@@ -49,11 +49,13 @@ __device__ __forceinline__ Dots<G> tap_dots(const RowReader<G>& reader,
 #pragma unroll
       for (int packet = 0; packet < G::kPackets; ++packet) {
 #pragma unroll
-        for (int i = 0; i < G::kWidth; ++i) dot += gradient.at[packet][i] * pieces.at[tap][packet][i];
+        for (int i = 0; i < G::kWidth; ++i)
+          dot += gradient.at[packet][i] * pieces.at[tap][packet][i];
       }
 #pragma unroll
       for (int apart = 1; apart < G::kLanes; apart *= 2) {
-        if ((turn + 1) % (2 * apart) == 0) dot = keep_one_sum(dots[turn - apart].at[tap], dot, apart);
+        if ((turn + 1) % (2 * apart) == 0)
+          dot = keep_one_sum(dots[turn - apart].at[tap], dot, apart);
       }
     }
   });
@@ -129,9 +131,9 @@ __global__ __launch_bounds__(G::kMaxThreads, 1) void sample_gradients_kernel(
       board.post({TapRows<G::kTaps>::of(sample)});
       Dots<G> dots{};
       for (int slice = 0; slice < problem.channels; slice += G::kSliceChannels) {
-        if (problem.channels > G::kSliceChannels) gradient.read(gradient_row, slice, problem.channels);
-        const Dots<G> more =
-            tap_dots(RowReader<G>(problem, team.values, slice), gradient, board);
+        if (problem.channels > G::kSliceChannels)
+          gradient.read(gradient_row, slice, problem.channels);
+        const Dots<G> more = tap_dots(RowReader<G>(problem, team.values, slice), gradient, board);
 #pragma unroll
         for (int tap = 0; tap < G::kTaps; ++tap) dots.at[tap] += more.at[tap];
       }

@@ -134,7 +134,8 @@ __device__ __forceinline__ void read_bilinear(const Problem& problem, const Samp
   }
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
-    samples[i].cell = locate(locations[i].x, locations[i].y, level.height, level.width, level.start);
+    samples[i].cell =
+        locate(locations[i].x, locations[i].y, level.height, level.width, level.start);
   }
 }
 
@@ -223,8 +224,8 @@ __device__ __forceinline__ void write_weight_gradient(const Problem& problem, vo
 template <class Real>
 __device__ __forceinline__ void write_location_gradient(const Problem& problem,
                                                         const Gradients& gradients, SampleId id,
-                                                        int level_index, const Level& level,
-                                                        Real u, Real v, bool counts) {
+                                                        int level_index, const Level& level, Real u,
+                                                        Real v, bool counts) {
   if (problem.references.exist()) {
     if (gradients.reference_points != nullptr) {
       const Pair<Real> offset = read_location<Real>(problem, id.index);

@@ -167,7 +167,8 @@ class Team {
       for_each_logit([&](Real logit) { softmax.largest = fmax(softmax.largest, logit); });
 #pragma unroll 1
       for (int apart = 1; apart < size; apart *= 2) {
-        softmax.largest = fmax(softmax.largest, __shfl_xor_sync(kWholeWarp, softmax.largest, apart));
+        softmax.largest =
+            fmax(softmax.largest, __shfl_xor_sync(kWholeWarp, softmax.largest, apart));
       }
       for_each_logit([&](Real logit) { softmax.scale += softmax.unscaled(logit); });
     });

@@ -78,7 +78,8 @@ GatherShape gather_shape(const Problem& problem, const void* rows, bool is_backw
       is_aligned(value.data, kPacketBytes) && is_aligned(rows, kPacketBytes)) {
     const int64_t row_packets = row_bytes / kPacketBytes;
     shape.packets = tune("PK", problem.taps() == 1 && row_packets > kMaxGroupLanes ? 2 : 1);
-    shape.lanes = static_cast<int>(std::bit_ceil<uint64_t>(std::clamp<int64_t>(row_packets / shape.packets, 2, kMaxGroupLanes)));
+    shape.lanes = static_cast<int>(std::bit_ceil<uint64_t>(
+        std::clamp<int64_t>(row_packets / shape.packets, 2, kMaxGroupLanes)));
   }
   shape.team = std::max(shape.lanes, tune("TM", team_size(problem, shape.lanes)));
   shape.threads = tune("TH", 128);
@@ -94,7 +95,8 @@ GatherShape gather_shape(const Problem& problem, const void* rows, bool is_backw
 
 int waiting_bytes_per_thread(const Problem& problem, int team) {
   if (!problem.softmax || spills_weight_gradients(problem)) return 0;
-  return static_cast<int>(ceil_div(problem.samples, team) * size_of(real_dtype_for(problem.value_dtype)));
+  return static_cast<int>(ceil_div(problem.samples, team) *
+                          size_of(real_dtype_for(problem.value_dtype)));
 }
 
 std::optional<sorted_scatter::Plan> sorted_scatter_plan(const Problem& problem, bool repeatable) {
@@ -105,8 +107,8 @@ std::optional<sorted_scatter::Plan> sorted_scatter_plan(const Problem& problem, 
   if (samples > kMaxTableSamples || level_pixels > kMaxLevelsTimesRows) {
     if (!repeatable) return std::nullopt;
     problem.check.fail("a repeatable gradient of value takes at most ", kMaxTableSamples,
-                " queries * levels * points and ", kMaxLevelsTimesRows,
-                " levels * pixels, but got ", samples, " and ", level_pixels);
+                       " queries * levels * points and ", kMaxLevelsTimesRows,
+                       " levels * pixels, but got ", samples, " and ", level_pixels);
   }
   const sorted_scatter::Sizes sizes{.images = problem.batch,
                                     .heads = problem.heads,
@@ -116,7 +118,7 @@ std::optional<sorted_scatter::Plan> sorted_scatter_plan(const Problem& problem, 
                                     .levels = problem.levels,
                                     .level_samples = problem.queries * problem.points,
                                     .taps = problem.taps(),
-.dtype = problem.value_dtype};
+                                    .dtype = problem.value_dtype};
   const std::string_view forced = forced_scatter(problem);
   const bool is_preferred = forced.empty() ? sorting_is_faster(problem, sizes) : forced != "atomic";
   if (!repeatable && !is_preferred) return std::nullopt;
@@ -135,7 +137,10 @@ ScatterShape scatter_shape(const Problem& problem) {
   }
   // A tile's samples are counted in 32 bits.
   tile = std::min(tile, (1 << 30) / problem.points);
-  return {.tile_queries = tune("ST", tile), .block_levels = tune("SL", 1), .band_rows = looks_like_encoder(problem) ? 16 : 0, .prefetches = tune("SP", 1)};
+  return {.tile_queries = tune("ST", tile),
+          .block_levels = tune("SL", 1),
+          .band_rows = looks_like_encoder(problem) ? 16 : 0,
+          .prefetches = tune("SP", 1)};
 }
 
 bool scatters_vectors(const Problem& problem, const void* grad_output, const void* sums) {
@@ -154,8 +159,9 @@ int pixel_scatter_shared_bytes() {
 int pixel_scatter_tile(const Problem& problem, int most_queries) {
   constexpr int kMinTile = 32;
   const int64_t wanted_blocks = int64_t{2} * device_attribute(cudaDevAttrMultiProcessorCount);
-  const int64_t wanted_tiles = std::min(ceil_div(wanted_blocks, int64_t{problem.batch} * problem.heads),
-                                        ceil_div(problem.queries, kMinTile));
+  const int64_t wanted_tiles =
+      std::min(ceil_div(wanted_blocks, int64_t{problem.batch} * problem.heads),
+               ceil_div(problem.queries, kMinTile));
   const int64_t tiles = std::max(ceil_div(problem.queries, most_queries), wanted_tiles);
   return tune("PT", ceil_div(problem.queries, tiles));
 }

@@ -13,13 +13,13 @@ inline constexpr int kMaxGroupLanes = 8;
 
 // See cuda_team.cuh and cuda_gather.cuh. All counts but `steps` are powers of two.
 struct GatherShape {
-  int packets;      // Of 16 bytes, that a lane reads of one row; 0 if it reads one element.
-  int lanes;        // In a group.
-  int team;         // Lanes for one row.
-  int threads;      // In a block.
-  int block_heads;  // Adjacent heads in a block; divides their number.
-  int steps;        // Rows that a team takes; in band order, no more than it has lanes.
-  int band_rows;    // See query_in_band_order; 0 keeps the queries' own order.
+  int packets;            // Of 16 bytes, that a lane reads of one row; 0 if it reads one element.
+  int lanes;              // In a group.
+  int team;               // Lanes for one row.
+  int threads;            // In a block.
+  int block_heads;        // Adjacent heads in a block; divides their number.
+  int steps;              // Rows that a team takes; in band order, no more than it has lanes.
+  int band_rows;          // See query_in_band_order; 0 keeps the queries' own order.
   bool heads_take_turns;  // Consecutive blocks differ in their heads, not in their queries.
   int prefetches;
 };

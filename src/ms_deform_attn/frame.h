@@ -35,9 +35,9 @@ struct Frame {
 template <class Real>
 WARPGATHER_INLINE Frame<Real> frame_of(const References& references, int64_t query, int32_t level,
                                        Real pixel_width, Real pixel_height) {
-  const Real* point = static_cast<const Real*>(references.data) +
-                      (query * references.levels + (references.levels > 1 ? level : 0)) *
-                          references.numbers;
+  const Real* point =
+      static_cast<const Real*>(references.data) +
+      (query * references.levels + (references.levels > 1 ? level : 0)) * references.numbers;
   if (!references.are_boxes()) return {{point[0], pixel_width}, {point[1], pixel_height}};
   const Real step = references.box_step<Real>();
   return {{point[0], point[2] * step}, {point[1], point[3] * step}};

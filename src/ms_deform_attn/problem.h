@@ -59,8 +59,8 @@ struct Problem {
   int32_t channels;
   int32_t queries;
   int32_t levels;
-  int32_t points;   // On the level that has the most.
-  int32_t samples;  // For one query and head, on all levels.
+  int32_t points;        // On the level that has the most.
+  int32_t samples;       // For one query and head, on all levels.
   bool has_even_levels;  // All have as many points.
 
   StridedValue value;

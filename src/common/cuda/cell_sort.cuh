@@ -21,7 +21,8 @@ class alignas(16) CellSort {
 
   // Drops the skipped samples, and returns how many are left. A source, below kSources, is for the
   // caller to tell where a sample came from. No thread may still be reading the last results.
-  __device__ __forceinline__ int sort(const Sample<Real> (&samples)[kEach], const int (&sources)[kEach]) {
+  __device__ __forceinline__ int sort(const Sample<Real> (&samples)[kEach],
+                                      const int (&sources)[kEach]) {
     int places[kEach];
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {

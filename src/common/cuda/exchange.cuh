@@ -23,7 +23,8 @@ class Board {
 
   __device__ __forceinline__ explicit Board(void* shared) {
     const uint32_t first = threadIdx.x % kWarpSize / kLanes * kLanes;
-    group_ = static_cast<Word*>(shared) + threadIdx.x / kWarpSize * kSlots * kWords + first + first / 8;
+    group_ =
+        static_cast<Word*>(shared) + threadIdx.x / kWarpSize * kSlots * kWords + first + first / 8;
   }
 
   // Called by the whole warp.

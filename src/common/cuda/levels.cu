@@ -20,12 +20,12 @@ InlineColumn inline_column(IndexColumn column, int64_t first, int count) {
 LevelSource inline_levels(const Geometry& geometry, int64_t first) {
   const int count = static_cast<int>(smaller<int64_t>(kInlineLevels, geometry.levels - first));
   LevelSource source{.heights = inline_column(geometry.heights, first, count),
-          .widths = inline_column(geometry.widths, first, count),
-          .starts = inline_column(geometry.starts, first, geometry.packed ? 0 : count),
-          .packed = geometry.packed,
-          .count = count,
-          .pixels = static_cast<int32_t>(geometry.pixels),
-          .resolved = nullptr};
+                     .widths = inline_column(geometry.widths, first, count),
+                     .starts = inline_column(geometry.starts, first, geometry.packed ? 0 : count),
+                     .packed = geometry.packed,
+                     .count = count,
+                     .pixels = static_cast<int32_t>(geometry.pixels),
+                     .resolved = nullptr};
   for (int level = 0, end = 0; level < count; ++level) {
     source.sample_ends[level] = end += static_cast<int>(geometry.points_on(first + level));
   }

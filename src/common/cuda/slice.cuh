@@ -42,7 +42,8 @@ __device__ __forceinline__ LaneChannels<RealFor<T>> read_lane_channels(const T* 
 
 // `first` is this lane's first channel, from which `channels` are left; at least one.
 template <bool kVector, class Real>
-__device__ __forceinline__ void atomic_add_lane_channels(Real* first, const LaneChannels<Real>& sums,
+__device__ __forceinline__ void atomic_add_lane_channels(Real* first,
+                                                         const LaneChannels<Real>& sums,
                                                          int channels) {
   __builtin_assume(__isGlobal(first));
 #if __CUDA_ARCH__ >= 900

@@ -48,7 +48,8 @@ __global__ __launch_bounds__(kChunkThreads,
     sampler.read(table, levels, level_index, indices, samples);
 #pragma unroll
     for (int i = 0; i < kChunkBatch; ++i) {
-      const uint32_t cell = place(i) < count ? cell_number(samples[i].cell, levels[level_index]) : cells;
+      const uint32_t cell =
+          place(i) < count ? cell_number(samples[i].cell, levels[level_index]) : cells;
       shared.keys[place(i)] = cell << kChunkPlaceBits | place(i);
     }
   }

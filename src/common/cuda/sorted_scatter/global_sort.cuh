@@ -100,7 +100,7 @@ void sort_globally(Turn& turn, const Sampler& sampler, const Buffers& buffers,
   const int64_t levels = int64_t{turn.tables} * sizes.levels;
   const Divisor parts(ceil_div(sizes.level_samples, kPartSamples));
   keys_kernel<Real><<<levels * parts.value(), kGlobalThreads, 0, stream>>>(turn, sampler, parts,
-                                                                     buffers.pairs[0]);
+                                                                           buffers.pairs[0]);
   check_launch();
 
   const int result =
