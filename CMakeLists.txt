@@ -64,7 +64,8 @@ if(WARPGATHER_HAS_CUDA)
     src/ms_deform_attn/cuda_forward.cu
     src/ms_deform_attn/cuda_sample_gradients.cu
     src/ms_deform_attn/cuda_atomic_scatter.cu
-    src/ms_deform_attn/cuda_pixel_scatter.cu
+    src/ms_deform_attn/cuda_small_map.cu
+    src/ms_deform_attn/cuda_sort_queries.cu
     src/ms_deform_attn/cuda_sorted_scatter.cu
     src/ms_deform_attn/cuda_pack.cu
     src/ms_deform_attn/cuda_reference_gradient.cu)

@@ -25,6 +25,13 @@ WARPGATHER_INLINE constexpr DType real_dtype_for(DType dtype) {
   return dtype == DType::float64 ? DType::float64 : DType::float32;
 }
 
+template <class T>
+WARPGATHER_INLINE constexpr DType dtype_of() {
+  if constexpr (std::is_same_v<T, Float16>) return DType::float16;
+  if constexpr (std::is_same_v<T, BFloat16>) return DType::bfloat16;
+  return sizeof(T) == sizeof(float) ? DType::float32 : DType::float64;
+}
+
 // Calls `body.template operator()<T>()` with the storage type of a floating-point dtype.
 template <class Body>
 inline __attribute__((always_inline)) void dispatch_float(DType dtype, const Body& body) {

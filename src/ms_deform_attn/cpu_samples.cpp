@@ -147,8 +147,8 @@ void SampleWalk<Real>::read_locations() {
   const SampleBlock<Real> b = block;  // A copy, which the stores below cannot alias.
   const ms_deform_attn::References references = problem_.references;
   read_reals(problem_.locations, problem_.locations_dtype, 2,
-             references.exist() ? b.offsets : b.locations);
-  if (!references.exist()) return;
+             references.exist ? b.offsets : b.locations);
+  if (!references.exist) return;
 
   const int64_t points = problem_.points;
   const int64_t first_query = task_.image * problem_.queries + first_query_;
@@ -305,7 +305,7 @@ template <class Real>
 void SampleWalk<Real>::write_gradients(const Gradients& gradients) {
   const bool is_bilinear = problem_.sampler == Sampler::bilinear;
   if (is_bilinear) bilinear_gradients();
-  if (problem_.references.exist()) offset_gradients(static_cast<Real*>(gradients.reference_points));
+  if (problem_.references.exist) offset_gradients(static_cast<Real*>(gradients.reference_points));
   if (gradients.locations != nullptr) {
     write_reals(block.locations, 2, gradients.locations, problem_.locations_dtype);
   }

@@ -13,6 +13,7 @@ namespace {
 struct Scratch {
   Level* levels;
   std::optional<std::byte*> packed_value;
+  std::optional<int32_t*> sorted_queries;
   SampleResults sample_results;
   // At most one of these two is used for the value's gradient.
   std::optional<sorted_scatter::Plan> sorted_plan;
@@ -37,6 +38,9 @@ Scratch lay_out(const Problem& problem, const CudaContext& context, const Gradie
   Scratch scratch{.levels = take_level_workspace(arena, problem.geometry)};
   if (!problem.reads_in_place && (gradients == nullptr || wants_sample_gradients(*gradients))) {
     scratch.packed_value = take(elements * size_of(problem.value_dtype));
+  }
+  if (sorts_queries(problem)) {
+    scratch.sorted_queries = arena.take<int32_t>(int64_t{problem.batch} * problem.queries);
   }
   if (gradients != nullptr) {
     SampleResults& results = scratch.sample_results;
@@ -81,27 +85,38 @@ Problem with_readable_value(Problem problem, const Scratch& scratch, cudaStream_
                    .pixel_stride = pixel,
                    .head_stride = element * problem.channels,
                    .channel_stride = element};
+  problem.reads_in_place = true;
   return problem;
 }
 
 Launch prepare(const Problem& problem, const Scratch& scratch, cudaStream_t stream) {
-  return {problem, make_level_source(problem.geometry, scratch.levels, stream), stream};
+  if (scratch.sorted_queries) launch_sort_queries(problem, *scratch.sorted_queries, stream);
+  return {.problem = problem,
+          .levels = make_level_source(problem.geometry, scratch.levels, stream),
+          .sorted_queries = scratch.sorted_queries.value_or(nullptr),
+          .stream = stream};
 }
 
-void scatter(const Launch& launch, const Scratch& scratch, const void* grad_output,
-             void* grad_value) {
+void gather_and_scatter(const Launch& launch, const Scratch& scratch, const void* grad_output,
+                        const Gradients& gradients) {
   const Problem& problem = launch.problem;
-  const ScatterInputs inputs{grad_output, scratch.sample_results.softmax_rows};
-  if (scratch.sorted_plan) {
-    return launch_sorted_scatter(launch, *scratch.sorted_plan, scratch.sorted_buffers, inputs,
-                                 grad_value);
-  }
+  const SampleResults& results = scratch.sample_results;
   const Result& sums = scratch.atomic_sums;
-  if (sums.bytes == 0) return;
-  (problem.taps() == 1 ? launch_pixel_scatter : launch_atomic_scatter)(launch, inputs, sums.data);
-  if (sums.data == grad_value) return;
-  launch_narrow(static_cast<const float*>(sums.data), grad_value, problem.value_dtype,
-                problem.value_elements(), launch.stream);
+  if (wants_sample_gradients(gradients) || results.softmax_rows != nullptr) {
+    launch_sample_gradients(launch, gather_shape(problem, grad_output, true), grad_output, results, sums);
+  } else {
+    clear_async(sums.data, sums.bytes, launch.stream);
+  }
+  if (gradients.reference_points != nullptr) {
+    launch_reference_gradient(launch, results.gradients.reference_points,
+                              gradients.reference_points);
+  }
+  const ScatterInputs inputs{grad_output, results.softmax_rows};
+  if (scratch.sorted_plan) {
+    launch_sorted_scatter(launch, *scratch.sorted_plan, scratch.sorted_buffers, inputs, gradients.value);
+  } else if (sums.bytes > 0) {
+    launch_atomic_scatter(launch, inputs, sums.data);
+  }
 }
 
 }  // namespace
@@ -135,20 +150,20 @@ void backward(const Problem& problem, const TensorView& grad_output, const Gradi
     return;
   }
 
-  const Problem readable = with_readable_value(problem, scratch, context.stream);
+  Problem readable = with_readable_value(problem, scratch, context.stream);
+  readable.has_aligned_pairs &= is_aligned(gradients.locations, problem.location_bytes);
   const Launch launch = prepare(readable, scratch, context.stream);
-  const SampleResults& results = scratch.sample_results;
-  if (wants_sample_gradients(gradients) || results.softmax_rows != nullptr) {
-    launch_sample_gradients(launch, gather_shape(readable, grad_output.data, true),
-                            grad_output.data, results, scratch.atomic_sums);
+  const Result& sums = scratch.atomic_sums;
+  if (sums.bytes > 0 && takes_small_map(readable, grad_output.data, sums.data)) {
+    clear_async(sums.data, sums.bytes, context.stream);
+    launch_small_map(launch, grad_output.data, sums.data, gradients.weights);
   } else {
-    clear_async(scratch.atomic_sums.data, scratch.atomic_sums.bytes, context.stream);
+    gather_and_scatter(launch, scratch, grad_output.data, gradients);
   }
-  if (gradients.reference_points != nullptr) {
-    launch_reference_gradient(launch, results.gradients.reference_points,
-                              gradients.reference_points);
+  if (sums.bytes > 0 && sums.data != gradients.value) {
+    launch_narrow(static_cast<const float*>(sums.data), gradients.value, problem.value_dtype,
+                  problem.value_elements(), context.stream);
   }
-  scatter(launch, scratch, grad_output.data, gradients.value);
 }
 
 }  // namespace warpgather::ms_deform_attn::engine

@@ -4,6 +4,7 @@
 #include "common/cuda/cell_sort.cuh"
 #include "common/cuda/cell_sums.cuh"
 #include "common/cuda/divisor.cuh"
+#include "ms_deform_attn/cuda_forms.cuh"
 #include "ms_deform_attn/cuda_kernels.cuh"
 #include "ms_deform_attn/cuda_samples.cuh"
 
@@ -19,6 +20,7 @@ static_assert(max_scatter_tile(sizeof(float)) <= Sort<float>::kSources);
 struct ScatterParams {
   Problem problem;
   LevelSource levels;
+  QueryOrder order;
   ScatterInputs inputs;
   ScatterShape shape;
   Divisor points;
@@ -60,13 +62,13 @@ __device__ __forceinline__ void add_sorted(const Tile<Real>& tile, int count,
   sums.finish();
 }
 
-template <class Real, bool kVector>
+template <class Real, bool kVector, bool kIsPlain>
 __global__ __launch_bounds__(
     kScatterThreads, sizeof(Real) == 4
                          ? kScatterBlocksPerSm
                          : 1) void scatter_kernel(const __grid_constant__ ScatterParams params,
                                                   Real* sums) {
-  const Problem& problem = params.problem;
+  const Problem problem = in_form<kIsPlain ? Form::plain : Form::general, Real, kCorners>(params.problem);
   extern __shared__ uint4 shared[];
   const Tile<Real> tile(shared, params.shape.tile_queries);
 
@@ -78,12 +80,9 @@ __global__ __launch_bounds__(
   const int queries = min(params.shape.tile_queries, problem.queries - first_position);
   const int channels = problem.channels - first_channel;
 
-  const Level* levels = stage_levels(params.levels);
+  const Level* levels = stage_levels<kIsPlain>(params.levels);
   for (int i = threadIdx.x; i < queries; i += kScatterThreads) {
-    const int band_rows = params.shape.band_rows;
-    tile.queries[i] = band_rows == 0 ? first_position + i
-                                     : query_in_band_order(first_position + i, band_rows,
-                                                           problem.queries, levels, problem.levels);
+    tile.queries[i] = params.order.query_at(first_position + i, image, problem.queries, levels, problem.levels);
   }
   __syncthreads();
 
@@ -100,10 +99,10 @@ __global__ __launch_bounds__(
                  first_channel;
 
   const int64_t first_query = int64_t{image} * problem.queries;
-  if (params.shape.prefetches) {
-    for (int i = threadIdx.x / 4; i < queries; i += kScatterThreads / 4) {
-      prefetch_samples(problem, problem.row(image, tile.queries[i], head), threadIdx.x % 4, 2);
-    }
+  // The first samples are on their way while the gradients are read.
+  const int first_sample = min(samples_on(levels, first_level).first, problem.samples - 1);
+  for (int i = threadIdx.x; i < queries; i += kScatterThreads) {
+    if (params.shape.prefetches) prefetch_sample(problem, SampleId::of(problem, first_query + tile.queries[i], head, first_sample).index);
   }
   with_stored_type<Real>(problem.value_dtype, read_gradients);
 
@@ -119,12 +118,12 @@ __global__ __launch_bounds__(
       for (int i = 0; i < kScatterThreadSamples; ++i) {
         positions[i] = first + i * kScatterThreads + threadIdx.x;
         const int point = params.points.take_remainder(positions[i]);
-        exists[i] = positions[i] < queries && point < range.count;
+        exists[i] = positions[i] < queries && (problem.has_even_levels || point < range.count);
         ids[i] = SampleId::of(problem, first_query + tile.queries[exists[i] ? positions[i] : 0],
                               head, exists[i] ? range.first + point : 0);
       }
       Sample<Real> samples[kScatterThreadSamples];
-      read_bilinear(problem, ids, level_index, level, samples);
+      read_samples(problem, ids, level_index, level, samples);
       apply_softmax(problem, params.inputs.softmax_rows, ids, samples);
 #pragma unroll
       for (int i = 0; i < kScatterThreadSamples; ++i) {
@@ -138,13 +137,14 @@ __global__ __launch_bounds__(
   }
 }
 
-template <class Real, bool kVector>
+template <class Real, bool kVector, bool kIsPlain = false>
 void launch_scatter_as(const Launch& launch, const ScatterInputs& inputs, void* sums) {
   const Problem& problem = launch.problem;
   const ScatterShape shape = scatter_shape(problem);
   const ScatterParams params{.problem = problem,
                              .levels = launch.levels,
-                             .inputs = inputs,
+                             .order = {.sorted = launch.sorted_queries, .band_rows = shape.band_rows},
+.inputs = inputs,
                              .shape = shape,
                              .points = Divisor(problem.points),
                              .level_groups = Divisor(ceil_div(problem.levels, shape.block_levels)),
@@ -155,12 +155,11 @@ void launch_scatter_as(const Launch& launch, const ScatterInputs& inputs, void* 
       checked_grid(problem.check, int64_t{problem.batch} * problem.heads * params.tiles.value() *
                                       params.slices.value() * params.level_groups.value());
   // Always the most that any shape needs: another thread may be about to launch a larger one.
-  check_cuda(cudaFuncSetAttribute(scatter_kernel<Real, kVector>,
+  check_cuda(cudaFuncSetAttribute(scatter_kernel<Real, kVector, kIsPlain>,
                                   cudaFuncAttributeMaxDynamicSharedMemorySize,
                                   Tile<Real>::bytes(max_scatter_tile(sizeof(Real)))));
   const int shared_bytes = Tile<Real>::bytes(shape.tile_queries);
-  scatter_kernel<Real, kVector>
-      <<<blocks, kScatterThreads, shared_bytes, launch.stream>>>(params, static_cast<Real*>(sums));
+  scatter_kernel<Real, kVector, kIsPlain><<<blocks, kScatterThreads, shared_bytes, launch.stream>>>(params, static_cast<Real*>(sums));
   check_launch();
 }
 
@@ -171,6 +170,8 @@ void launch_atomic_scatter(const Launch& launch, const ScatterInputs& inputs, vo
     return launch_scatter_as<double, false>(launch, inputs, sums);
   }
   if (scatters_vectors(launch.problem, inputs.grad_output, sums)) {
+    const bool is_plain = launch.problem.taps() == kCorners && form_of(launch.problem) == Form::plain;
+    if (is_plain) return launch_scatter_as<float, true, true>(launch, inputs, sums);
     return launch_scatter_as<float, true>(launch, inputs, sums);
   }
   launch_scatter_as<float, false>(launch, inputs, sums);

@@ -32,16 +32,16 @@ __global__ __launch_bounds__(G::kMaxThreads,
                              1) void forward_kernel(const __grid_constant__ GatherParams params,
                                                     typename G::T* output) {
   using Real = typename G::Real;
-  const Problem& problem = params.problem;
+  const Problem problem = G::known(params.problem);
   extern __shared__ uint4 shared[];
   const TermBoard<G> board(shared);
-  Team<Real> team(params);
+  Team<G> team(params, problem);
   for (int step = 0; team.start(step); ++step) {
     for (int slice = 0; slice < problem.channels; slice += G::kSliceChannels) {
       const RowReader<G> reader(problem, team.values, slice);
       Real sums[G::kPackets][G::kWidth] = {};
       for (int round = 0; round < problem.samples; round += team.size) {
-        board.post(Terms<Real, G::kTaps>::of(team.template sample<G::kTaps>(round)));
+        board.post(Terms<Real, G::kTaps>::of(team.sample(round)));
         for_each_turn(reader, board, [&](int /*turn*/, const auto& terms, const auto& pieces) {
 #pragma unroll
           for (int tap = 0; tap < G::kTaps; ++tap) {
@@ -63,7 +63,7 @@ __global__ __launch_bounds__(G::kMaxThreads,
         }
         const int channel = slice + G::channel(packet);
         if (team.has_row && team.lane < G::kLanes && channel < problem.channels) {
-          RowReader<G>::Piece::write(output + team.first.row * problem.channels + channel,
+          RowReader<G>::Piece::write(output + team.first().row * problem.channels + channel,
                                      sums[packet]);
         }
       }
@@ -76,11 +76,9 @@ __global__ __launch_bounds__(G::kMaxThreads,
 void launch_forward(const Launch& launch, const GatherShape& shape, void* output) {
   const GatherParams params(launch, shape);
   dispatch_gather(launch.problem, shape, [&]<class G>() {
-    forward_kernel<G>
-        <<<params.blocks(), shape.threads, TermBoard<G>::bytes(shape.threads), launch.stream>>>(
-            params, static_cast<typename G::T*>(output));
+    launch_gather(forward_kernel<G>, G::kMaxThreads, params.blocks(), shape.threads, TermBoard<G>::bytes(shape.threads),
+                  launch.stream, params, static_cast<typename G::T*>(output));
   });
-  check_launch();
 }
 
 }  // namespace warpgather::ms_deform_attn

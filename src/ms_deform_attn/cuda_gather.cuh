@@ -5,6 +5,7 @@
 #pragma once
 
 #include "common/cuda/exchange.cuh"
+#include "ms_deform_attn/cuda_forms.cuh"
 #include "ms_deform_attn/cuda_team.cuh"
 
 namespace warpgather::ms_deform_attn {
@@ -12,12 +13,10 @@ namespace warpgather::ms_deform_attn {
 #ifndef WG_BL
 #define WG_BL 8
 #define WG_BT 768
-#define WG_PL 8
-#define WG_PT 1024
 #endif
 
 // A gather kernel's constants.
-template <class Stored, int kWidthOf, int kLanesOf, int kPacketsOf, int kTapsOf>
+template <class Stored, int kWidthOf, int kLanesOf, int kPacketsOf, int kTapsOf, Form kFormOf>
 struct Gather {
   using T = Stored;
   using Real = RealFor<T>;
@@ -25,14 +24,22 @@ struct Gather {
   static constexpr int kLanes = kLanesOf;      // In a group.
   static constexpr int kPackets = kPacketsOf;  // That a lane reads of one row.
   static constexpr int kTaps = kTapsOf;        // Rows in a sample.
-  static constexpr int kTurnsInFlight =
-      smaller(kLanes, (kTaps == 1 ? WG_PL : WG_BL) / (kTaps * kPackets));
-  static constexpr int kMaxThreads = kTaps == 1 ? WG_PT : WG_BT;
+  static constexpr Form kForm = kFormOf;
   static constexpr int kSliceChannels = kWidth * kLanes * kPackets;
+  static constexpr int kTurnsInFlight =
+      smaller<int>(kLanes, ceil_div(kTaps == 1 ? 4 : WG_BL, kTaps * kPackets));
+  static constexpr int kMaxThreads = kTaps == 1 ? 1024 : WG_BT;
+
+  __device__ __forceinline__ static Problem known(const Problem& problem) {
+    Problem result = in_form<kForm, T, kTaps>(problem);
+    if constexpr (kForm != Form::general) result.channels = kSliceChannels;
+    return result;
+  }
 
   // Of a slice. Groups with half a cache line each start at different halves, and so banks.
   __device__ __forceinline__ static int channel(int packet) {
     constexpr int kStaggered = kPackets > 1 && kLanes < kMaxGroupLanes;
+    if constexpr (!kStaggered) return (packet * kLanes + threadIdx.x % kLanes) * kWidth;
     return (threadIdx.x % (kLanes << kStaggered) ^ packet * kLanes) * kWidth;
   }
 };
@@ -66,9 +73,9 @@ class RowReader {
     for (int packet = 0; packet < G::kPackets; ++packet) {
       const int channel = slice + G::channel(packet);
       first_[packet] = values + channel * sizeof(typename G::T);
-      rows_[packet] = channel < problem.channels ? problem.pixels : 0;
-      // Or the compiler works both out again for each row.
-      asm("" : "+l"(first_[packet]), "+r"(rows_[packet]));
+      rows_[packet] = channel < problem.channels ? 1U << 31 : 0;
+      // Or the compiler tests the channel again for each row.
+      if constexpr (G::kForm == Form::general) asm("" : "+r"(rows_[packet]));
     }
   }
 
@@ -119,25 +126,49 @@ __device__ __forceinline__ void for_each_turn(const RowReader<G>& reader,
   }
 }
 
+// Shared memory is carved out of the L1 cache. Left alone, the driver takes twice what is needed.
+template <class... Parameters, class... Arguments>
+void launch_gather(void (*kernel)(Parameters...), int resident_threads, unsigned blocks, int threads, int shared_bytes,
+                   cudaStream_t stream, const Arguments&... arguments) {
+  constexpr int kFixedBytes = 1024 + sizeof(Level) * kInlineLevels;
+  const int needed = resident_threads / threads * (shared_bytes + kFixedBytes);
+  if (std::getenv("CO") == nullptr || std::getenv("CO")[0] == '1')
+  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                                  100 * needed / device_attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor)));
+  else check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, -1));
+  kernel<<<blocks, threads, shared_bytes, stream>>>(arguments...);
+  check_launch();
+}
+
 // Calls `body.template operator()<G>()` with the Gather for a shape.
 template <class Body>
 void dispatch_gather(const Problem& problem, const GatherShape& shape, const Body& body) {
   const auto with_taps = [&]<class T, int kTaps>() {
     if constexpr (!std::is_same_v<T, double>) {
       const auto run = [&]<int kLanes, int kPackets>() {
-        body.template operator()<Gather<T, kPacketBytes / sizeof(T), kLanes, kPackets, kTaps>>();
+        const auto run_as = [&]<Form kForm>() {
+          body.template
+          operator()<Gather<T, kPacketBytes / sizeof(T), kLanes, kPackets, kTaps, kForm>>();
+        };
+        if constexpr (kTaps == kCorners) {
+          if (shape.form == Form::layer) return run_as.template operator()<Form::layer>();
+        }
+        if (shape.form == Form::plain) return run_as.template operator()<Form::plain>();
+        run_as.template operator()<Form::general>();
       };
       if constexpr (kTaps == 1) {
         if (shape.packets == 2 && shape.lanes == 8)
           return run.template operator()<kMaxGroupLanes, 2>();
       }
-      if constexpr (sizeof(T) == 4)
+      if constexpr (sizeof(T) == 4 && kTaps == 4)
         if (shape.packets == 2) return run.template operator()<4, 2>();
-      if (shape.packets == 1 && shape.lanes == 2) return run.template operator()<2, 1>();
+      if constexpr (kTaps == kCorners) {
+        if (shape.packets == 1 && shape.lanes == 2) return run.template operator()<2, 1>();
+      }
       if (shape.packets == 1 && shape.lanes == 4) return run.template operator()<4, 1>();
       if (shape.packets == 1) return run.template operator()<kMaxGroupLanes, 1>();
     }
-    body.template operator()<Gather<T, 1, kMaxGroupLanes, 1, kTaps>>();
+    body.template operator()<Gather<T, 1, kMaxGroupLanes, 1, kTaps, Form::general>>();
   };
   dispatch_float(problem.value_dtype, [&]<class T>() {
     if (problem.taps() == 1) return with_taps.template operator()<T, 1>();

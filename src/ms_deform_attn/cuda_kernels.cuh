@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/cuda/levels.cuh"
+#include "common/cuda/query_order.cuh"
 #include "ms_deform_attn/cuda_tuning.h"
 #include "ms_deform_attn/problem.h"
 
@@ -11,11 +12,14 @@ namespace warpgather::ms_deform_attn {
 struct Launch {
   const Problem& problem;
   LevelSource levels;
+  const int32_t* sorted_queries;  // See QueryOrder.
   cudaStream_t stream;
 };
 
 // Makes a dense copy of the value.
 void launch_pack(const Problem& problem, void* target, cudaStream_t stream);
+
+void launch_sort_queries(const Problem& problem, int32_t* sorted, cudaStream_t stream);
 
 void launch_forward(const Launch& launch, const GatherShape& shape, void* output);
 
@@ -38,9 +42,11 @@ struct ScatterInputs {
   const void* softmax_rows;
 };
 
-// These add the value's gradient to `sums`, which has its shape and the type that is computed in.
+// Adds the value's gradient to `sums`, which has its shape and the type that is computed in.
 void launch_atomic_scatter(const Launch& launch, const ScatterInputs& inputs, void* sums);
-void launch_pixel_scatter(const Launch& launch, const ScatterInputs& inputs, void* sums);
+
+// Does the same, and writes any gradient of the weights too: see takes_small_map.
+void launch_small_map(const Launch& launch, const void* grad_output, void* sums, void* grad_weights);
 
 // Writes all of the value's gradient, in its own dtype.
 void launch_sorted_scatter(const Launch& launch, const sorted_scatter::Plan& plan,

@@ -1,75 +1,19 @@
 // The gradients of locations and weights: the forward pass's loads, with dot products for sums.
-#include "ms_deform_attn/cuda_gather.cuh"
+#include "ms_deform_attn/cuda_dots.cuh"
 
 namespace warpgather::ms_deform_attn {
 namespace {
 
-template <class G>
-struct Posted {
-  TapRows<G::kTaps> rows;
-};
-
-template <class G>
-using RowBoard = Board<Posted<G>, G::kLanes>;
-
-template <class G>
-struct Dots {
-  typename G::Real at[G::kTaps];
-};
-
-// One lane's channels of a slice of the output's gradient.
-template <class G>
-struct GradientSlice {
-  typename G::Real at[G::kPackets][G::kWidth];
-
-  __device__ __forceinline__ void read(const typename G::T* row, int slice, int channels) {
-#pragma unroll
-    for (int packet = 0; packet < G::kPackets; ++packet) {
-      const int channel = slice + G::channel(packet);
-      typename RowReader<G>::Piece piece;
-      if (channel < channels) piece = piece.read(row + channel);
-#pragma unroll
-      for (int i = 0; i < G::kWidth; ++i) at[packet][i] = piece[i];
-    }
-  }
-};
-
-// The dot products of each sample's rows with the output's gradient, summed over the group. At each
-// step of the sum a lane keeps half of the samples and sends the others to its partner, so it takes
-// one shuffle per product, and each lane ends up with its own sample.
-template <class G>
-__device__ __forceinline__ Dots<G> tap_dots(const RowReader<G>& reader,
-                                            const GradientSlice<G>& gradient,
-                                            const RowBoard<G>& board) {
-  Dots<G> dots[G::kLanes] = {};
-  for_each_turn(reader, board, [&](int turn, const auto& /*posted*/, const auto& pieces) {
-#pragma unroll
-    for (int tap = 0; tap < G::kTaps; ++tap) {
-      auto& dot = dots[turn].at[tap];
-#pragma unroll
-      for (int packet = 0; packet < G::kPackets; ++packet) {
-#pragma unroll
-        for (int i = 0; i < G::kWidth; ++i)
-          dot += gradient.at[packet][i] * pieces.at[tap][packet][i];
-      }
-#pragma unroll
-      for (int apart = 1; apart < G::kLanes; apart *= 2) {
-        if ((turn + 1) % (2 * apart) == 0)
-          dot = keep_one_sum(dots[turn - apart].at[tap], dot, apart);
-      }
-    }
-  });
-  return dots[G::kLanes - 1];
-}
-
 // A logit's gradient needs those of all the row's weights, which wait here meanwhile.
-template <class Real>
+template <class G>
 class LogitGradients {
+  using Real = typename G::Real;
+
  public:
-  __device__ __forceinline__ LogitGradients(const Team<Real>& team, Real* shared, void* spilled)
+  __device__ __forceinline__ LogitGradients(const Team<G>& team, Real* shared, void* spilled)
       : team_(team),
         waiting_(spilled == nullptr ? shared + threadIdx.x
-                                    : static_cast<Real*>(spilled) + team.first.index + team.lane),
+                                    : static_cast<Real*>(spilled) + team.first().index + team.lane),
         step_(spilled == nullptr ? blockDim.x : team.size) {}
 
   // For this lane's samples, in order.
@@ -84,7 +28,7 @@ class LogitGradients {
     with_stored_type<Real>(problem.weights_dtype, [&]<class T>() {
 #pragma unroll 1
       for (int i = 0; i < count_; ++i) {
-        const int64_t index = team_.first.index + (i * team_.size + team_.lane);
+        const int64_t index = team_.first().index + (i * team_.size + team_.lane);
         const Real weight = team_.softmax.weight(read_element<T>(problem.weights, index));
         static_cast<T*>(gradients)[index] = narrow<T>(weight * (waiting_[i * step_] - mean));
       }
@@ -92,7 +36,7 @@ class LogitGradients {
   }
 
  private:
-  const Team<Real>& team_;
+  const Team<G>& team_;
   Real* waiting_;
   int step_;
   int count_ = 0;
@@ -110,32 +54,34 @@ __global__ __launch_bounds__(G::kMaxThreads, 1) void sample_gradients_kernel(
     const __grid_constant__ GatherParams params, const typename G::T* grad_output,
     const __grid_constant__ SampleResults results, int board_bytes, Clearing clearing) {
   using Real = typename G::Real;
-  const Problem& problem = params.problem;
+  const Problem problem = G::known(params.problem);
   const Gradients& gradients = results.gradients;
   extern __shared__ uint4 shared[];
   const RowBoard<G> board(shared);
-  Team<Real> team(params);
+  Team<G> team(params, problem);
   for (int step = 0; team.start(step); ++step) {
-    if (results.softmax_rows != nullptr && team.has_row && team.lane == 0) {
-      static_cast<Softmax<Real>*>(results.softmax_rows)[team.first.row] = team.softmax;
+    if (problem.softmax && results.softmax_rows != nullptr && team.has_row && team.lane == 0) {
+      static_cast<Softmax<Real>*>(results.softmax_rows)[team.first().row] = team.softmax;
     }
-    if (!wants_sample_gradients(gradients)) continue;
+    if (problem.softmax && !wants_sample_gradients(gradients)) continue;
 
-    const auto* gradient_row = grad_output + team.first.row * problem.channels;
+    const auto* gradient_row = grad_output + team.first().row * problem.channels;
     GradientSlice<G> gradient;
     gradient.read(gradient_row, 0, problem.channels);
-    LogitGradients<Real> logits(team, reinterpret_cast<Real*>(shared) + board_bytes / sizeof(Real),
-                                results.spilled_weight_gradients);
+    if (G::kForm != Form::general) prefetch(grad_output + team.next_row() * problem.channels + threadIdx.x % G::kLanes * G::kPackets * G::kWidth);
+    LogitGradients<G> logits(team, reinterpret_cast<Real*>(shared) + board_bytes / sizeof(Real),
+                                G::kForm == Form::general ? results.spilled_weight_gradients : nullptr);
     for (int round = 0; round < problem.samples; round += team.size) {
-      const LaneSample<Real> sample = team.template sample<G::kTaps>(round);
+      const LaneSample<Real> sample = team.sample(round);
       board.post({TapRows<G::kTaps>::of(sample)});
-      Dots<G> dots{};
+      Dots<G> dots;
       for (int slice = 0; slice < problem.channels; slice += G::kSliceChannels) {
-        if (problem.channels > G::kSliceChannels)
-          gradient.read(gradient_row, slice, problem.channels);
+        if (problem.channels > G::kSliceChannels) gradient.read(gradient_row, slice, problem.channels);
         const Dots<G> more = tap_dots(RowReader<G>(problem, team.values, slice), gradient, board);
 #pragma unroll
-        for (int tap = 0; tap < G::kTaps; ++tap) dots.at[tap] += more.at[tap];
+        for (int tap = 0; tap < G::kTaps; ++tap) {
+          dots.at[tap] = slice == 0 ? more.at[tap] : dots.at[tap] + more.at[tap];
+        }
       }
       if (!sample.exists) continue;
 
@@ -184,11 +130,9 @@ void launch_sample_gradients(const Launch& launch, const GatherShape& shape,
   dispatch_gather(problem, shape, [&]<class G>() {
     const int board_bytes = RowBoard<G>::bytes(shape.threads);
     const int waiting_bytes = waiting_bytes_per_thread(problem, shape.team) * shape.threads;
-    sample_gradients_kernel<G>
-        <<<blocks, shape.threads, board_bytes + waiting_bytes, launch.stream>>>(
+    launch_gather(sample_gradients_kernel<G>, G::kMaxThreads, blocks, shape.threads, board_bytes + waiting_bytes, launch.stream,
             params, static_cast<const typename G::T*>(grad_output), results, board_bytes, clearing);
   });
-  check_launch();
 }
 
 }  // namespace warpgather::ms_deform_attn

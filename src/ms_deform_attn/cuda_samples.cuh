@@ -19,7 +19,9 @@ struct SampleId {
   __device__ __forceinline__ static SampleId of(const Problem& problem, int64_t query,
                                                 uint32_t head, uint32_t sample) {
     const int64_t row = query * static_cast<uint32_t>(problem.heads) + head;
-    return {query, row, row * static_cast<uint32_t>(problem.samples) + sample};
+    const int64_t index = row * static_cast<uint32_t>(problem.samples) + sample;
+    if (!problem.has_short_indices) return {query, row, index};
+    return {static_cast<uint32_t>(query), static_cast<uint32_t>(row), static_cast<uint32_t>(index)};
   }
 };
 
@@ -88,12 +90,8 @@ __device__ __forceinline__ Pair<Real> read_location(const Problem& problem, int6
 template <class Real>
 __device__ __forceinline__ Frame<Real> read_frame(const Problem& problem, int64_t query,
                                                   int level_index, const Level& level) {
-  const auto reciprocal = [](int32_t side) -> Real {
-    if constexpr (std::is_same_v<Real, float>) return __fdividef(1, side);
-    return 1 / static_cast<Real>(side);
-  };
-  return frame_of(problem.references, query, level_index, reciprocal(level.width),
-                  reciprocal(level.height));
+  return frame_of(problem.references, query, level_index, reciprocal(static_cast<Real>(level.width)),
+                  reciprocal(static_cast<Real>(level.height)));
 }
 
 // Each branch holds the loads of all samples, so that they are in flight together.
@@ -125,7 +123,7 @@ __device__ __forceinline__ void read_bilinear(const Problem& problem, const Samp
                                               Sample<Real> (&samples)[kCount]) {
   Pair<Real> locations[kCount];
   read_floats(problem, ids, locations, samples);
-  if (problem.references.exist()) {
+  if (problem.references.exist) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       const Frame<Real> frame = read_frame<Real>(problem, ids[i].query, level_index, level);
@@ -190,6 +188,44 @@ __device__ __forceinline__ void read_pixels(const Problem& problem, const Sample
   }
 }
 
+// Some samples of one level, for any sampler.
+template <class Real, int kCount>
+__device__ __forceinline__ void read_samples(const Problem& problem, const SampleId (&ids)[kCount],
+                                             int level_index, const Level& level,
+                                             Sample<Real> (&samples)[kCount]) {
+  if (problem.taps() == kCorners) return read_bilinear(problem, ids, level_index, level, samples);
+  read_pixels(problem, ids, [&](int) { return level; }, samples);
+}
+
+// A sample in the plain form, as it is stored. It can be read long before it is located.
+template <int kTaps>
+struct PlainSample {
+  using Location = std::conditional_t<kTaps == 1, longlong2, float2>;
+
+  Location location;
+  float weight;
+
+  // Plain loads: see Packet::read_now.
+  __device__ __forceinline__ void read(const Problem& problem, SampleId id) {
+    const Location* locations = static_cast<const Location*>(problem.locations);
+    const float* weights = static_cast<const float*>(problem.weights);
+    __builtin_assume(__isGlobal(locations));
+    __builtin_assume(__isGlobal(weights));
+    location = locations[id.index];
+    weight = weights[id.index];
+  }
+
+  __device__ __forceinline__ Sample<float> on(const Level& level) const {
+    if constexpr (kTaps == 1) {
+      return {locate_pixel<float>(whole_coordinate(location.x), whole_coordinate(location.y),
+                                  level.height, level.width, level.start),
+              weight};
+    } else {
+      return {locate(location.x, location.y, level.height, level.width, level.start), weight};
+    }
+  }
+};
+
 // For a scatter, whose samples come from many rows. `rows` is what the first pass left for each.
 template <class Real, int kCount>
 __device__ __forceinline__ void apply_softmax(const Problem& problem, const void* rows,
@@ -203,13 +239,17 @@ __device__ __forceinline__ void apply_softmax(const Problem& problem, const void
   }
 }
 
-// Asks for one of `parts` parts of a row's locations and weights to be brought into the L2 cache.
-__device__ __forceinline__ void prefetch_samples(const Problem& problem, int64_t row, int part,
-                                                 int parts_log2) {
-  const int64_t index = row * static_cast<uint32_t>(problem.samples) +
-                        (static_cast<uint32_t>(problem.samples) * part >> parts_log2);
+__device__ __forceinline__ void prefetch_sample(const Problem& problem, int64_t index) {
   prefetch(static_cast<const std::byte*>(problem.locations) + index * problem.location_bytes);
   prefetch(static_cast<const std::byte*>(problem.weights) + index * problem.weight_bytes);
+}
+
+// One of 2^`parts_log2` parts of a row's samples.
+__device__ __forceinline__ void prefetch_samples(const Problem& problem, int64_t row, int part,
+                                                 int parts_log2) {
+  const auto samples = static_cast<uint32_t>(problem.samples);
+  const int64_t index = row * samples + (samples * part >> parts_log2);
+  prefetch_sample(problem, problem.has_short_indices ? static_cast<uint32_t>(index) : index);
 }
 
 template <class Real>
@@ -226,7 +266,7 @@ __device__ __forceinline__ void write_location_gradient(const Problem& problem,
                                                         const Gradients& gradients, SampleId id,
                                                         int level_index, const Level& level, Real u,
                                                         Real v, bool counts) {
-  if (problem.references.exist()) {
+  if (problem.references.exist) {
     if (gradients.reference_points != nullptr) {
       const Pair<Real> offset = read_location<Real>(problem, id.index);
       write_reference_terms(
@@ -240,7 +280,7 @@ __device__ __forceinline__ void write_location_gradient(const Problem& problem,
   if (gradients.locations == nullptr) return;
   with_stored_type<Real>(problem.locations_dtype, [&]<class T>() {
     T* location = static_cast<T*>(gradients.locations) + 2 * id.index;
-    if (is_aligned(gradients.locations, 2 * sizeof(T))) {
+    if (problem.has_aligned_pairs) {
       Packet<T, 2>::write(location, {u, v});
     } else {
       location[0] = narrow<T>(u);

@@ -1,5 +1,6 @@
 // The value's gradient by the sorted scatter: its sources are the rows of the output's gradient.
 #include "common/cuda/sorted_scatter/launch.cuh"
+#include "ms_deform_attn/cuda_forms.cuh"
 #include "ms_deform_attn/cuda_kernels.cuh"
 #include "ms_deform_attn/cuda_samples.cuh"
 
@@ -7,9 +8,9 @@ namespace warpgather::ms_deform_attn {
 namespace {
 
 // A level's samples are numbered by query, then by point, as if all had the most points.
-template <class Real>
+template <class Real, bool kIsPlain>
 struct LevelSampler {
-  Problem problem;
+  Problem general;
   const void* softmax_rows;
   Divisor points;
 
@@ -17,6 +18,7 @@ struct LevelSampler {
   __device__ __forceinline__ void read(sorted_scatter::Turn::Table table, const Level* levels,
                                        int level_index, const int (&indices)[kCount],
                                        Sample<Real> (&samples)[kCount]) const {
+    const Problem problem = in_form<kIsPlain ? Form::plain : Form::general, Real, kCorners>(general);
     const Level level = levels[level_index];
     const SampleRange range = samples_on(levels, level_index);
     SampleId ids[kCount];
@@ -25,15 +27,11 @@ struct LevelSampler {
     for (int i = 0; i < kCount; ++i) {
       int query = indices[i];
       const int point = points.take_remainder(query);
-      exists[i] = point < range.count;
+      exists[i] = problem.has_even_levels || point < range.count;
       ids[i] = SampleId::of(problem, table.image * problem.queries + query, table.head,
                             exists[i] ? range.first + point : 0);
     }
-    if (problem.taps() == 1) {
-      read_pixels(problem, ids, [&](int) { return level; }, samples);
-    } else {
-      read_bilinear(problem, ids, level_index, level, samples);
-    }
+    read_samples(problem, ids, level_index, level, samples);
     apply_softmax(problem, softmax_rows, ids, samples);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
@@ -50,12 +48,15 @@ void launch_sorted_scatter(const Launch& launch, const sorted_scatter::Plan& pla
                            const sorted_scatter::Buffers& buffers, const ScatterInputs& inputs,
                            void* grad_value) {
   const Problem& problem = launch.problem;
-  const auto launch_as = [&]<class Real>() {
-    const LevelSampler<Real> sampler{problem, inputs.softmax_rows, Divisor(problem.points)};
+  const auto launch_as = [&]<class Real, bool kIsPlain = false>() {
+    const LevelSampler<Real, kIsPlain> sampler{problem, inputs.softmax_rows, Divisor(problem.points)};
     sorted_scatter::launch<Real>(problem.check, plan, buffers, launch.levels, sampler,
                                  inputs.grad_output, grad_value, launch.stream);
   };
   if (problem.value_dtype == DType::float64) return launch_as.operator()<double>();
+  if (problem.taps() == kCorners && form_of(problem) == Form::plain) {
+    return launch_as.operator()<float, true>();
+  }
   launch_as.operator()<float>();
 }
 

@@ -15,12 +15,11 @@ namespace warpgather::ms_deform_attn {
 struct GatherParams {
   Problem problem;
   LevelSource levels;
+  QueryOrder order;
   int team_log2;
   int block_heads_log2;
   int step_queries;
   int steps;
-  int band_rows;
-  int prefetches;
   Divisor points;
   // A block's index is made of these, the fastest-varying first. One count of groups is 1.
   Divisor inner_head_groups;
@@ -30,12 +29,11 @@ struct GatherParams {
   GatherParams(const Launch& launch, const GatherShape& shape)
       : problem(launch.problem),
         levels(launch.levels),
+        order{.sorted = launch.sorted_queries, .band_rows = shape.band_rows},
         team_log2(std::countr_zero<unsigned>(shape.team)),
         block_heads_log2(std::countr_zero<unsigned>(shape.block_heads)),
         step_queries(shape.threads / shape.team / shape.block_heads),
         steps(shape.steps),
-        band_rows(shape.band_rows),
-        prefetches(shape.prefetches),
         points(problem.points),
         inner_head_groups(shape.heads_take_turns ? problem.heads / shape.block_heads : 1),
         tiles(ceil_div(problem.queries, step_queries * steps)),
@@ -57,12 +55,17 @@ struct LaneSample : Sample<Real> {
 
 // One lane's view of its team. Lanes without a row or a sample stay, for the others' sake. They
 // read the last one that there is, and skip it.
-template <class Real>
+template <class G>
 class Team {
+  using Real = typename G::Real;
+
  public:
-  __device__ __forceinline__ explicit Team(const GatherParams& params)
-      : size(1 << params.team_log2), lane(threadIdx.x & (size - 1)), params_(params) {
-    const Problem& problem = params.problem;
+  // `problem` is that of `params`, in the kernel's form.
+  __device__ __forceinline__ Team(const GatherParams& params, const Problem& problem)
+      : size(1 << params.team_log2),
+        lane(threadIdx.x & (size - 1)),
+        params_(params),
+        problem_(problem) {
     int image = blockIdx.x;
     int head_group = params.inner_head_groups.take_remainder(image);
     const uint32_t tile = params.tiles.take_remainder(image);
@@ -74,48 +77,54 @@ class Team {
     values = problem.head_values(image, head_);
 
     // Where the query does not depend on the levels, the two loads overlap.
-    if (params.band_rows == 0 && params.prefetches & 2) prefetch_row(query_in(0));
-    levels_ = stage_levels(params.levels);
-    if (params.band_rows > 0) {
-      banded_query_ = query_in_band_order(position_in(lane), params.band_rows, problem.queries,
-                                          levels_, problem.levels);
-    }
+    if (!is_reordered()) look_ahead();
+    levels_ = stage_levels<G::kForm != Form::general>(params.levels);
+    if (!is_reordered()) return;
+    const uint32_t position = min(position_in(lane), problem.queries - 1);
+    own_query_ = params.order.query_at(position, image, problem.queries, levels_, problem.levels);
+    look_ahead();
   }
 
   // Moves to a step's row, unless no team of the warp has one.
   __device__ __forceinline__ bool start(int step) {
-    has_row = step < params_.steps && position_in(step) < params_.problem.queries;
+    has_row = step < params_.steps && position_in(step) < problem_.queries;
     if (!__any_sync(kWholeWarp, has_row)) return false;
-    first = first_sample_of(query_in(step));
-    if (step + 1 < params_.steps && params_.prefetches & 1) prefetch_row(query_in(step + 1));
-    if (params_.problem.softmax) find_softmax();
+    query_ = next_query_;
+    next_query_ = query_in(min(step + 1, params_.steps - 1));
+    if constexpr (G::kForm != Form::plain) prefetch_next_row();
+    if (problem_.softmax) find_softmax();
     return true;
   }
 
-  // This lane's sample in the round that starts at sample `round`.
-  template <int kTaps>
-  __device__ __forceinline__ LaneSample<Real> sample(int round) const {
-    const Problem& problem = params_.problem;
-    const uint32_t number = min(round + lane, problem.samples - 1);
-    const SampleId ids[] = {{first.query, first.row, first.index + number}};
-    const int level_index = level_of_sample(problem, params_.points, levels_, number);
+  __device__ __forceinline__ SampleId first() const { return id_of(query_, 0); }
+  __device__ __forceinline__ int64_t next_row() const { return id_of(next_query_, 0).row; }
+
+  // This lane's sample in the round that starts at sample `round`. In the plain form, rounds must
+  // come in order and once: the next one's loads are in flight while this one is worked on.
+  __device__ __forceinline__ LaneSample<Real> sample(int round) {
+    const SampleId ids[] = {id_of(query_, number_in(round))};
+    const int level_index = level_of_sample(problem_, params_.points, levels_, number_in(round));
     const Level level = levels_[level_index];
     Sample<Real> samples[1];
-    if constexpr (kTaps == 1) {
-      read_pixels(problem, ids, [&](int) { return level; }, samples);
+    if constexpr (G::kForm == Form::plain) {
+      samples[0] = upcoming_.on(level);
+      const bool is_last = round + size >= problem_.samples;
+      upcoming_.read(problem_,
+                     id_of(is_last ? next_query_ : query_, number_in(is_last ? 0 : round + size)));
+    } else if constexpr (G::kTaps == 1) {
+      read_pixels(problem_, ids, [&](int) { return level; }, samples);
     } else {
-      read_bilinear(problem, ids, level_index, level, samples);
+      read_bilinear(problem_, ids, level_index, level, samples);
     }
-    if (problem.softmax) samples[0].weight = softmax.weight(samples[0].weight);
-    const bool exists = has_row && round + lane < problem.samples;
+    if (problem_.softmax) samples[0].weight = softmax.weight(samples[0].weight);
+    const bool exists = has_row && round + lane < problem_.samples;
     if (!exists) samples[0].cell.inside = 0;
     return {samples[0], ids[0], level_index, level, exists};
   }
 
-  // Over the team's lanes that are a multiple of `apart` from this one.
-  __device__ __forceinline__ Real sum(Real term, int apart = 1) const {
+  __device__ __forceinline__ Real sum(Real term) const {
 #pragma unroll 1
-    for (; apart < size; apart *= 2) term += __shfl_xor_sync(kWholeWarp, term, apart);
+    for (int apart = 1; apart < size; apart *= 2) term += __shfl_xor_sync(kWholeWarp, term, apart);
     return term;
   }
 
@@ -123,64 +132,88 @@ class Team {
   const int lane;
   const std::byte* values;
   bool has_row;
-  SampleId first;
   Softmax<Real> softmax{};
 
  private:
+  __device__ __forceinline__ bool is_reordered() const {
+    return G::kTaps == kCorners && !params_.order.is_identity();
+  }
+
   __device__ __forceinline__ uint32_t position_in(int step) const {
     return first_position_ + step * params_.step_queries;
   }
 
-  // In band order, each lane has found the query of one step.
   __device__ __forceinline__ uint32_t query_in(int step) const {
-    const uint32_t query = params_.band_rows == 0
-                               ? position_in(step)
-                               : __shfl_sync(kWholeWarp, banded_query_, step, size);
-    return min(query, params_.problem.queries - 1);
+    return is_reordered() ? __shfl_sync(kWholeWarp, own_query_, step, size)
+                          : min(position_in(step), problem_.queries - 1);
   }
 
-  __device__ __forceinline__ SampleId first_sample_of(uint32_t query) const {
-    return SampleId::of(params_.problem, first_query_ + query, head_, 0);
+  __device__ __forceinline__ uint32_t number_in(int round) const {
+    return min(round + lane, problem_.samples - 1);
   }
 
-  __device__ __forceinline__ void prefetch_row(uint32_t query) const {
-    prefetch_samples(params_.problem, first_sample_of(query).row, lane, params_.team_log2);
+  __device__ __forceinline__ SampleId id_of(uint32_t query, uint32_t number) const {
+    return SampleId::of(problem_, first_query_ + query, head_, number);
+  }
+
+  __device__ __forceinline__ void prefetch_next_row() const {
+    prefetch_samples(problem_, next_row(), lane, params_.team_log2);
+  }
+
+  __device__ __forceinline__ void look_ahead() {
+    next_query_ = query_in(0);
+    if constexpr (G::kForm == Form::plain) {
+      upcoming_.read(problem_, id_of(next_query_, number_in(0)));
+    } else {
+      prefetch_next_row();
+    }
   }
 
   __device__ __forceinline__ void find_softmax() {
-    const Problem& problem = params_.problem;
-    with_stored_type<Real>(problem.weights_dtype, [&]<class T>() {
+    with_stored_type<Real>(problem_.weights_dtype, [&]<class T>() {
       constexpr int kAtOnce = 4;
-      const T* logits = static_cast<const T*>(problem.weights) + first.index;
-      const auto for_each_logit = [&](const auto& body) {
-#pragma unroll 1
-        for (int begin = lane; begin < problem.samples; begin += kAtOnce * size) {
+      const T* row = static_cast<const T*>(problem_.weights) + first().index;
+      Real logits[kAtOnce];
+      const auto read = [&](int begin) {
 #pragma unroll
-          for (int i = 0; i < kAtOnce; ++i) {
-            const int sample = begin + i * size;
-            const Real logit = read_element<T>(logits, min(sample, problem.samples - 1));
-            body(sample < problem.samples ? logit : Real{-INFINITY});
-          }
+        for (int i = 0; i < kAtOnce; ++i) {
+          const int sample = begin + i * size + lane;
+          logits[i] = sample < problem_.samples ? read_element<T>(row, sample) : Real{-INFINITY};
         }
       };
+      // Backwards and then forwards, so that the first few are read once.
+      const int last = (problem_.samples - 1) & -(kAtOnce * size);
       softmax = {.largest = -INFINITY, .scale = 0};
-      for_each_logit([&](Real logit) { softmax.largest = fmax(softmax.largest, logit); });
+#pragma unroll 1
+      for (int begin = last; begin >= 0; begin -= kAtOnce * size) {
+        read(begin);
+#pragma unroll
+        for (const Real logit : logits) softmax.largest = fmax(softmax.largest, logit);
+      }
 #pragma unroll 1
       for (int apart = 1; apart < size; apart *= 2) {
-        softmax.largest =
-            fmax(softmax.largest, __shfl_xor_sync(kWholeWarp, softmax.largest, apart));
+        softmax.largest = fmax(softmax.largest, __shfl_xor_sync(kWholeWarp, softmax.largest, apart));
       }
-      for_each_logit([&](Real logit) { softmax.scale += softmax.unscaled(logit); });
+#pragma unroll 1
+      for (int begin = 0; begin <= last; begin += kAtOnce * size) {
+        if (begin > 0) read(begin);
+#pragma unroll
+        for (const Real logit : logits) softmax.scale += softmax.unscaled(logit);
+      }
     });
-    softmax.scale = 1 / sum(softmax.scale);
+    softmax.scale = reciprocal(sum(softmax.scale));
   }
 
   const GatherParams& params_;
+  const Problem& problem_;
   const Level* levels_;
   int64_t first_query_;
   uint32_t first_position_;
   uint32_t head_;
-  uint32_t banded_query_ = 0;
+  uint32_t own_query_ = 0;  // If queries are reordered, each lane finds that of one step.
+  uint32_t query_;
+  uint32_t next_query_;
+  PlainSample<G::kTaps> upcoming_;
 };
 
 }  // namespace warpgather::ms_deform_attn

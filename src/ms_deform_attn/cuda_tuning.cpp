@@ -56,6 +56,13 @@ bool sorting_is_faster(const Problem& problem, const sorted_scatter::Sizes& size
   return sum_bytes > cache_bytes && corners >= problem.pixels;
 }
 
+bool is_small_map(const Problem& problem) {
+  return problem.taps() == 1 && !problem.softmax && problem.value_dtype != DType::float64 &&
+         problem.pixels <= kSmallMapPixels && problem.channels <= kSmallMapChannels &&
+         problem.channels % kLaneChannels == 0 && problem.samples <= kSmallMapTileSamples &&
+         int64_t{problem.queries} * problem.samples >= int64_t{4} * problem.pixels;
+}
+
 // Lets the tests take small inputs through each scatter.
 std::string_view forced_scatter(const Problem& problem) {
   const char* text = std::getenv("WARPGATHER_CUDA_SCATTER");
@@ -68,6 +75,29 @@ std::string_view forced_scatter(const Problem& problem) {
 
 }  // namespace
 
+Form form_of(const Problem& problem) {
+  if (!problem.has_even_levels || !problem.has_aligned_pairs || problem.levels > kInlineLevels ||
+      problem.rows() * problem.samples > INT32_MAX || problem.value_dtype == DType::float64 || tune("GF", 0)) {
+    return Form::general;
+  }
+  const auto has = [&](Sampler sampler, DType locations, DType weights) {
+    return problem.sampler == sampler && problem.locations_dtype == locations &&
+           problem.weights_dtype == weights;
+  };
+  if (problem.references.exist) {
+    const bool is_layer = problem.softmax && !spills_weight_gradients(problem) &&
+                          has(Sampler::bilinear, problem.value_dtype, problem.value_dtype);
+    return is_layer ? Form::layer : Form::general;
+  }
+  const bool is_plain = has(Sampler::bilinear, DType::float32, DType::float32) ||
+                        has(Sampler::pixel, DType::int64, DType::float32);
+  return is_plain && !problem.softmax ? Form::plain : Form::general;
+}
+
+bool sorts_queries(const Problem& problem) {
+  return problem.taps() == kCorners && problem.value_dtype != DType::float64 && tune("SQ", 0);
+}
+
 GatherShape gather_shape(const Problem& problem, const void* rows, bool is_backward) {
   const StridedValue& value = problem.value;
   const int64_t row_bytes = problem.channels * size_of(problem.value_dtype);
@@ -79,17 +109,19 @@ GatherShape gather_shape(const Problem& problem, const void* rows, bool is_backw
     const int64_t row_packets = row_bytes / kPacketBytes;
     shape.packets = tune("PK", problem.taps() == 1 && row_packets > kMaxGroupLanes ? 2 : 1);
     shape.lanes = static_cast<int>(std::bit_ceil<uint64_t>(
-        std::clamp<int64_t>(row_packets / shape.packets, 2, kMaxGroupLanes)));
+        std::clamp<int64_t>(row_packets / shape.packets, problem.taps() == 1 ? 4 : 2, kMaxGroupLanes)));
+    if (row_packets == int64_t{shape.packets} * shape.lanes) shape.form = form_of(problem);
   }
   shape.team = std::max(shape.lanes, tune("TM", team_size(problem, shape.lanes)));
+  if (is_backward && has_matrix_dots(shape.form, size_of(problem.value_dtype), shape.lanes, problem.taps())) {
+    shape.team = std::max(shape.team, 2 * shape.lanes);
+  }
   shape.threads = tune("TH", 128);
   shape.block_heads = tune("BH", heads_in_block(problem, row_bytes));
   shape.band_rows = looks_like_encoder(problem) ? tune("BR", 4) : 0;
   shape.steps = tune("SS", 1);
-  if (shape.band_rows > 0) shape.steps = std::min(shape.steps, shape.team);
+  if (problem.taps() == kCorners) shape.steps = std::min(shape.steps, shape.team);
   shape.heads_take_turns = tune("HT", 0);
-  shape.prefetches = tune("PF", 3);
-  (void)is_backward;
   return shape;
 }
 
@@ -120,7 +152,7 @@ std::optional<sorted_scatter::Plan> sorted_scatter_plan(const Problem& problem, 
                                     .taps = problem.taps(),
                                     .dtype = problem.value_dtype};
   const std::string_view forced = forced_scatter(problem);
-  const bool is_preferred = forced.empty() ? sorting_is_faster(problem, sizes) : forced != "atomic";
+  const bool is_preferred = forced.empty() ? !is_small_map(problem) && sorting_is_faster(problem, sizes) : forced != "atomic";
   if (!repeatable && !is_preferred) return std::nullopt;
   return make_plan(sizes, forced == "global");
 }
@@ -149,19 +181,22 @@ bool scatters_vectors(const Problem& problem, const void* grad_output, const voi
          is_aligned(grad_output, kLaneChannels * size_of(problem.value_dtype));
 }
 
-// Half of what an H100's multiprocessor has, less room for the levels and the system's own use.
-int pixel_scatter_shared_bytes() {
-  constexpr int kReserved = 2 << 10;
-  return std::min(device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin), 114 << 10) - kReserved;
+bool takes_small_map(const Problem& problem, const void* grad_output, const void* sums) {
+  if (!is_small_map(problem) || !problem.reads_in_place || !forced_scatter(problem).empty()) return false;
+  const StridedValue& value = problem.value;
+  const int64_t part_bytes = kLaneChannels * size_of(problem.value_dtype);
+  return (value.batch_stride | value.head_stride | value.pixel_stride) % part_bytes == 0 &&
+         is_aligned(value.data, part_bytes) && is_aligned(grad_output, part_bytes) &&
+         is_aligned(sums, kPacketBytes);
 }
 
 // Equal tiles, made smaller while multiprocessors would be idle.
-int pixel_scatter_tile(const Problem& problem, int most_queries) {
+int small_map_tile(const Problem& problem, int64_t most_queries) {
   constexpr int kMinTile = 32;
-  const int64_t wanted_blocks = int64_t{2} * device_attribute(cudaDevAttrMultiProcessorCount);
-  const int64_t wanted_tiles =
-      std::min(ceil_div(wanted_blocks, int64_t{problem.batch} * problem.heads),
-               ceil_div(problem.queries, kMinTile));
+  most_queries = std::min<int64_t>(most_queries, kSmallMapTileSamples / problem.samples);
+  const int64_t wanted_tiles = std::min(
+      ceil_div(device_attribute(cudaDevAttrMultiProcessorCount), int64_t{problem.batch} * problem.heads),
+      ceil_div(problem.queries, kMinTile));
   const int64_t tiles = std::max(ceil_div(problem.queries, most_queries), wanted_tiles);
   return tune("PT", ceil_div(problem.queries, tiles));
 }

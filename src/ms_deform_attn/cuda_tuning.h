@@ -11,8 +11,27 @@ namespace warpgather::ms_deform_attn {
 
 inline constexpr int kMaxGroupLanes = 8;
 
+// What a kernel knows of the samples when it is compiled. In all but the general form, levels are
+// few and have equal points, pairs are aligned, and samples can be counted in 31 bits.
+enum class Form : uint8_t {
+  general,
+  plain,  // float32 weights; float32 locations, or int64 ones for the pixel sampler.
+  layer,  // Reference points, and offsets and logits in the value's dtype.
+};
+
+Form form_of(const Problem& problem);
+
+// See matrix_dots.
+WARPGATHER_INLINE constexpr bool has_matrix_dots(Form form, int64_t element_bytes, int lanes, int taps) {
+  return form != Form::general && element_bytes == 2 && lanes == 4 && taps == kCorners;
+}
+
+// See QueryOrder.
+bool sorts_queries(const Problem& problem);
+
 // See cuda_team.cuh and cuda_gather.cuh. All counts but `steps` are powers of two.
 struct GatherShape {
+  Form form;  // Not general only if a row is exactly one slice.
   int packets;            // Of 16 bytes, that a lane reads of one row; 0 if it reads one element.
   int lanes;              // In a group.
   int team;               // Lanes for one row.
@@ -21,7 +40,6 @@ struct GatherShape {
   int steps;              // Rows that a team takes; in band order, no more than it has lanes.
   int band_rows;          // See query_in_band_order; 0 keeps the queries' own order.
   bool heads_take_turns;  // Consecutive blocks differ in their heads, not in their queries.
-  int prefetches;
 };
 
 // `rows` is the output or its gradient.
@@ -65,9 +83,14 @@ ScatterShape scatter_shape(const Problem& problem);
 // Whether the atomic scatters move four channels at a time.
 bool scatters_vectors(const Problem& problem, const void* grad_output, const void* sums);
 
-// The most that a block of the pixel scatter may have.
-int pixel_scatter_shared_bytes();
+// What cuda_small_map.cu has room for.
+inline constexpr int kSmallMapPixels = 512;
+inline constexpr int kSmallMapChannels = 64;
+inline constexpr int kSmallMapTileSamples = 4096;
 
-int pixel_scatter_tile(const Problem& problem, int most_queries);
+bool takes_small_map(const Problem& problem, const void* grad_output, const void* sums);
+
+// Queries in a tile.
+int small_map_tile(const Problem& problem, int64_t most_queries);
 
 }  // namespace warpgather::ms_deform_attn

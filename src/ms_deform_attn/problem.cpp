@@ -108,7 +108,7 @@ References checked_references(const Checker& check, const Inputs& inputs, int64_
   check.same_device(argument, inputs.value.device);
   check.dense(argument);
   const double box_step = 0.5 / static_cast<double>(std::max<int64_t>(points, 1));
-  return {.data = argument.view.data,
+  return {.exist = true, .data = argument.view.data,
           .levels = static_cast<int32_t>(sizes[2]),
           .numbers = static_cast<int32_t>(sizes[3]),
           .narrow_box_step = static_cast<float>(box_step),
@@ -162,6 +162,7 @@ Problem checked_problem(const Checker& check, const Inputs& inputs, Sampler samp
           .location_bytes = static_cast<int32_t>(location_bytes),
           .weight_bytes = static_cast<int32_t>(size_of(inputs.weights.dtype)),
           .has_aligned_pairs = is_aligned(locations.view.data, location_bytes),
+          .has_short_indices = false,
           .locations = locations.view.data,
           .weights = inputs.weights.data,
           .references = checked_references(check, inputs, geometry.levels, counts.points),
@@ -187,7 +188,7 @@ void check_gradients(const Problem& problem, const Gradients& gradients) {
   if (gradients.locations != nullptr && problem.sampler != Sampler::bilinear) {
     problem.check.fail("locations have no gradient in the discrete mode, but one is asked for");
   }
-  if (gradients.reference_points != nullptr && !problem.references.exist()) {
+  if (gradients.reference_points != nullptr && !problem.references.exist) {
     problem.check.fail("there are no reference_points, but their gradient is asked for");
   }
 }

@@ -30,13 +30,13 @@ struct StridedValue {
 
 // [batch * queries, levels, numbers], in the type that is computed in.
 struct References {
+  bool exist = false;  // Otherwise the locations are no offsets.
   const void* data = nullptr;
   int32_t levels = 0;   // 1 if all levels share a point.
-  int32_t numbers = 0;  // 2 for points, 4 for boxes, and 0 if the locations are no offsets.
+  int32_t numbers = 0;  // 2 for points, 4 for boxes.
   float narrow_box_step = 0;
   double wide_box_step = 0;
 
-  [[nodiscard]] WARPGATHER_INLINE bool exist() const { return numbers != 0; }
   [[nodiscard]] WARPGATHER_INLINE bool are_boxes() const { return numbers == 4; }
 
   // The part of a box's side that an offset of 1 covers.
@@ -74,6 +74,7 @@ struct Problem {
   int32_t location_bytes;  // Of one (x, y).
   int32_t weight_bytes;
   bool has_aligned_pairs;  // Each (x, y) can be read at once.
+  bool has_short_indices;  // Set by kernels that know that samples can be counted in 31 bits.
   const void* locations;
   const void* weights;
   References references;

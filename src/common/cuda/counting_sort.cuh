@@ -10,8 +10,8 @@ template <int kThreads, int kBins>
 class CountingSort {
  public:
   // Turns each of this thread's bins into a place, and returns how many items the block has. A
-  // negative bin is no item, and stays as it is.
-  template <int kEach>
+  // negative bin is no item, and stays as it is. Each bin is padded to a multiple of `kMultiple`.
+  template <int kMultiple = 1, int kEach>
   __device__ __forceinline__ int place(int (&bins)[kEach]) {
     Counts& own_counts = reinterpret_cast<Counts*>(counts_)[threadIdx.x];
     own_counts = Counts{};
@@ -21,6 +21,8 @@ class CountingSort {
     for (int i = 0; i < kEach; ++i) ranks[i] = bins[i] >= 0 ? atomicAdd(&counts_[bins[i]], 1) : 0;
     __syncthreads();
     Counts counts = own_counts;
+#pragma unroll
+    for (int& count : counts.at) count = (count + kMultiple - 1) & -kMultiple;
     int total = 0;
     Scan(scan_).ExclusiveSum(counts.at, counts.at, total);
     own_counts = counts;
@@ -36,7 +38,7 @@ class CountingSort {
  private:
   using Scan = cub::BlockScan<int, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
 
-  struct alignas(16) Counts {
+  struct alignas(kBins >= 4 * kThreads ? 16 : 4) Counts {
     int at[kBins / kThreads];
   };
   static_assert(sizeof(Counts) * kThreads == sizeof(int) * kBins);

@@ -27,14 +27,23 @@ class Board {
         static_cast<Word*>(shared) + threadIdx.x / kWarpSize * kSlots * kWords + first + first / 8;
   }
 
+  // In the memory of another, whose items are as large.
+  template <class Other>
+    requires(sizeof(Other) == sizeof(Item))
+  __device__ __forceinline__ explicit Board(const Board<Other, kLanes>& other) : group_(other.group_) {}
+
   // Called by the whole warp.
   __device__ __forceinline__ void post(const Item& item) const {
+    __syncwarp();
+    write(threadIdx.x % kLanes, item);
+    __syncwarp();
+  }
+
+  __device__ __forceinline__ void write(int lane, const Item& item) const {
     Word words[kWords];
     memcpy(words, &item, sizeof(item));
-    __syncwarp();
 #pragma unroll
-    for (int i = 0; i < kWords; ++i) group_[i * kSlots + threadIdx.x % kLanes] = words[i];
-    __syncwarp();
+    for (int i = 0; i < kWords; ++i) group_[i * kSlots + lane] = words[i];
   }
 
   __device__ __forceinline__ Item read(int lane) const {
@@ -47,6 +56,9 @@ class Board {
   }
 
  private:
+  template <class, int>
+  friend class Board;
+
   Word* group_;
 };
 

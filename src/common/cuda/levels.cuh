@@ -10,10 +10,6 @@
 
 namespace warpgather {
 
-// Up to this many levels travel with a kernel, whose blocks each check them. More are put in the
-// workspace by launches of their own.
-inline constexpr int kInlineLevels = 16;
-
 // Integers from the host ride in the kernel's parameters.
 struct InlineColumn {
   IndexColumn column;
@@ -71,35 +67,14 @@ __device__ __forceinline__ void resolve_levels(const LevelSource& source, const 
                       : Level{.sample_end = sample_end};
 }
 
-// Run by a whole block, once.
+// Run by a whole block, once. With `kAreInline`, the compiler knows that they are in shared memory.
+template <bool kAreInline = false>
 __device__ __forceinline__ const Level* stage_levels(const LevelSource& source) {
   __shared__ Level staged[kInlineLevels];
-  if (source.resolved != nullptr) return source.resolved;
+  if (!kAreInline && source.resolved != nullptr) return source.resolved;
   if (threadIdx.x < kWarpSize) resolve_levels(source, {}, staged);
   __syncthreads();
   return staged;
-}
-
-// In an encoder, query i is pixel i and samples near it, so a square of queries shares more rows
-// than a line of them. This order runs down the columns of bands of `band_rows` lines, which makes
-// any run of positions a rectangle. It is a permutation of the queries whatever the levels are.
-__device__ __forceinline__ int query_in_band_order(int position, int band_rows, int queries,
-                                                   const Level* levels, int level_count) {
-  uint32_t first = 0;
-  for (int index = 0; index < level_count; ++index) {
-    const uint32_t height = levels[index].height;
-    const uint32_t width = levels[index].width;
-    const uint32_t end = first + height * width;
-    if (end > static_cast<uint32_t>(queries)) break;
-    if (static_cast<uint32_t>(position) < end) {
-      const uint32_t top = (position - first) / width & -band_rows;  // A power of two.
-      const uint32_t lines = min(band_rows, height - top);
-      const uint32_t within = position - first - top * width;
-      return first + (top + within % lines) * width + within / lines;
-    }
-    first = end;
-  }
-  return position;
 }
 
 }  // namespace warpgather

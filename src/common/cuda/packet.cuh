@@ -103,6 +103,16 @@ __device__ __forceinline__ T* offset_by(T* base, int32_t index, int32_t stride) 
   return address;
 }
 
+// Within a unit in the last place.
+__device__ __forceinline__ float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+__device__ __forceinline__ double reciprocal(double x) {
+  return 1 / x;
+}
+
 // Into the L2 cache.
 __device__ __forceinline__ void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" : : "l"(address));

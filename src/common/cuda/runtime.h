@@ -13,6 +13,10 @@ inline constexpr int kWarpSize = 32;
 inline constexpr unsigned kWholeWarp = 0xffffffff;
 inline constexpr int kPacketBytes = 16;  // The widest load.
 
+// Up to this many levels travel with a kernel, whose blocks each check them. More are put in the
+// workspace by launches of their own.
+inline constexpr int kInlineLevels = 16;
+
 // See slice.cuh.
 inline constexpr int kSliceLanes = 8;
 inline constexpr int kLaneChannels = 4;

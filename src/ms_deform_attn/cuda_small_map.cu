@@ -1,0 +1,325 @@
+// The whole backward pass for single pixels of a small map, as in geometric kernel attention.
+//
+// A block takes tiles of one head's queries, and sorts a tile's samples by pixel. Then one read of
+// a sample's gradient, from shared memory, serves both its dot product with the pixel and the
+// pixel's sum, which stay in registers. That leaves about one atomic for each pixel and tile.
+#include <cuda_pipeline_primitives.h>
+
+#include "common/cuda/counting_sort.cuh"
+#include "common/cuda/exchange.cuh"
+#include "common/cuda/slice.cuh"
+#include "ms_deform_attn/cuda_forms.cuh"
+#include "ms_deform_attn/cuda_kernels.cuh"
+#include "ms_deform_attn/cuda_samples.cuh"
+
+namespace warpgather::ms_deform_attn {
+namespace {
+
+#ifndef WG_ST
+#define WG_ST 512
+#endif
+constexpr int kThreads = WG_ST;
+constexpr int kGroups = kThreads / kSliceLanes;
+constexpr int kSlices = kSmallMapChannels / kSliceChannels;
+constexpr int kEach = kSmallMapTileSamples / kThreads;
+constexpr int kBundle = 4;  // Samples of one pixel that are worked on together.
+constexpr int kMostBundles = (kSmallMapTileSamples + (kBundle - 1) * kSmallMapPixels) / kBundle;
+
+struct SmallMapParams {
+  Problem problem;
+  LevelSource levels;
+  const void* grad_output;
+  float* sums;
+  void* grad_weights;
+  int tile_queries;
+  int tiles;  // Of all heads and images.
+  Divisor points;
+  Divisor samples;
+  Divisor image_tiles;
+  Divisor batch;
+};
+
+// Blocks take runs of tiles. Numbered with the head last, the heads of a query are read together.
+struct Tile {
+  int image;
+  int head;
+  int queries;
+  int64_t first_query;
+
+  __device__ __forceinline__ Tile(const SmallMapParams& params, int number) {
+    const int position = params.image_tiles.take_remainder(number) * params.tile_queries;
+    image = params.batch.take_remainder(number);
+    head = number;
+    queries = min(params.tile_queries, params.problem.queries - position);
+    first_query = int64_t{image} * params.problem.queries + position;
+  }
+};
+
+// A pixel's last bundle is padded with weights of 0, whose source is a row of zeros.
+struct alignas(16) Bundles {
+  float4 weights[kMostBundles];  // Replaced by their gradients.
+  ushort4 sources[kMostBundles];
+  uint16_t pixels[kMostBundles];
+  CountingSort<kThreads, kSmallMapPixels < kThreads ? kThreads : kSmallMapPixels> sort;
+};
+
+struct Channels {
+  LaneChannels<float> slices[kSlices];
+};
+
+// A tile's rows of the output's gradient in shared memory, after one of zeros. Channels past the
+// last are zeros too.
+template <class T>
+class GradientTile {
+ public:
+  static constexpr int kRowBytes = kSmallMapChannels * sizeof(T);
+
+  __device__ __forceinline__ explicit GradientTile(std::byte* shared)
+      : first_(shared + threadIdx.x % kSliceLanes * kPacketBytes) {}
+
+  // Also asks for the tile's samples. Done after the next __pipeline_wait_prior.
+  __device__ __forceinline__ void fetch(const Problem& problem, const T* grad_output,
+                                        const Tile& tile) const {
+    for (int query = threadIdx.x / kSliceLanes; query < tile.queries; query += kGroups) {
+      const int64_t row = SampleId::of(problem, tile.first_query + query, tile.head, 0).row;
+      prefetch_samples(problem, row, threadIdx.x % kSliceLanes, 3);
+#pragma unroll
+      for (int slice = 0; slice < kSlices; ++slice) {
+        const int channel = slice * kSliceChannels + slice_channel<true>(0);
+        if (channel >= problem.channels) continue;
+        __pipeline_memcpy_async(first_ + (query + 1) * kRowBytes + slice * kSliceStep,
+                                grad_output + row * problem.channels + channel, sizeof(Part));
+      }
+    }
+    __pipeline_commit();
+  }
+
+  __device__ __forceinline__ Channels read(int source) const {
+    const auto* row = static_cast<const std::byte*>(__builtin_assume_aligned(first_, kPacketBytes)) + source * kRowBytes;
+    Channels channels;
+#pragma unroll
+    for (int slice = 0; slice < kSlices; ++slice) {
+      const Part part = *reinterpret_cast<const Part*>(row + slice * kSliceStep);
+#pragma unroll
+      for (int i = 0; i < kLaneChannels; ++i) channels.slices[slice].at[i] = part[i];
+    }
+    return channels;
+  }
+
+ private:
+  using Part = Packet<T, kLaneChannels>;
+  // A lane's two parts are adjacent if they make one packet.
+  static constexpr int kSliceStep = sizeof(T) == 2 ? sizeof(Part) : kSliceLanes * kPacketBytes;
+  static_assert(kSlices == 2);
+
+  std::byte* first_;
+};
+
+// A thread's i-th sample of a tile; past the last, the last again.
+struct TileSample {
+  SampleId id;
+  int query;
+  int number;
+  bool exists;
+
+  __device__ __forceinline__ static TileSample of(const SmallMapParams& params, const Problem& problem,
+                                                  const Tile& tile, int i) {
+    const int count = tile.queries * problem.samples;
+    const int place = i * kThreads + threadIdx.x;
+    int query = min(place, count - 1);
+    const int number = params.samples.take_remainder(query);
+    return {SampleId::of(problem, tile.first_query + query, tile.head, number), query, number,
+            place < count};
+  }
+};
+
+// Returns the number of bundles, and in `places` where this thread's samples went, if anywhere.
+__device__ __forceinline__ int sort_tile(const SmallMapParams& params, const Problem& problem,
+                                         const Level* levels, const Tile& tile, Bundles& bundles,
+                                         int (&places)[kEach]) {
+  TileSample own[kEach];
+  SampleId ids[kEach];
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) {
+    own[i] = TileSample::of(params, problem, tile, i);
+    ids[i] = own[i].id;
+  }
+  Sample<float> samples[kEach];
+  read_pixels(
+      problem, ids,
+      [&](int i) { return levels[level_of_sample(problem, params.points, levels, own[i].number)]; },
+      samples);
+
+  __syncthreads();  // The tile before is done with its bundles.
+  for (int bundle = threadIdx.x; bundle < kMostBundles; bundle += kThreads) {
+    bundles.weights[bundle] = {};
+    bundles.sources[bundle] = {};
+  }
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) {
+    places[i] = own[i].exists && samples[i].cell.inside != 0 ? samples[i].cell.row : -1;
+  }
+  const int count = bundles.sort.place<kBundle>(places);
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) {
+    if (places[i] < 0) continue;
+    reinterpret_cast<float*>(bundles.weights)[places[i]] = samples[i].weight;
+    reinterpret_cast<uint16_t*>(bundles.sources)[places[i]] = own[i].query + 1;
+    if (places[i] % kBundle == 0) bundles.pixels[places[i] / kBundle] = samples[i].cell.row;
+  }
+  return count / kBundle;
+}
+
+// Each group of lanes takes a run of the bundles. All take as many, for the shuffles' sake.
+template <class T>
+__device__ __forceinline__ void add_bundles(const SmallMapParams& params, const Problem& problem,
+                                            const Tile& tile, const GradientTile<T>& gradients,
+                                            Bundles& bundles, int count) {
+  // An odd length puts the groups of a warp in different banks.
+  const int run = (count + kGroups - 1) / kGroups | 1;
+  const int begin = threadIdx.x / kSliceLanes * run;
+  const int row_elements = problem.heads * problem.channels;
+  const int channel = slice_channel<true>(0);
+  float* target = params.sums + int64_t{tile.image} * problem.pixels * row_elements +
+                  tile.head * problem.channels + channel;
+  const T* values = reinterpret_cast<const T*>(problem.head_values(tile.image, tile.head)) + channel;
+  const auto has_slice = [&](int slice) { return slice * kSliceChannels + channel < problem.channels; };
+  const auto pixel_of = [&](int bundle) -> int {
+    return bundle < min(begin + run, count) ? bundles.pixels[bundle] : -1;
+  };
+  Packet<T, kLaneChannels> upcoming[kSlices];
+  const auto read_value = [&](int pixel) {
+    const T* row = offset_by(values, pixel, problem.value.pixel_stride);
+#pragma unroll
+    for (int slice = 0; slice < kSlices; ++slice) {
+      if (pixel >= 0 && has_slice(slice)) upcoming[slice] = upcoming[slice].read_now(row + slice * kSliceChannels);
+    }
+  };
+
+  int pixel = pixel_of(begin);
+  read_value(pixel);
+  Channels sums{};
+  for (int bundle = begin; bundle < begin + run; ++bundle) {
+    Channels value;
+#pragma unroll
+    for (int i = 0; i < kSlices * kLaneChannels; ++i) {
+      value.slices[i / kLaneChannels].at[i % kLaneChannels] = upcoming[i / kLaneChannels][i % kLaneChannels];
+    }
+    const int next_pixel = pixel_of(bundle + 1);
+    if (next_pixel != pixel) read_value(next_pixel);
+    const float4 four_weights = pixel >= 0 ? bundles.weights[bundle] : float4{};
+    const ushort4 four_sources = pixel >= 0 ? bundles.sources[bundle] : ushort4{};
+    __syncwarp();
+    const float weights[] = {four_weights.x, four_weights.y, four_weights.z, four_weights.w};
+    const int sources[] = {four_sources.x, four_sources.y, four_sources.z, four_sources.w};
+    float dots[kBundle] = {};
+#pragma unroll
+    for (int sample = 0; sample < kBundle; ++sample) {
+      const Channels gradient = gradients.read(sources[sample]);
+#pragma unroll
+      for (int slice = 0; slice < kSlices; ++slice) {
+#pragma unroll
+        for (int i = 0; i < kLaneChannels; ++i) {
+          dots[sample] += gradient.slices[slice].at[i] * value.slices[slice].at[i];
+          sums.slices[slice].at[i] += gradient.slices[slice].at[i] * weights[sample];
+        }
+      }
+    }
+    float dot = keep_one_sum(keep_one_sum(dots[0], dots[1], 1), keep_one_sum(dots[2], dots[3], 1), 2);
+    dot += __shfl_xor_sync(kWholeWarp, dot, kBundle);
+    if (pixel >= 0 && threadIdx.x % kSliceLanes < kBundle) {
+      reinterpret_cast<float*>(&bundles.weights[bundle])[threadIdx.x % kBundle] = dot;
+    }
+
+    if (next_pixel == pixel) continue;
+    float* row = offset_by(target, pixel, row_elements * sizeof(float));
+#pragma unroll
+    for (int slice = 0; slice < kSlices; ++slice) {
+      if (has_slice(slice)) {
+        atomic_add_lane_channels<true>(row + slice * kSliceChannels, sums.slices[slice], kLaneChannels);
+      }
+    }
+    sums = {};
+    pixel = next_pixel;
+  }
+}
+
+template <class T, Form kForm>
+__global__ __launch_bounds__(kThreads, 1) void small_map_kernel(
+    const __grid_constant__ SmallMapParams params) {
+  const Problem problem = in_form<kForm, T, 1>(params.problem);
+  const auto* grad_output = static_cast<const T*>(params.grad_output);
+  extern __shared__ uint4 shared[];
+  Bundles& bundles = *reinterpret_cast<Bundles*>(shared);
+  // One tile's gradients are on their way while the other's are in use.
+  const int tile_bytes = (params.tile_queries + 1) * GradientTile<T>::kRowBytes;
+  auto* tiles = reinterpret_cast<std::byte*>(&bundles + 1);
+  const auto gradients_of = [&](int number) { return GradientTile<T>(tiles + number % 2 * tile_bytes); };
+  for (int i = threadIdx.x; i < 2 * tile_bytes / kPacketBytes; i += kThreads) {
+    reinterpret_cast<uint4*>(tiles)[i] = {};
+  }
+  const Level* levels = stage_levels<kForm != Form::general>(params.levels);
+  __syncthreads();
+
+  const int begin = int64_t{params.tiles} * blockIdx.x / gridDim.x;
+  const int end = int64_t{params.tiles} * (blockIdx.x + 1) / gridDim.x;
+  gradients_of(begin).fetch(problem, grad_output, Tile(params, begin));
+  for (int number = begin; number < end; ++number) {
+    const Tile tile(params, number);
+    int places[kEach];
+    const int count = sort_tile(params, problem, levels, tile, bundles, places);
+    __pipeline_wait_prior(0);
+    __syncthreads();
+    if (number + 1 < end) gradients_of(number + 1).fetch(problem, grad_output, Tile(params, number + 1));
+    add_bundles(params, problem, tile, gradients_of(number), bundles, count);
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      const TileSample sample = TileSample::of(params, problem, tile, i);
+      if (!sample.exists || params.grad_weights == nullptr) continue;
+      const float dot = places[i] < 0 ? 0 : reinterpret_cast<float*>(bundles.weights)[places[i]];
+      write_weight_gradient(problem, params.grad_weights, sample.id.index, dot);
+    }
+  }
+}
+
+template <class T, Form kForm>
+void launch_as(const Launch& launch, const void* grad_output, void* sums, void* grad_weights) {
+  constexpr int kRowBytes = GradientTile<T>::kRowBytes;
+  const Problem& problem = launch.problem;
+  const int most_bytes = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - sizeof(Level) * kInlineLevels;
+  const int tile_queries = small_map_tile(problem, (most_bytes - sizeof(Bundles)) / (2 * kRowBytes) - 1);
+  const int64_t image_tiles = ceil_div(problem.queries, tile_queries);
+  const int tiles = checked_grid(problem.check, image_tiles * problem.batch * problem.heads);
+  const SmallMapParams params{.problem = problem,
+                              .levels = launch.levels,
+                              .grad_output = grad_output,
+                              .sums = static_cast<float*>(sums),
+                              .grad_weights = grad_weights,
+                              .tile_queries = tile_queries,
+                              .tiles = tiles,
+                              .points = Divisor(problem.points),
+                              .samples = Divisor(problem.samples),
+                              .image_tiles = Divisor(image_tiles),
+                              .batch = Divisor(problem.batch)};
+  // Always the most that any shape needs: another thread may be about to launch a larger one.
+  check_cuda(cudaFuncSetAttribute(small_map_kernel<T, kForm>,
+                                  cudaFuncAttributeMaxDynamicSharedMemorySize, most_bytes));
+  const int blocks = std::min(tiles, device_attribute(cudaDevAttrMultiProcessorCount));
+  const int bytes = sizeof(Bundles) + 2 * (tile_queries + 1) * kRowBytes;
+  small_map_kernel<T, kForm><<<blocks, kThreads, bytes, launch.stream>>>(params);
+  check_launch();
+}
+
+}  // namespace
+
+void launch_small_map(const Launch& launch, const void* grad_output, void* sums, void* grad_weights) {
+  dispatch_float(launch.problem.value_dtype, [&]<class T>() {
+    if constexpr (!std::is_same_v<T, double>) {
+      const bool is_plain = form_of(launch.problem) == Form::plain;
+      (is_plain ? launch_as<T, Form::plain> : launch_as<T, Form::general>)(launch, grad_output, sums, grad_weights);
+    }
+  });
+}
+
+}  // namespace warpgather::ms_deform_attn
