@@ -4,6 +4,7 @@
 #include "common/cuda/cell_sort.cuh"
 #include "common/cuda/cell_sums.cuh"
 #include "common/cuda/divisor.cuh"
+#include "common/cuda/overlap.cuh"
 #include "ms_deform_attn/cuda_forms.cuh"
 #include "ms_deform_attn/cuda_kernels.cuh"
 #include "ms_deform_attn/cuda_samples.cuh"
@@ -62,13 +63,12 @@ __device__ __forceinline__ void add_sorted(const Tile<Real>& tile, int count,
   sums.finish();
 }
 
-template <class Real, bool kVector, bool kIsPlain>
-__global__ __launch_bounds__(
-    kScatterThreads, sizeof(Real) == 4
-                         ? kScatterBlocksPerSm
-                         : 1) void scatter_kernel(const __grid_constant__ ScatterParams params,
-                                                  Real* sums) {
-  const Problem problem = in_form<kIsPlain ? Form::plain : Form::general, Real, kCorners>(params.problem);
+// `Stored` is the value's type in the layer form, and otherwise the type that is computed in.
+template <class Stored, bool kVector, Form kForm>
+__global__ __launch_bounds__(kScatterThreads, sizeof(Stored) < 8 ? kScatterBlocksPerSm : 1) void scatter_kernel(
+    const __grid_constant__ ScatterParams params, RealFor<Stored>* sums) {
+  using Real = RealFor<Stored>;
+  const Problem problem = in_form<kForm, Stored, kCorners>(params.problem);
   extern __shared__ uint4 shared[];
   const Tile<Real> tile(shared, params.shape.tile_queries);
 
@@ -80,7 +80,7 @@ __global__ __launch_bounds__(
   const int queries = min(params.shape.tile_queries, problem.queries - first_position);
   const int channels = problem.channels - first_channel;
 
-  const Level* levels = stage_levels<kIsPlain>(params.levels);
+  const Level* levels = stage_levels<kForm != Form::general>(params.levels);
   for (int i = threadIdx.x; i < queries; i += kScatterThreads) {
     tile.queries[i] = params.order.query_at(first_position + i, image, problem.queries, levels, problem.levels);
   }
@@ -99,12 +99,8 @@ __global__ __launch_bounds__(
                  first_channel;
 
   const int64_t first_query = int64_t{image} * problem.queries;
-  // The first samples are on their way while the gradients are read.
-  const int first_sample = min(samples_on(levels, first_level).first, problem.samples - 1);
-  for (int i = threadIdx.x; i < queries; i += kScatterThreads) {
-    if (params.shape.prefetches) prefetch_sample(problem, SampleId::of(problem, first_query + tile.queries[i], head, first_sample).index);
-  }
   with_stored_type<Real>(problem.value_dtype, read_gradients);
+  if (problem.softmax) wait_for_kernel_before();
 
   const int end_level = min(first_level + params.shape.block_levels, problem.levels);
   for (int level_index = first_level; level_index < end_level; ++level_index) {
@@ -131,14 +127,16 @@ __global__ __launch_bounds__(
       }
       __syncthreads();  // The round before is done with its sorted samples.
       const int count = tile.sort.sort(samples, positions);
+      wait_for_kernel_before();  // Which zeroes the sums.
       add_sorted<Real, kVector>(tile, slice_channel<kVector>(0) < channels ? count : 0,
                                 {target, channels, row_elements, level.width});
     }
   }
 }
 
-template <class Real, bool kVector, bool kIsPlain = false>
-void launch_scatter_as(const Launch& launch, const ScatterInputs& inputs, void* sums) {
+template <class Stored, bool kVector, Form kForm>
+void launch_as(const Launch& launch, const ScatterInputs& inputs, void* sums, bool is_early) {
+  using Real = RealFor<Stored>;
   const Problem& problem = launch.problem;
   const ScatterShape shape = scatter_shape(problem);
   const ScatterParams params{.problem = problem,
@@ -155,26 +153,30 @@ void launch_scatter_as(const Launch& launch, const ScatterInputs& inputs, void* 
       checked_grid(problem.check, int64_t{problem.batch} * problem.heads * params.tiles.value() *
                                       params.slices.value() * params.level_groups.value());
   // Always the most that any shape needs: another thread may be about to launch a larger one.
-  check_cuda(cudaFuncSetAttribute(scatter_kernel<Real, kVector, kIsPlain>,
-                                  cudaFuncAttributeMaxDynamicSharedMemorySize,
+  const auto kernel = scatter_kernel<Stored, kVector, kForm>;
+  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                   Tile<Real>::bytes(max_scatter_tile(sizeof(Real)))));
-  const int shared_bytes = Tile<Real>::bytes(shape.tile_queries);
-  scatter_kernel<Real, kVector, kIsPlain><<<blocks, kScatterThreads, shared_bytes, launch.stream>>>(params, static_cast<Real*>(sums));
-  check_launch();
+  const Grid grid{blocks, kScatterThreads, Tile<Real>::bytes(shape.tile_queries), launch.stream, is_early};
+  launch_kernel(kernel, grid, params, static_cast<Real*>(sums));
 }
 
 }  // namespace
 
-void launch_atomic_scatter(const Launch& launch, const ScatterInputs& inputs, void* sums) {
-  if (launch.problem.value_dtype == DType::float64) {
-    return launch_scatter_as<double, false>(launch, inputs, sums);
-  }
-  if (scatters_vectors(launch.problem, inputs.grad_output, sums)) {
-    const bool is_plain = launch.problem.taps() == kCorners && form_of(launch.problem) == Form::plain;
-    if (is_plain) return launch_scatter_as<float, true, true>(launch, inputs, sums);
-    return launch_scatter_as<float, true>(launch, inputs, sums);
-  }
-  launch_scatter_as<float, false>(launch, inputs, sums);
+void launch_atomic_scatter(const Launch& launch, const ScatterInputs& inputs, void* sums,
+                           bool follows_first_pass) {
+  const Problem& problem = launch.problem;
+  dispatch_float(problem.value_dtype, [&]<class T>() {
+    auto run = launch_as<RealFor<T>, false, Form::general>;
+    if constexpr (!std::is_same_v<T, double>) {
+      if (scatters_vectors(problem, inputs.grad_output, sums)) {
+        const Form form = problem.taps() == kCorners ? form_of(problem) : Form::general;
+        run = form == Form::layer   ? launch_as<T, true, Form::layer>
+              : form == Form::plain ? launch_as<float, true, Form::plain>
+                                    : launch_as<float, true, Form::general>;
+      }
+    }
+    run(launch, inputs, sums, follows_first_pass);
+  });
 }
 
 }  // namespace warpgather::ms_deform_attn

@@ -63,8 +63,13 @@ __global__ __launch_bounds__(G::kMaxThreads,
         }
         const int channel = slice + G::channel(packet);
         if (team.has_row && team.lane < G::kLanes && channel < problem.channels) {
+#if WG_HINT
+          typename RowReader<G>::Piece out; out.write(&out.words, sums[packet]);
+          __stcs(reinterpret_cast<decltype(out.words)*>(output + team.first().row * problem.channels + channel), out.words);
+#else
           RowReader<G>::Piece::write(output + team.first().row * problem.channels + channel,
                                      sums[packet]);
+#endif
         }
       }
     }
@@ -76,9 +81,11 @@ __global__ __launch_bounds__(G::kMaxThreads,
 void launch_forward(const Launch& launch, const GatherShape& shape, void* output) {
   const GatherParams params(launch, shape);
   dispatch_gather(launch.problem, shape, [&]<class G>() {
-    launch_gather(forward_kernel<G>, G::kMaxThreads, params.blocks(), shape.threads, TermBoard<G>::bytes(shape.threads),
-                  launch.stream, params, static_cast<typename G::T*>(output));
+    forward_kernel<G>
+        <<<params.blocks(), shape.threads, TermBoard<G>::bytes(shape.threads), launch.stream>>>(
+            params, static_cast<typename G::T*>(output));
   });
+  check_launch();
 }
 
 }  // namespace warpgather::ms_deform_attn

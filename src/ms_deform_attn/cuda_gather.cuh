@@ -10,11 +10,6 @@
 
 namespace warpgather::ms_deform_attn {
 
-#ifndef WG_BL
-#define WG_BL 8
-#define WG_BT 768
-#endif
-
 // A gather kernel's constants.
 template <class Stored, int kWidthOf, int kLanesOf, int kPacketsOf, int kTapsOf, Form kFormOf>
 struct Gather {
@@ -27,8 +22,8 @@ struct Gather {
   static constexpr Form kForm = kFormOf;
   static constexpr int kSliceChannels = kWidth * kLanes * kPackets;
   static constexpr int kTurnsInFlight =
-      smaller<int>(kLanes, ceil_div(kTaps == 1 ? 4 : WG_BL, kTaps * kPackets));
-  static constexpr int kMaxThreads = kTaps == 1 ? 1024 : WG_BT;
+      gather_loads_in_flight(kTaps) / (kTaps * kPackets);
+  static constexpr int kMaxThreads = gather_threads_per_sm(kTaps);
 
   __device__ __forceinline__ static Problem known(const Problem& problem) {
     Problem result = in_form<kForm, T, kTaps>(problem);
@@ -36,11 +31,9 @@ struct Gather {
     return result;
   }
 
-  // Of a slice. Groups with half a cache line each start at different halves, and so banks.
+  // Of a slice.
   __device__ __forceinline__ static int channel(int packet) {
-    constexpr int kStaggered = kPackets > 1 && kLanes < kMaxGroupLanes;
-    if constexpr (!kStaggered) return (packet * kLanes + threadIdx.x % kLanes) * kWidth;
-    return (threadIdx.x % (kLanes << kStaggered) ^ packet * kLanes) * kWidth;
+    return (packet * kLanes + threadIdx.x % kLanes) * kWidth;
   }
 };
 
@@ -126,20 +119,6 @@ __device__ __forceinline__ void for_each_turn(const RowReader<G>& reader,
   }
 }
 
-// Shared memory is carved out of the L1 cache. Left alone, the driver takes twice what is needed.
-template <class... Parameters, class... Arguments>
-void launch_gather(void (*kernel)(Parameters...), int resident_threads, unsigned blocks, int threads, int shared_bytes,
-                   cudaStream_t stream, const Arguments&... arguments) {
-  constexpr int kFixedBytes = 1024 + sizeof(Level) * kInlineLevels;
-  const int needed = resident_threads / threads * (shared_bytes + kFixedBytes);
-  if (std::getenv("CO") == nullptr || std::getenv("CO")[0] == '1')
-  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-                                  100 * needed / device_attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor)));
-  else check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, -1));
-  kernel<<<blocks, threads, shared_bytes, stream>>>(arguments...);
-  check_launch();
-}
-
 // Calls `body.template operator()<G>()` with the Gather for a shape.
 template <class Body>
 void dispatch_gather(const Problem& problem, const GatherShape& shape, const Body& body) {
@@ -157,12 +136,8 @@ void dispatch_gather(const Problem& problem, const GatherShape& shape, const Bod
         run_as.template operator()<Form::general>();
       };
       if constexpr (kTaps == 1) {
-        if (shape.packets == 2 && shape.lanes == 8)
-          return run.template operator()<kMaxGroupLanes, 2>();
-      }
-      if constexpr (sizeof(T) == 4 && kTaps == 4)
-        if (shape.packets == 2) return run.template operator()<4, 2>();
-      if constexpr (kTaps == kCorners) {
+        if (shape.packets == 2) return run.template operator()<kMaxGroupLanes, 2>();
+      } else {
         if (shape.packets == 1 && shape.lanes == 2) return run.template operator()<2, 1>();
       }
       if (shape.packets == 1 && shape.lanes == 4) return run.template operator()<4, 1>();

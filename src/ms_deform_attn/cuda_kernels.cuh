@@ -1,6 +1,8 @@
 // The border between the engine on CUDA and its kernels.
 #pragma once
 
+#include <functional>
+
 #include "common/cuda/levels.cuh"
 #include "common/cuda/query_order.cuh"
 #include "ms_deform_attn/cuda_tuning.h"
@@ -30,10 +32,11 @@ struct SampleResults {
   void* spilled_weight_gradients;  // Scratch for each sample: see spills_weight_gradients.
 };
 
-// Also fills `to_clear` with zeros, for an atomic scatter that follows.
+// Also fills `to_clear` with zeros, for an atomic scatter that follows. If it `is_early`, it may run beside
+// the kernel before it.
 void launch_sample_gradients(const Launch& launch, const GatherShape& shape,
                              const void* grad_output, const SampleResults& results,
-                             Result to_clear);
+                             Result to_clear, bool is_early);
 
 void launch_reference_gradient(const Launch& launch, const void* terms, void* gradient);
 
@@ -43,14 +46,15 @@ struct ScatterInputs {
 };
 
 // Adds the value's gradient to `sums`, which has its shape and the type that is computed in.
-void launch_atomic_scatter(const Launch& launch, const ScatterInputs& inputs, void* sums);
+void launch_atomic_scatter(const Launch& launch, const ScatterInputs& inputs, void* sums, bool follows_first_pass);
 
 // Does the same, and writes any gradient of the weights too: see takes_small_map.
 void launch_small_map(const Launch& launch, const void* grad_output, void* sums, void* grad_weights);
 
-// Writes all of the value's gradient, in its own dtype.
+// Writes all of the value's gradient, in its own dtype. `beside_the_sort` is called once, to queue
+// work that needs nothing from the sort.
 void launch_sorted_scatter(const Launch& launch, const sorted_scatter::Plan& plan,
                            const sorted_scatter::Buffers& buffers, const ScatterInputs& inputs,
-                           void* grad_value);
+                           void* grad_value, const std::function<void()>& beside_the_sort);
 
 }  // namespace warpgather::ms_deform_attn

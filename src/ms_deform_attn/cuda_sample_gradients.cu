@@ -1,4 +1,5 @@
 // The gradients of locations and weights: the forward pass's loads, with dot products for sums.
+#include "common/cuda/overlap.cuh"
 #include "ms_deform_attn/cuda_dots.cuh"
 
 namespace warpgather::ms_deform_attn {
@@ -58,6 +59,7 @@ __global__ __launch_bounds__(G::kMaxThreads, 1) void sample_gradients_kernel(
   const Gradients& gradients = results.gradients;
   extern __shared__ uint4 shared[];
   const RowBoard<G> board(shared);
+  allow_next_kernel();
   Team<G> team(params, problem);
   for (int step = 0; team.start(step); ++step) {
     if (problem.softmax && results.softmax_rows != nullptr && team.has_row && team.lane == 0) {
@@ -108,13 +110,14 @@ __global__ __launch_bounds__(G::kMaxThreads, 1) void sample_gradients_kernel(
   const int64_t begin = blockIdx.x * clearing.block_packets;
   const int64_t end = smaller(begin + clearing.block_packets, clearing.packets);
   for (int64_t i = begin + threadIdx.x; i < end; i += blockDim.x) clearing.data[i] = uint4{};
+  if (blockIdx.x + 1 == gridDim.x) wait_for_kernel_before();
 }
 
 }  // namespace
 
 void launch_sample_gradients(const Launch& launch, const GatherShape& shape,
                              const void* grad_output, const SampleResults& results,
-                             Result to_clear) {
+                             Result to_clear, bool is_early) {
   const Problem& problem = launch.problem;
   const GatherParams params(launch, shape);
   const unsigned blocks = params.blocks();
@@ -130,8 +133,9 @@ void launch_sample_gradients(const Launch& launch, const GatherShape& shape,
   dispatch_gather(problem, shape, [&]<class G>() {
     const int board_bytes = RowBoard<G>::bytes(shape.threads);
     const int waiting_bytes = waiting_bytes_per_thread(problem, shape.team) * shape.threads;
-    launch_gather(sample_gradients_kernel<G>, G::kMaxThreads, blocks, shape.threads, board_bytes + waiting_bytes, launch.stream,
-            params, static_cast<const typename G::T*>(grad_output), results, board_bytes, clearing);
+    const Grid grid{blocks, shape.threads, board_bytes + waiting_bytes, launch.stream, is_early};
+    launch_kernel(sample_gradients_kernel<G>, grid, params,
+                  static_cast<const typename G::T*>(grad_output), results, board_bytes, clearing);
   });
 }
 

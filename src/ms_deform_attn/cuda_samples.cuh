@@ -197,6 +197,7 @@ __device__ __forceinline__ void read_samples(const Problem& problem, const Sampl
   read_pixels(problem, ids, [&](int) { return level; }, samples);
 }
 
+#define WG_HINT 0
 // A sample in the plain form, as it is stored. It can be read long before it is located.
 template <int kTaps>
 struct PlainSample {
@@ -211,8 +212,13 @@ struct PlainSample {
     const float* weights = static_cast<const float*>(problem.weights);
     __builtin_assume(__isGlobal(locations));
     __builtin_assume(__isGlobal(weights));
+#if WG_HINT
+    location = __ldcs(locations + id.index);
+    weight = __ldcs(weights + id.index);
+#else
     location = locations[id.index];
     weight = weights[id.index];
+#endif
   }
 
   __device__ __forceinline__ Sample<float> on(const Level& level) const {
@@ -234,7 +240,8 @@ __device__ __forceinline__ void apply_softmax(const Problem& problem, const void
   if (!problem.softmax) return;
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
-    const auto row = Packet<Real, 2>::read(static_cast<const Softmax<Real>*>(rows) + ids[i].row);
+    // Not read-only: the first pass may have been running when this kernel started.
+    const auto row = Packet<Real, 2>::read_now(static_cast<const Softmax<Real>*>(rows) + ids[i].row);
     samples[i].weight = Softmax<Real>{row[0], row[1]}.weight(samples[i].weight);
   }
 }

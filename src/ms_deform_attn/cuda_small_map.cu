@@ -3,6 +3,8 @@
 // A block takes tiles of one head's queries, and sorts a tile's samples by pixel. Then one read of
 // a sample's gradient, from shared memory, serves both its dot product with the pixel and the
 // pixel's sum, which stay in registers. That leaves about one atomic for each pixel and tile.
+//
+// Half of the block reads and sorts the next tile while the other half adds up this one.
 #include <cuda_pipeline_primitives.h>
 
 #include "common/cuda/counting_sort.cuh"
@@ -15,10 +17,7 @@
 namespace warpgather::ms_deform_attn {
 namespace {
 
-#ifndef WG_ST
-#define WG_ST 512
-#endif
-constexpr int kThreads = WG_ST;
+constexpr int kThreads = 512;  // In each half.
 constexpr int kGroups = kThreads / kSliceLanes;
 constexpr int kSlices = kSmallMapChannels / kSliceChannels;
 constexpr int kEach = kSmallMapTileSamples / kThreads;
@@ -60,7 +59,12 @@ struct alignas(16) Bundles {
   float4 weights[kMostBundles];  // Replaced by their gradients.
   ushort4 sources[kMostBundles];
   uint16_t pixels[kMostBundles];
-  CountingSort<kThreads, kSmallMapPixels < kThreads ? kThreads : kSmallMapPixels> sort;
+  int count;
+};
+
+struct Shared {
+  Bundles bundles[2];
+  CountingSort<kThreads, kSmallMapPixels> sort;
 };
 
 struct Channels {
@@ -133,51 +137,80 @@ struct TileSample {
   }
 };
 
-// Returns the number of bundles, and in `places` where this thread's samples went, if anywhere.
-__device__ __forceinline__ int sort_tile(const SmallMapParams& params, const Problem& problem,
-                                         const Level* levels, const Tile& tile, Bundles& bundles,
-                                         int (&places)[kEach]) {
-  TileSample own[kEach];
-  SampleId ids[kEach];
-#pragma unroll
-  for (int i = 0; i < kEach; ++i) {
-    own[i] = TileSample::of(params, problem, tile, i);
-    ids[i] = own[i].id;
-  }
-  Sample<float> samples[kEach];
-  read_pixels(
-      problem, ids,
-      [&](int i) { return levels[level_of_sample(problem, params.points, levels, own[i].number)]; },
-      samples);
+// Where a thread's samples went among the bundles; negative if nowhere.
+struct Places {
+  int16_t at[kEach];
+};
 
-  __syncthreads();  // The tile before is done with its bundles.
+__device__ __forceinline__ Places sort_tile(const SmallMapParams& params, const Problem& problem,
+                                            const Level* levels, const Tile& tile, Shared& shared,
+                                            Bundles& bundles) {
+  constexpr int kAtOnce = 4;
+  int pixels[kEach];
+  float weights[kEach];
+#pragma unroll
+  for (int first = 0; first < kEach; first += kAtOnce) {
+    TileSample own[kAtOnce];
+    SampleId ids[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      own[i] = TileSample::of(params, problem, tile, first + i);
+      ids[i] = own[i].id;
+    }
+    const auto level_of = [&](int i) {
+      return levels[level_of_sample(problem, params.points, levels, own[i].number)];
+    };
+    Sample<float> samples[kAtOnce];
+    read_pixels(problem, ids, level_of, samples);
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      pixels[first + i] = own[i].exists && samples[i].cell.inside != 0 ? samples[i].cell.row : -1;
+      weights[first + i] = samples[i].weight;
+    }
+  }
+
+  shared.sort.synchronise();  // All have read the gradients that were here.
   for (int bundle = threadIdx.x; bundle < kMostBundles; bundle += kThreads) {
     bundles.weights[bundle] = {};
     bundles.sources[bundle] = {};
   }
+  int places[kEach];
+  memcpy(places, pixels, sizeof(places));
+  const int count = shared.sort.place<kBundle>(places);
+  if (threadIdx.x == 0) bundles.count = count / kBundle;
+  Places result;
 #pragma unroll
   for (int i = 0; i < kEach; ++i) {
-    places[i] = own[i].exists && samples[i].cell.inside != 0 ? samples[i].cell.row : -1;
-  }
-  const int count = bundles.sort.place<kBundle>(places);
-#pragma unroll
-  for (int i = 0; i < kEach; ++i) {
+    result.at[i] = places[i];
     if (places[i] < 0) continue;
-    reinterpret_cast<float*>(bundles.weights)[places[i]] = samples[i].weight;
-    reinterpret_cast<uint16_t*>(bundles.sources)[places[i]] = own[i].query + 1;
-    if (places[i] % kBundle == 0) bundles.pixels[places[i] / kBundle] = samples[i].cell.row;
+    reinterpret_cast<float*>(bundles.weights)[places[i]] = weights[i];
+    reinterpret_cast<uint16_t*>(bundles.sources)[places[i]] = TileSample::of(params, problem, tile, i).query + 1;
+    if (places[i] % kBundle == 0) bundles.pixels[places[i] / kBundle] = pixels[i];
   }
-  return count / kBundle;
+  return result;
+}
+
+__device__ __forceinline__ void write_dots(const SmallMapParams& params, const Problem& problem,
+                                           const Tile& tile, const Bundles& bundles,
+                                           const Places& places) {
+  if (params.grad_weights == nullptr) return;
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) {
+    const TileSample sample = TileSample::of(params, problem, tile, i);
+    const float dot = places.at[i] < 0 ? 0 : reinterpret_cast<const float*>(bundles.weights)[places.at[i]];
+    if (sample.exists) write_weight_gradient(problem, params.grad_weights, sample.id.index, dot);
+  }
 }
 
 // Each group of lanes takes a run of the bundles. All take as many, for the shuffles' sake.
 template <class T>
 __device__ __forceinline__ void add_bundles(const SmallMapParams& params, const Problem& problem,
                                             const Tile& tile, const GradientTile<T>& gradients,
-                                            Bundles& bundles, int count) {
+                                            Bundles& bundles) {
+  const int count = bundles.count;
   // An odd length puts the groups of a warp in different banks.
   const int run = (count + kGroups - 1) / kGroups | 1;
-  const int begin = threadIdx.x / kSliceLanes * run;
+  const int begin = threadIdx.x % kThreads / kSliceLanes * run;
   const int row_elements = problem.heads * problem.channels;
   const int channel = slice_channel<true>(0);
   float* target = params.sums + int64_t{tile.image} * problem.pixels * row_elements +
@@ -245,17 +278,16 @@ __device__ __forceinline__ void add_bundles(const SmallMapParams& params, const 
 }
 
 template <class T, Form kForm>
-__global__ __launch_bounds__(kThreads, 1) void small_map_kernel(
+__global__ __launch_bounds__(2 * kThreads, 1) void small_map_kernel(
     const __grid_constant__ SmallMapParams params) {
   const Problem problem = in_form<kForm, T, 1>(params.problem);
   const auto* grad_output = static_cast<const T*>(params.grad_output);
-  extern __shared__ uint4 shared[];
-  Bundles& bundles = *reinterpret_cast<Bundles*>(shared);
-  // One tile's gradients are on their way while the other's are in use.
+  extern __shared__ uint4 memory[];
+  Shared& shared = *reinterpret_cast<Shared*>(memory);
   const int tile_bytes = (params.tile_queries + 1) * GradientTile<T>::kRowBytes;
-  auto* tiles = reinterpret_cast<std::byte*>(&bundles + 1);
+  auto* tiles = reinterpret_cast<std::byte*>(&shared + 1);
   const auto gradients_of = [&](int number) { return GradientTile<T>(tiles + number % 2 * tile_bytes); };
-  for (int i = threadIdx.x; i < 2 * tile_bytes / kPacketBytes; i += kThreads) {
+  for (int i = threadIdx.x; i < 2 * tile_bytes / kPacketBytes; i += 2 * kThreads) {
     reinterpret_cast<uint4*>(tiles)[i] = {};
   }
   const Level* levels = stage_levels<kForm != Form::general>(params.levels);
@@ -263,23 +295,24 @@ __global__ __launch_bounds__(kThreads, 1) void small_map_kernel(
 
   const int begin = int64_t{params.tiles} * blockIdx.x / gridDim.x;
   const int end = int64_t{params.tiles} * (blockIdx.x + 1) / gridDim.x;
-  gradients_of(begin).fetch(problem, grad_output, Tile(params, begin));
-  for (int number = begin; number < end; ++number) {
-    const Tile tile(params, number);
-    int places[kEach];
-    const int count = sort_tile(params, problem, levels, tile, bundles, places);
-    __pipeline_wait_prior(0);
-    __syncthreads();
-    if (number + 1 < end) gradients_of(number + 1).fetch(problem, grad_output, Tile(params, number + 1));
-    add_bundles(params, problem, tile, gradients_of(number), bundles, count);
-    __syncthreads();
-#pragma unroll
-    for (int i = 0; i < kEach; ++i) {
-      const TileSample sample = TileSample::of(params, problem, tile, i);
-      if (!sample.exists || params.grad_weights == nullptr) continue;
-      const float dot = places[i] < 0 ? 0 : reinterpret_cast<float*>(bundles.weights)[places[i]];
-      write_weight_gradient(problem, params.grad_weights, sample.id.index, dot);
+  // The halves meet once before each tile is added up, and once after the last.
+  const auto meet = [] { asm volatile("bar.sync 2, %0;" : : "n"(2 * kThreads) : "memory"); };
+  if (threadIdx.x >= kThreads) {
+    for (int number = begin; meet(), number < end; ++number) {
+      add_bundles(params, problem, Tile(params, number), gradients_of(number), shared.bundles[number % 2]);
     }
+    return;
+  }
+  Places older{};
+  Places newer{};
+  for (int number = begin; number < end + 2; ++number) {
+    Bundles& bundles = shared.bundles[number % 2];
+    if (number < end) gradients_of(number).fetch(problem, grad_output, Tile(params, number));
+    if (number >= begin + 2) write_dots(params, problem, Tile(params, number - 2), bundles, older);
+    older = newer;
+    if (number < end) newer = sort_tile(params, problem, levels, Tile(params, number), shared, bundles);
+    __pipeline_wait_prior(0);
+    if (number <= end) meet();
   }
 }
 
@@ -288,7 +321,7 @@ void launch_as(const Launch& launch, const void* grad_output, void* sums, void* 
   constexpr int kRowBytes = GradientTile<T>::kRowBytes;
   const Problem& problem = launch.problem;
   const int most_bytes = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - sizeof(Level) * kInlineLevels;
-  const int tile_queries = small_map_tile(problem, (most_bytes - sizeof(Bundles)) / (2 * kRowBytes) - 1);
+  const int tile_queries = small_map_tile(problem, (most_bytes - sizeof(Shared)) / (2 * kRowBytes) - 1);
   const int64_t image_tiles = ceil_div(problem.queries, tile_queries);
   const int tiles = checked_grid(problem.check, image_tiles * problem.batch * problem.heads);
   const SmallMapParams params{.problem = problem,
@@ -306,8 +339,8 @@ void launch_as(const Launch& launch, const void* grad_output, void* sums, void* 
   check_cuda(cudaFuncSetAttribute(small_map_kernel<T, kForm>,
                                   cudaFuncAttributeMaxDynamicSharedMemorySize, most_bytes));
   const int blocks = std::min(tiles, device_attribute(cudaDevAttrMultiProcessorCount));
-  const int bytes = sizeof(Bundles) + 2 * (tile_queries + 1) * kRowBytes;
-  small_map_kernel<T, kForm><<<blocks, kThreads, bytes, launch.stream>>>(params);
+  const int bytes = sizeof(Shared) + 2 * (tile_queries + 1) * kRowBytes;
+  small_map_kernel<T, kForm><<<blocks, 2 * kThreads, bytes, launch.stream>>>(params);
   check_launch();
 }
 

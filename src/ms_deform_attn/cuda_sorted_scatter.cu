@@ -46,12 +46,12 @@ struct LevelSampler {
 
 void launch_sorted_scatter(const Launch& launch, const sorted_scatter::Plan& plan,
                            const sorted_scatter::Buffers& buffers, const ScatterInputs& inputs,
-                           void* grad_value) {
+                           void* grad_value, const std::function<void()>& beside_the_sort) {
   const Problem& problem = launch.problem;
   const auto launch_as = [&]<class Real, bool kIsPlain = false>() {
     const LevelSampler<Real, kIsPlain> sampler{problem, inputs.softmax_rows, Divisor(problem.points)};
     sorted_scatter::launch<Real>(problem.check, plan, buffers, launch.levels, sampler,
-                                 inputs.grad_output, grad_value, launch.stream);
+                                 inputs.grad_output, grad_value, launch.stream, beside_the_sort);
   };
   if (problem.value_dtype == DType::float64) return launch_as.operator()<double>();
   if (problem.taps() == kCorners && form_of(problem) == Form::plain) {

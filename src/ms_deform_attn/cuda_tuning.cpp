@@ -107,7 +107,7 @@ GatherShape gather_shape(const Problem& problem, const void* rows, bool is_backw
   if (problem.value_dtype != DType::float64 && strides % kPacketBytes == 0 &&
       is_aligned(value.data, kPacketBytes) && is_aligned(rows, kPacketBytes)) {
     const int64_t row_packets = row_bytes / kPacketBytes;
-    shape.packets = tune("PK", problem.taps() == 1 && row_packets > kMaxGroupLanes ? 2 : 1);
+    shape.packets = problem.taps() == 1 && row_packets > kMaxGroupLanes ? 2 : 1;
     shape.lanes = static_cast<int>(std::bit_ceil<uint64_t>(
         std::clamp<int64_t>(row_packets / shape.packets, problem.taps() == 1 ? 4 : 2, kMaxGroupLanes)));
     if (row_packets == int64_t{shape.packets} * shape.lanes) shape.form = form_of(problem);
@@ -171,8 +171,7 @@ ScatterShape scatter_shape(const Problem& problem) {
   tile = std::min(tile, (1 << 30) / problem.points);
   return {.tile_queries = tune("ST", tile),
           .block_levels = tune("SL", 1),
-          .band_rows = looks_like_encoder(problem) ? 16 : 0,
-          .prefetches = tune("SP", 1)};
+          .band_rows = looks_like_encoder(problem) ? 16 : 0};
 }
 
 bool scatters_vectors(const Problem& problem, const void* grad_output, const void* sums) {
@@ -182,6 +181,7 @@ bool scatters_vectors(const Problem& problem, const void* grad_output, const voi
 }
 
 bool takes_small_map(const Problem& problem, const void* grad_output, const void* sums) {
+  if (device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) < kSmallMapSharedBytes) return false;
   if (!is_small_map(problem) || !problem.reads_in_place || !forced_scatter(problem).empty()) return false;
   const StridedValue& value = problem.value;
   const int64_t part_bytes = kLaneChannels * size_of(problem.value_dtype);

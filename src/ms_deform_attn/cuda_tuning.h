@@ -11,6 +11,16 @@ namespace warpgather::ms_deform_attn {
 
 inline constexpr int kMaxGroupLanes = 8;
 
+// Bilinear kernels get 80 registers. With 64 and four loads, encoders gain 1% but the smallest inputs
+// lose 15%; with 128 and sixteen, encoders lose 8%.
+constexpr int gather_threads_per_sm(int taps) {
+  return taps == 1 ? 1024 : 768;
+}
+
+constexpr int gather_loads_in_flight(int taps) {
+  return taps == 1 ? 4 : 8;
+}
+
 // What a kernel knows of the samples when it is compiled. In all but the general form, levels are
 // few and have equal points, pairs are aligned, and samples can be counted in 31 bits.
 enum class Form : uint8_t {
@@ -62,20 +72,20 @@ constexpr bool clears_while_gathering(int64_t threads, int64_t bytes) {
 }
 
 // Sorting 2048 samples at once gains 10% on scattered ones, but loses 6% on an encoder's.
-inline constexpr int kScatterThreads = 256;
+#define WG_SB 256
+inline constexpr int kScatterThreads = WG_SB;
 inline constexpr int kScatterThreadSamples = 4;
-inline constexpr int kScatterBlocksPerSm = 4;
+inline constexpr int kScatterBlocksPerSm = 1024 / WG_SB;
 
 // Keeps a block within the 64 KB of shared memory that the oldest supported GPUs have.
 constexpr int max_scatter_tile(int64_t real_bytes) {
-  return real_bytes == 4 ? 256 : 64;
+  return real_bytes == 4 ? WG_SB : 64;
 }
 
 struct ScatterShape {
   int tile_queries;
   int block_levels;
   int band_rows;
-  int prefetches;
 };
 
 ScatterShape scatter_shape(const Problem& problem);
@@ -87,6 +97,7 @@ bool scatters_vectors(const Problem& problem, const void* grad_output, const voi
 inline constexpr int kSmallMapPixels = 512;
 inline constexpr int kSmallMapChannels = 64;
 inline constexpr int kSmallMapTileSamples = 4096;
+inline constexpr int kSmallMapSharedBytes = 96 << 10;  // At the least.
 
 bool takes_small_map(const Problem& problem, const void* grad_output, const void* sums);
 

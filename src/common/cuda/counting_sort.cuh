@@ -1,50 +1,82 @@
 // Where a block's items go if they are sorted by bin. The order within a bin is left to chance.
 #pragma once
 
-#include <cub/block/block_scan.cuh>
+#include <cub/warp/warp_scan.cuh>
+
+#include "common/cuda/runtime.h"
 
 namespace warpgather {
 
-// Lives in shared memory, which is free for the sorted items once `place` returns.
+// Lives in shared memory, which is free for the sorted items once `place` returns. It is run by the
+// first `kThreads` of a block; any others do not wait for it.
 template <int kThreads, int kBins>
 class CountingSort {
  public:
-  // Turns each of this thread's bins into a place, and returns how many items the block has. A
-  // negative bin is no item, and stays as it is. Each bin is padded to a multiple of `kMultiple`.
+  // Turns each of this thread's bins into a place, and returns how many items there are. A negative
+  // bin is no item, and stays as it is. Each bin is padded to a multiple of `kMultiple`.
   template <int kMultiple = 1, int kEach>
   __device__ __forceinline__ int place(int (&bins)[kEach]) {
     Counts& own_counts = reinterpret_cast<Counts*>(counts_)[threadIdx.x];
     own_counts = Counts{};
-    __syncthreads();
+    synchronise();
     int ranks[kEach];
 #pragma unroll
     for (int i = 0; i < kEach; ++i) ranks[i] = bins[i] >= 0 ? atomicAdd(&counts_[bins[i]], 1) : 0;
-    __syncthreads();
+    synchronise();
+
     Counts counts = own_counts;
+    int own_total = 0;
 #pragma unroll
-    for (int& count : counts.at) count = (count + kMultiple - 1) & -kMultiple;
+    for (int& count : counts.at) {
+      const int padded = (count + kMultiple - 1) & -kMultiple;
+      count = own_total;
+      own_total += padded;
+    }
     int total = 0;
-    Scan(scan_).ExclusiveSum(counts.at, counts.at, total);
+    const int first = sum_before(own_total, total);
+#pragma unroll
+    for (int& count : counts.at) count += first;
     own_counts = counts;
-    __syncthreads();
+    synchronise();
+
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
       if (bins[i] >= 0) bins[i] = counts_[bins[i]] + ranks[i];
     }
-    __syncthreads();
+    synchronise();
     return total;
   }
 
+  __device__ __forceinline__ static void synchronise() {
+    asm volatile("bar.sync 1, %0;" : : "n"(kThreads) : "memory");
+  }
+
  private:
-  using Scan = cub::BlockScan<int, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+  static constexpr int kWarps = kThreads / kWarpSize;
+  using Scan = cub::WarpScan<int>;
 
   struct alignas(kBins >= 4 * kThreads ? 16 : 4) Counts {
     int at[kBins / kThreads];
   };
   static_assert(sizeof(Counts) * kThreads == sizeof(int) * kBins);
 
+  // cub::BlockScan would wait for the whole block.
+  __device__ __forceinline__ int sum_before(int own, int& total) {
+    const int warp = threadIdx.x / kWarpSize;
+    const int lane = threadIdx.x % kWarpSize;
+    int lanes_before = 0;
+    int warp_total = 0;
+    Scan(scans_[warp]).ExclusiveSum(own, lanes_before, warp_total);
+    if (lane == 0) warp_totals_[warp] = warp_total;
+    synchronise();
+    int warps_before = 0;
+    Scan(scans_[warp]).ExclusiveSum(lane < kWarps ? warp_totals_[lane] : 0, warps_before, total);
+    return lanes_before + __shfl_sync(kWholeWarp, warps_before, warp);
+  }
+
   alignas(16) int counts_[kBins];
-  typename Scan::TempStorage scan_;
+  int warp_totals_[kWarps];
+  typename Scan::TempStorage scans_[kWarps];
 };
 
 }  // namespace warpgather

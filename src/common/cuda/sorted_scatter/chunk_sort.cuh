@@ -3,6 +3,7 @@
 
 #include <cub/block/block_radix_sort.cuh>
 
+#include "common/cuda/overlap.cuh"
 #include "common/cuda/sorted_scatter/turn.cuh"
 
 namespace warpgather::sorted_scatter {
@@ -24,6 +25,7 @@ __global__ __launch_bounds__(kChunkThreads,
     uint32_t keys[kCapacity];
   } shared;
 
+  allow_next_kernel();
   const Plan& plan = turn.plan;
   int index = blockIdx.x;
   const int first = chunks.take_remainder(index) * plan.chunk_samples;

@@ -2,8 +2,11 @@
 //
 //   read(table, levels, level, indices, samples)  fills an array with some of a level's Samples
 //   source(index)                                 the row of the source that one of them adds
+//
+// `beside_the_sort` may queue a kernel of the operator's as early (see overlap.cuh).
 #pragma once
 
+#include <functional>
 #include <type_traits>
 
 #include "common/cuda/sorted_scatter/chunk_sort.cuh"
@@ -15,7 +18,7 @@ namespace warpgather::sorted_scatter {
 template <class Real, class Sampler>
 void launch(const Checker& check, const Plan& plan, const Buffers& buffers,
             const LevelSource& levels, const Sampler& sampler, const void* source, void* target,
-            cudaStream_t stream) {
+            cudaStream_t stream, const std::function<void()>& beside_the_sort) {
   const int32_t heads = plan.sizes.heads;
   const int64_t tables = int64_t{plan.sizes.images} * heads;
   for (int64_t first = 0; first < tables; first += plan.tables_at_once) {
@@ -33,6 +36,7 @@ void launch(const Checker& check, const Plan& plan, const Buffers& buffers,
     } else if constexpr (std::is_same_v<Real, float>) {
       sort_chunks(turn, sampler, stream);
     }
+    if (first == 0) beside_the_sort();
     launch_row_sums(check, turn, source, target, stream);
   }
 }
