@@ -1,38 +1,22 @@
 """Implementations of deformable attention, each given the nearest form of a case that it takes."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from importlib import import_module
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 import warpgather as wg
+from benchmarks import peer_calls
 from benchmarks.interface import OURS, Call, Case, Peer, Prepare
-
-_BATCH_STEP = 64
-
-
-def _geometry(case: Case) -> tuple[Tensor, Tensor]:
-    return case.constants["spatial_shapes"], case.constants["level_start_index"]
-
-
-def _with_geometry(function: Callable[..., Tensor], case: Case) -> Callable[..., Tensor]:
-    """For the usual argument order: value, shapes, starts, and the rest."""
-    shapes, starts = _geometry(case)
-    return lambda value, *rest: function(value, shapes, starts, *rest)
-
-
-def _form(case: Case, in_16_bits: str) -> str:
-    return "" if case.inputs[0].dtype == torch.float32 else in_16_bits
 
 
 def _load_ours() -> Prepare:
     def prepare(case: Case) -> list[Call]:
-        shapes, starts = _geometry(case)
+        shapes, starts = peer_calls.geometry(case)
 
         def run(value: Tensor, locations: Tensor, weights: Tensor) -> Tensor:
             return wg.ms_deform_attn(value, shapes, locations, weights, level_start_index=starts)
@@ -67,42 +51,10 @@ def _load_grid_sample(compiled: bool) -> Prepare:
         def run(value: Tensor, locations: Tensor, weights: Tensor) -> Tensor:
             return grid_sample_form(shapes, value.float(), locations, weights)
 
-        if compiled:
-            torch.compiler.reset()  # Or dynamo would give up after a few shapes.
-            # The backward pass is timed by running it again, which donated buffers forbid.
-            import_module("torch._functorch.config").donated_buffer = False  # type: ignore[attr-defined]
-        function = torch.compile(run, fullgraph=True, dynamic=False) if compiled else run
-        return [Call(function, case.inputs, _form(case, "computes in float32, as under autocast"))]
+        function = peer_calls.compiled(run) if compiled else run
+        return [Call(function, case.inputs, peer_calls.form(case, "computes in float32, as under autocast"))]
 
     return prepare
-
-
-class _Extension(torch.autograd.Function):
-    """Autograd for a bare pair of kernels, whose backward gives a gradient for each input."""
-
-    @staticmethod
-    def forward(ctx: Any, forward: Any, backward: Any, *inputs: Tensor) -> Tensor:
-        ctx.save_for_backward(*inputs)
-        ctx.backward_kernel = backward
-        return forward(*inputs)
-
-    @staticmethod
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *ctx.backward_kernel(*ctx.saved_tensors, grad_output.contiguous())
-
-
-def _extension(
-    case: Case, forward: Any, backward: Any, forward_tail: Any, backward_tail: Any
-) -> Callable[..., Tensor]:
-    run_forward = _with_geometry(lambda *inputs: forward(*inputs, *forward_tail), case)
-    run_backward = _with_geometry(lambda *inputs: backward(*inputs, *backward_tail), case)
-
-    def run(*inputs: Tensor) -> Tensor:
-        if not torch.is_grad_enabled():
-            return run_forward(*inputs)
-        return _Extension.apply(run_forward, run_backward, *inputs)
-
-    return run
 
 
 def _load_original() -> Prepare:
@@ -110,9 +62,9 @@ def _load_original() -> Prepare:
 
     def prepare(case: Case) -> list[Call]:
         kernels = extension.ms_deform_attn_forward, extension.ms_deform_attn_backward
-        run = _extension(case, *kernels, [_BATCH_STEP], [_BATCH_STEP])
+        run = peer_calls.extension(case, *kernels, [peer_calls.BATCH_STEP], [peer_calls.BATCH_STEP])
         inputs = [tensor.to(case.inputs[0].dtype) for tensor in case.inputs]
-        return [Call(run, inputs, _form(case, "all bfloat16"))]
+        return [Call(run, inputs, peer_calls.form(case, "all bfloat16"))]
 
     return prepare
 
@@ -138,15 +90,15 @@ def _load_flash_deform_attn() -> Prepare:
             # It aborts the process unless the blocks come out even.
             queries = math.gcd(queries, locations.shape[0] * locations.shape[1])
             threads = queries * value.shape[2] * value.shape[3] // lane_channels
-            return [_BATCH_STEP, weights.shape[4], lane_channels, threads]
+            return [peer_calls.BATCH_STEP, weights.shape[4], lane_channels, threads]
 
         # Channels for a thread and queries for a block; forward, then backward.
         settings = [((8, 2), (1, 1)), ((8, 4), (2, 1)), ((8, 8), (2, 2)), ((4, 2), (4, 2))]
         return [
             Call(
-                _extension(case, *kernels, setting(*forward), setting(*backward)),
+                peer_calls.extension(case, *kernels, setting(*forward), setting(*backward)),
                 (value.to(dtype), packed.to(dtype)),
-                _form(case, "all float16"),
+                peer_calls.form(case, "all float16"),
                 gradients,
             )
             for forward, backward in settings
@@ -164,9 +116,9 @@ def _load_deformops() -> Prepare:
         backends = [None, registry.Backend.CUDA] if value.is_cuda else [None]
         return [
             Call(
-                _with_geometry(partial(registry.msda, backend=backend), case),
+                peer_calls.with_geometry(partial(registry.msda, backend=backend), case),
                 inputs,
-                _form(case, "bfloat16 weights"),
+                peer_calls.form(case, "bfloat16 weights"),
             )
             for backend in backends
         ]
@@ -181,8 +133,8 @@ def _load_torch_ms_deform_attn() -> Prepare:
         def run(value: Tensor, *rest: Tensor) -> Tensor:
             return package.ms_deform_attn(value.float(), *rest)
 
-        form = _form(case, "computes in float32, as under autocast")
-        return [Call(_with_geometry(run, case), case.inputs, form)]
+        form = peer_calls.form(case, "computes in float32, as under autocast")
+        return [Call(peer_calls.with_geometry(run, case), case.inputs, form)]
 
     return prepare
 

@@ -1,4 +1,5 @@
 import copy
+import functools
 import pickle
 import warnings
 
@@ -17,10 +18,11 @@ from warpgather._accuracy import relative_error
 class Samplers(TorchDispatchMode):
     """Counts the calls of our forward kernel and of grid_sample."""
 
-    ours = theirs = 0
+    ours = theirs = fused = 0
 
     def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
         self.ours += "_ms_deform_attn_forward" in str(function)
+        self.fused += "_ms_deform_attn_forward" in str(function) and len(arguments) == 11
         self.theirs += "grid_sampler" in str(function)
         return function(*arguments, **(keywords or {}))
 
@@ -30,6 +32,12 @@ def kernel_calls(model, inputs):
         model(**inputs)
     assert bool(samplers.ours) != bool(samplers.theirs)
     return samplers.ours
+
+
+def fused_calls(model, inputs):
+    with torch.no_grad(), Samplers() as samplers:
+        model(**inputs)
+    return samplers.fused
 
 
 def scores(outputs):
@@ -52,6 +60,8 @@ def test_each_family_gives_the_same_outputs_and_gradients(device, family):
     accelerated = copy.deepcopy(model)
     report = wg.accelerate(accelerated)
     assert kernel_calls(copy.deepcopy(accelerated), inputs) == len(report.replaced) > 0
+    assert fused_calls(copy.deepcopy(accelerated), inputs) == len(report.fused)
+    assert [f"{name}.attn" for name in report.fused] == report.replaced
     got, want = scores_and_gradients(accelerated, inputs), scores_and_gradients(model, inputs)
     # Some of these models drop to float32 in places, whatever their weights are.
     assert max(map(relative_error, got, want)) < 1e-6
@@ -120,6 +130,7 @@ def test_a_second_call_changes_nothing_and_undo_restores():
     first.undo()
     first.undo()
     assert kernel_calls(model, inputs) == 0
+    assert not any("forward" in vars(layer) for layer in model.modules())
 
 
 def test_undo_brings_back_a_forward_that_another_library_set():
@@ -136,7 +147,65 @@ def test_a_pickled_model_stays_accelerated_under_a_fixed_name():
     wg.accelerate(model)
     stored = pickle.dumps(model, protocol=2)
     assert b"warpgather._adapters.transformers\nforward\n" in stored
-    assert kernel_calls(pickle.loads(stored), inputs) == 3
+    assert b"warpgather._adapters.transformers_layer\nforward\n" in stored
+    assert b"warpgather._adapters.transformers_layer\nreplicate\n" in stored
+    assert fused_calls(pickle.loads(stored), inputs) == 3
+
+
+def test_a_model_with_only_its_inner_layers_replaced_runs_and_can_be_fused():
+    """As pickled by a version that did not fuse."""
+    model, inputs = small_model("DeformableDetr")
+    for layer in model.modules():
+        if isinstance(layer, MultiScaleDeformableAttention):
+            layer.forward = wg._adapters.transformers.forward
+    assert (kernel_calls(model, inputs), fused_calls(model, inputs)) == (3, 0)
+    assert len(wg.accelerate(model).fused) == fused_calls(model, inputs) == 3
+
+
+@pytest.mark.parametrize("family", ["DeformableDetr", "GroundingDino"])
+def test_padding_masks_and_returned_attention_weights(family):
+    model, inputs = small_model(family, dtype=torch.float64)
+    inputs["pixel_mask"] = torch.ones(2, 96, 96, dtype=torch.long)
+    inputs["pixel_mask"][1, :, 60:] = 0
+    accelerated = copy.deepcopy(model)
+    wg.accelerate(accelerated)
+    got, want = (one(**inputs, output_attentions=True) for one in (accelerated, model))
+    torch.testing.assert_close(scores(got), scores(want))
+    assert len(got.encoder_attentions) > 0
+    torch.testing.assert_close(got.encoder_attentions, want.encoder_attentions)
+
+
+def test_a_hook_on_the_inner_layer_still_sees_the_locations():
+    model, inputs = small_model("DeformableDetr")
+    report, seen = wg.accelerate(model), []
+    layer = model.get_submodule(report.replaced[0])
+    with layer.register_forward_pre_hook(lambda _, arguments: seen.append(arguments[4].dim())):
+        assert fused_calls(model, inputs) == 2
+    assert seen == [6]
+    assert fused_calls(model, inputs) == 3
+
+
+def test_a_fused_layer_keeps_the_check_of_its_pixels():
+    model, _ = small_model("DeformableDetr")
+    layer = model.get_submodule(wg.accelerate(model).fused[0])
+    pixels = torch.zeros(1, 5, 64)
+    with pytest.raises(ValueError, match="align the spatial shapes"):
+        layer(pixels, encoder_hidden_states=pixels, spatial_shapes_list=[(1, 1)] * 4)
+
+
+def test_copies_and_replicas_run_on_their_own_weights():
+    model, _ = small_model("DeformableDetr")
+    layer = model.get_submodule(wg.accelerate(model).fused[0])
+    for twin in (copy.deepcopy(layer), layer._replicate_for_data_parallel()):
+        assert twin.forward.args == (twin,)
+
+
+def test_an_outer_layer_with_a_forward_of_its_own_is_not_fused():
+    model, inputs = small_model("DeformableDetr")
+    layer = model.model.encoder.layers[0].self_attn
+    layer.forward = functools.partial(type(layer).forward, layer)
+    report = wg.accelerate(model)
+    assert (len(report.replaced), len(report.fused), fused_calls(model, inputs)) == (3, 2, 2)
 
 
 def test_an_accelerated_model_compiles(device):

@@ -58,6 +58,17 @@ def test_a_run_writes_times_errors_a_table_and_can_be_drawn(device, run, tmp_pat
     assert Image.open(tmp_path / "chart.png").width > 500
 
 
+def test_geometric_kernel_attn_beside_the_gather_form(device, monkeypatch, tmp_path):
+    monkeypatch.setitem(workloads.GEOMETRIC, "maptr_24", (2, 50, (5, 7)))
+    chosen = ["--workloads", "maptr_24", "--peers", "gather", "--runs", "1"]
+    main(["--device", device.type, *chosen, "--out", str(tmp_path)])
+    operators = json.loads((tmp_path / f"{device.type}.json").read_text())["operators"]
+    assert list(operators) == ["geometric_kernel_attn"]
+    records = operators["geometric_kernel_attn"]["records"]
+    assert len(records) == 8
+    assert all(record["time"] > 0 and 0 < record["error"] < 6e-3 for record in records)
+
+
 def test_absent_and_wrong_peers_are_listed_and_not_timed(run):
     absent = Peer("absent", lambda: __import__("no_such_peer"))
     peers = (

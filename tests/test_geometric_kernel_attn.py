@@ -41,6 +41,20 @@ def test_channel_counts(backend, dtype, channels):
 
 
 @pytest.mark.sanitize
+@pytest.mark.parametrize("dtype", NARROW, ids=str)
+@pytest.mark.parametrize("locations_dtype", [torch.int64, torch.int32], ids=str)
+@pytest.mark.parametrize(("shape", "channels"), [((1, 1), 4), ((15, 25), 36), ((16, 32), 64)])
+def test_many_queries_on_a_small_map(device, dtype, locations_dtype, shape, channels):
+    """On CUDA, a kernel of its own, whose blocks here take one to three tiles."""
+    sizes = {"shapes": [shape], "queries": 701, "batch": 35, "points": 15, "channels": channels}
+    if device.type == "cpu":
+        sizes["batch"] = 2
+    assert_matches_reference(
+        make_geometric_case(device, dtype, locations_dtype=locations_dtype, **sizes)
+    )
+
+
+@pytest.mark.sanitize
 @pytest.mark.parametrize("locations_dtype", [torch.int64, torch.int32, *NARROW], ids=str)
 @pytest.mark.parametrize("weights_dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_kinds_of_locations_at_any_alignment(backend, locations_dtype, weights_dtype):
@@ -158,16 +172,16 @@ def test_a_coordinate_keeps_more_bits_than_float32_has(device):
 
 @pytest.mark.parametrize("channels", [3, 64])
 def test_an_infinity_reaches_only_what_it_touches(backend, channels):
-    sizes = {"batch": 1, "heads": 1, "points": 1, "queries": 16, "channels": channels}
+    sizes = {"batch": 1, "heads": 1, "points": 5, "queries": 16, "channels": channels}
     case = make_geometric_case(backend, shapes=[(4, 4)], **sizes)
     pixels = torch.arange(16)
-    case.locations.copy_(torch.stack([pixels % 4, pixels // 4], -1).view_as(case.locations))
+    case.locations.copy_(torch.stack([pixels % 4, pixels // 4], -1).view(1, 16, 1, 1, 1, 2))
     case.weights.fill_(1)
     case.value[0, 6] = math.inf
     case.grad_output.fill_(1)[0, 0] = math.inf
     output, grad_value, _ = case.results()
-    assert torch.equal(output, case.value.flatten(2))
-    assert torch.equal(grad_value.flatten(2), case.grad_output)
+    torch.testing.assert_close(output, 5 * case.value.flatten(2))
+    assert torch.equal(grad_value.flatten(2), 5 * case.grad_output)
 
 
 @pytest.mark.sanitize
@@ -198,7 +212,7 @@ def test_the_gradient_of_a_sum(backend):
 @pytest.mark.sanitize
 @pytest.mark.parametrize("field", ["value", "weights"])
 def test_one_gradient_alone(backend, field):
-    case = make_geometric_case(backend, torch.bfloat16)
+    case = make_geometric_case(backend, torch.bfloat16, queries=100)
     expected = dict(zip(case.result_names, case.expected(), strict=True))
     tensor = getattr(case, field).requires_grad_()
     case.forward().backward(case.grad_output)
@@ -229,7 +243,7 @@ def test_bits_repeat(device, dtype):
 
 @pytest.mark.sanitize
 def test_bad_geometry_on_the_gpu_gives_nan_and_stays_in_bounds(gpu_backend):
-    case = make_geometric_case(gpu_backend)
+    case = make_geometric_case(gpu_backend, queries=100)
     case = case.but(shapes=torch.tensor([(9, 13), (5, 7), (2000, 3000)], device=gpu_backend))
     case.locations.mul_(100)
     output, *gradients = case.results()

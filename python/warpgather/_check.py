@@ -17,34 +17,59 @@ from warpgather._accuracy import (
 )
 
 
-def _ms_deform_attn_error(device: str, dtype: torch.dtype) -> float:
-    """The largest error of the output and the three gradients."""
-    shapes = [(12, 17), (6, 9), (3, 5)]
+_SHAPES = [(12, 17), (6, 9), (3, 5)]
+
+
+def _random_inputs(dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """A value, locations from a little before to a little past the maps, weights and a gradient."""
     real = torch.promote_types(dtype, torch.float32)
     uniform = partial(torch.rand, generator=torch.Generator().manual_seed(0), dtype=real)
-    value = (uniform(2, sum(height * width for height, width in shapes), 4, 32) - 0.5).to(dtype)
-    locations = uniform(2, 50, 4, 3, 4, 2) * 1.2 - 0.1
-    weights = uniform(2, 50, 4, 3, 4)
-    grad_output = (uniform(2, 50, 128) - 0.5).to(dtype)
+    value = (uniform(2, sum(height * width for height, width in _SHAPES), 4, 32) - 0.5).to(dtype)
+    locations = uniform(2, 100, 4, 3, 4, 2) * 1.2 - 0.1
+    return value, locations, uniform(2, 100, 4, 3, 4), (uniform(2, 100, 128) - 0.5).to(dtype)
 
-    def results(function: Callable[..., Tensor], *inputs: Tensor) -> list[Tensor]:
+
+def _ms_deform_attn_error(device: str, dtype: torch.dtype) -> float:
+    """The largest error of the output and the three gradients."""
+    *inputs, grad_output = _random_inputs(dtype)
+
+    def results(function: Callable[..., Tensor], *tensors: Tensor) -> list[Tensor]:
         found = output_and_gradients(
-            lambda value, *samples: function(value, shapes, *samples), inputs, grad_output
+            lambda value, *samples: function(value, _SHAPES, *samples), tensors, grad_output
         )
-        found[2] = found[2].cpu() * away_from_borders(locations, shapes)
+        found[2] = found[2].cpu() * away_from_borders(inputs[1], _SHAPES)
         return found
 
-    inputs = (value, locations, weights)
     got = results(warpgather.ms_deform_attn, *(tensor.to(device) for tensor in inputs))
     want = results(warpgather.reference.ms_deform_attn, *(tensor.double() for tensor in inputs))
     return max(map(relative_error, got, want))
 
 
-_OPERATORS = {"ms_deform_attn": _ms_deform_attn_error}
+def _geometric_kernel_attn_error(device: str, dtype: torch.dtype) -> float:
+    """The largest error of the output and the two gradients."""
+    value, locations, weights, grad_output = _random_inputs(dtype)
+    pixels = (locations * torch.tensor(_SHAPES).flip(1)[:, None]).long()
+
+    def results(function: Callable[..., Tensor], *tensors: Tensor) -> list[Tensor]:
+        return output_and_gradients(
+            lambda value, weights: function(value, _SHAPES, pixels.to(value.device), weights),
+            tensors,
+            grad_output,
+        )
+
+    got = results(warpgather.geometric_kernel_attn, value.to(device), weights.to(device))
+    want = results(warpgather.reference.geometric_kernel_attn, value.double(), weights.double())
+    return max(map(relative_error, got, want))
+
+
+_OPERATORS = {
+    "ms_deform_attn": _ms_deform_attn_error,
+    "geometric_kernel_attn": _geometric_kernel_attn_error,
+}
 
 
 def _show(label: str, text: object) -> None:
-    print(f"{label:<16}{text}", flush=True)
+    print(f"{label:<23}{text}", flush=True)
 
 
 def _describe_cpu(problems: list[str]) -> list[str]:

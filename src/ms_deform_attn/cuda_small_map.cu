@@ -296,7 +296,7 @@ __global__ __launch_bounds__(2 * kThreads, 1) void small_map_kernel(
   const int begin = int64_t{params.tiles} * blockIdx.x / gridDim.x;
   const int end = int64_t{params.tiles} * (blockIdx.x + 1) / gridDim.x;
   // The halves meet once before each tile is added up, and once after the last.
-  const auto meet = [] { asm volatile("bar.sync 2, %0;" : : "n"(2 * kThreads) : "memory"); };
+  const auto meet = [] { asm volatile("barrier.sync 2, %0;" : : "n"(2 * kThreads) : "memory"); };
   if (threadIdx.x >= kThreads) {
     for (int number = begin; meet(), number < end; ++number) {
       add_bundles(params, problem, Tile(params, number), gradients_of(number), shared.bundles[number % 2]);

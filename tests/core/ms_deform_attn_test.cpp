@@ -9,6 +9,7 @@
 #include <cmath>
 #include <cstdlib>
 #include <limits>
+#include <optional>
 #include <random>
 #include <stdexcept>
 #include <string>
@@ -16,6 +17,7 @@
 #include <vector>
 
 #include "dense_tensor.h"
+#include "warpgather/geometric_kernel_attn.h"
 
 namespace warpgather::testing {
 namespace {
@@ -28,20 +30,46 @@ struct Case {
   DenseTensor locations;
   DenseTensor weights;
   DenseTensor grad_output;
+  std::optional<std::vector<int64_t>> points_per_level = std::nullopt;
+  msda::Mode mode = msda::Mode::bilinear;
+  bool softmax = false;
+  std::optional<DenseTensor> reference_points = std::nullopt;
+  std::vector<int64_t> value_strides = {};  // In place of the dense ones, if there are any.
 
   [[nodiscard]] msda::Inputs inputs() const {
-    return {value.view(), shapes.view(), std::nullopt, locations.view(), weights.view()};
+    msda::Inputs result{value.view(), shapes.view(), std::nullopt, locations.view(), weights.view()};
+    if (!value_strides.empty()) result.value.strides = value_strides;
+    if (points_per_level) result.points_per_level = *points_per_level;
+    result.mode = mode;
+    result.softmax = softmax;
+    if (reference_points) result.reference_points = reference_points->view();
+    return result;
   }
 
-  // The output and the three gradients. Results and workspaces start out as `filler` bytes.
-  [[nodiscard]] std::array<DenseTensor, 4> run(const CpuContext& context, std::byte filler) const {
+  // The output and the gradients. Results and workspaces start out as `filler` bytes.
+  [[nodiscard]] std::array<DenseTensor, 5> run(const CpuContext& context, std::byte filler) const {
+    const DenseTensor nothing(DType::float32, {0});
     std::array results{grad_output.filled_twin(filler), value.filled_twin(filler),
-                       locations.filled_twin(filler), weights.filled_twin(filler)};
+                       (mode == msda::Mode::bilinear ? locations : nothing).filled_twin(filler),
+                       weights.filled_twin(filler), reference_points.value_or(nothing).filled_twin(filler)};
     std::vector workspace(msda::forward_workspace_bytes(inputs(), context), filler);
     msda::forward(inputs(), results[0].data(), workspace, context);
-    const msda::Gradients gradients{results[1].data(), results[2].data(), results[3].data()};
+    const msda::Gradients gradients{results[1].data(), results[2].data(), results[3].data(), results[4].data()};
     std::vector other(msda::backward_workspace_bytes(inputs(), gradients, context), filler);
     msda::backward(inputs(), grad_output.view(), gradients, other, context);
+    return results;
+  }
+
+  // The same for geometric kernel attention, which takes none of the variants.
+  [[nodiscard]] std::array<DenseTensor, 3> run_geometric(const CpuContext& context, std::byte filler) const {
+    namespace geometric = geometric_kernel_attn;
+    const geometric::Inputs given{inputs().value, shapes.view(), std::nullopt, locations.view(), weights.view()};
+    std::array results{grad_output.filled_twin(filler), value.filled_twin(filler), weights.filled_twin(filler)};
+    std::vector workspace(geometric::forward_workspace_bytes(given, context), filler);
+    geometric::forward(given, results[0].data(), workspace, context);
+    const geometric::Gradients gradients{results[1].data(), results[2].data()};
+    std::vector other(geometric::backward_workspace_bytes(given, gradients, context), filler);
+    geometric::backward(given, grad_output.view(), gradients, other, context);
     return results;
   }
 };
@@ -99,10 +127,26 @@ Case random_case(std::mt19937& random) {
     shapes.set(level, sides);
     pixels += sides[0] * sides[1];
   }
-  return {fill(dtype, {batch, pixels, heads, channels}, false), shapes,
-          fill(sample_dtype(), {batch, queries, heads, levels, points, 2}, true),
-          fill(sample_dtype(), {batch, queries, heads, levels, points}, false),
-          fill(dtype, {batch, queries, heads * channels}, false)};
+  Case drawn{fill(dtype, {batch, pixels, heads, channels}, false), shapes,
+             fill(sample_dtype(), {batch, queries, heads, levels, points, 2}, true),
+             fill(sample_dtype(), {batch, queries, heads, levels, points}, false),
+             fill(dtype, {batch, queries, heads * channels}, false)};
+  if (draw(0, 3) == 0) drawn.value_strides = {pixels * heads * channels, 1, channels * pixels, pixels};
+  drawn.softmax = draw(0, 1) == 0;
+  const int64_t variant = draw(0, 3);
+  if (variant == 0) {
+    drawn.reference_points = fill(dtype == DType::float64 ? dtype : DType::float32,
+                                  {batch, queries, draw(0, 1) == 0 ? 1 : levels, 2 * draw(1, 2)}, true);
+    return drawn;
+  }
+  if (draw(0, 1) == 0) drawn.mode = msda::Mode::discrete;
+  if (variant == 1) {
+    int64_t samples = 0;
+    for (int64_t& count : drawn.points_per_level.emplace(levels)) samples += count = draw(0, points);
+    drawn.locations = fill(sample_dtype(), {batch, queries, heads, samples, 2}, true);
+    drawn.weights = fill(sample_dtype(), {batch, queries, heads, samples}, false);
+  }
+  return drawn;
 }
 
 void on_new_threads(int count, const std::function<void(int)>& task) {
@@ -126,7 +170,7 @@ class EachIsa : public ::testing::TestWithParam<const char*> {
 };
 
 TEST_P(EachIsa, GivesAKnownAnswer) {
-  const auto [output, grad_value, grad_locations, grad_weights] =
+  const auto [output, grad_value, grad_locations, grad_weights, grad_points] =
       small_case().run({}, std::byte{0xff});
   EXPECT_EQ(output.get<float>(0), 4.5F);
   EXPECT_EQ((grad_value.get<std::array<float, 4>>(0)), (std::array{0.75F, 0.25F, 0.75F, 0.25F}));
@@ -135,13 +179,26 @@ TEST_P(EachIsa, GivesAKnownAnswer) {
 }
 
 TEST_P(EachIsa, ResultsDependOnNeitherThreadsNorWhatMemoryHeld) {
-  for (int seed = 0; seed < 300; ++seed) {
+  for (int seed = 0; seed < 600; ++seed) {
     std::mt19937 random(seed);
     const Case drawn = random_case(random);
     const CpuContext threaded{.threads = 2 + seed % 7, .parallel_for = on_new_threads};
     ASSERT_TRUE(drawn.run({}, std::byte{0xff}) == drawn.run(threaded, std::byte{0x11}))
         << "seed " << seed;
+    if (drawn.points_per_level) continue;
+    ASSERT_TRUE(drawn.run_geometric({}, std::byte{0xff}) == drawn.run_geometric(threaded, std::byte{0x11}))
+        << "seed " << seed;
   }
+}
+
+TEST_P(EachIsa, GeometricKernelAttnGivesAKnownAnswer) {
+  Case small = small_case();
+  small.locations = DenseTensor(DType::int64, {1, 1, 1, 1, 1, 2});
+  small.locations.set(0, std::array<int64_t, 2>{-7, INT64_MAX});
+  const auto [output, grad_value, grad_weights] = small.run_geometric({}, std::byte{0xff});
+  EXPECT_EQ(output.get<float>(0), 6.F);
+  EXPECT_EQ((grad_value.get<std::array<float, 4>>(0)), (std::array{0.F, 0.F, 2.F, 0.F}));
+  EXPECT_EQ(grad_weights.get<float>(0), 3.F);
 }
 
 INSTANTIATE_TEST_SUITE_P(MsDeformAttn, EachIsa, ::testing::Values("baseline", "avx2", "avx512"),
@@ -174,17 +231,33 @@ TEST(MsDeformAttn, RefusesBadCallsAndWritesNothing) {
   expect_error("locations must be dense", inputs, &output, memory);
 
   inputs = small.inputs();
-  const std::array<int64_t, 4> backwards{4, -1, 1, 1};
-  inputs.value.strides = backwards;
-  expect_error("a pixel stride from 0", inputs, &output, memory);
-
-  inputs = small.inputs();
   inputs.weights.data = nullptr;
   expect_error("weights must have data", inputs, &output, memory);
 
   inputs = small.inputs();
   inputs.value.device = inputs.locations.device = inputs.weights.device = Device{0};
   expect_error("value must be on cpu for a CpuContext", inputs, &output, memory);
+}
+
+TEST(MsDeformAttn, TakesANegativeStride) {
+  const Case small = small_case();
+  msda::Inputs inputs = small.inputs();
+  const std::array<int64_t, 4> backwards{4, -1, 1, 1};
+  inputs.value.strides = backwards;
+  inputs.value.data = static_cast<const float*>(inputs.value.data) + 3;
+  std::vector<std::byte> memory(msda::forward_workspace_bytes(inputs, CpuContext{}));
+  float output = 0;
+  msda::forward(inputs, &output, memory, CpuContext{});
+  EXPECT_EQ(output, 5.5F);
+}
+
+TEST(MsDeformAttn, RefusesGradientsThatDoNotExist) {
+  Case small = small_case();
+  small.mode = msda::Mode::discrete;
+  float gradient = 0;
+  for (const msda::Gradients gradients : {msda::Gradients{.locations = &gradient}, msda::Gradients{.reference_points = &gradient}}) {
+    EXPECT_THROW(msda::backward_workspace_bytes(small.inputs(), gradients, CpuContext{}), std::invalid_argument);
+  }
 }
 
 }  // namespace

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from msda_cases import LEVELS, assert_matches_reference, make_case
+from msda_cases import LEVELS, assert_matches_reference, make_case, make_geometric_case
 
 
 def test_work_is_queued_on_the_current_stream(gpu_backend):
@@ -33,6 +33,28 @@ def test_a_captured_graph_replays_on_new_inputs(gpu_backend, dtype, shapes, wher
     for field in ("value", "locations", "weights", "grad_output"):
         getattr(case, field).copy_(getattr(later, field))
     graph.replay()
+    graph.replay()
+    assert_matches_reference(later, results)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda gpu: make_case(gpu, torch.bfloat16, points=[3, 6, 3], softmax=True, queries=3000),
+        lambda gpu: make_case(gpu, mode="discrete"),
+        lambda gpu: make_geometric_case(gpu, queries=300),
+    ],
+    ids=["points and softmax", "discrete", "geometric"],
+)
+def test_variants_are_captured_on_a_side_stream(gpu_backend, make):
+    case, later = make(gpu_backend), make(gpu_backend)
+    case = case.but(value=case.value.transpose(1, 3).contiguous().transpose(1, 3))
+    case.results()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=torch.cuda.Stream()):
+        results = case.results()
+    for field in ("value", "locations", "weights", "grad_output"):
+        getattr(case, field).copy_(getattr(later, field))
     graph.replay()
     assert_matches_reference(later, results)
 

@@ -4,7 +4,7 @@ import os
 
 import pytest
 import torch
-from msda_cases import assert_matches_reference, make_case
+from msda_cases import assert_matches_reference, make_case, make_geometric_case
 
 
 def require_memory(device, gigabytes):
@@ -44,10 +44,12 @@ def test_a_level_that_starts_past_2_to_the_31(device, deterministic):
     ],
     ids=["value", "output", "samples"],
 )
-def test_an_image_that_starts_past_2_to_the_31(gpu_backend, sizes):
+@pytest.mark.parametrize("make", [make_case, make_geometric_case], ids=["bilinear", "pixels"])
+def test_an_image_that_starts_past_2_to_the_31(gpu_backend, sizes, make):
     require_memory(gpu_backend, 36)
     dtypes = (torch.float16, torch.float16)
-    small = make_case(gpu_backend, torch.bfloat16, batch=1, sample_dtypes=dtypes, **sizes)
+    small = make(gpu_backend, torch.bfloat16, batch=1, sample_dtypes=dtypes, **sizes)
+    small = small.but(locations=small.locations.half())
     fields = {}
     for name in ("value", "locations", "weights", "grad_output"):
         fields[name] = getattr(small, name).new_zeros(2050, *getattr(small, name).shape[1:])

@@ -5,7 +5,7 @@ import warnings
 
 import pytest
 import torch
-from msda_cases import LEVELS, assert_matches_reference, assert_same_bits, make_case
+from msda_cases import LEVELS, assert_matches_reference, assert_same_bits, make_case, make_geometric_case
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import warpgather as wg
@@ -110,6 +110,39 @@ def test_a_trace_bakes_nothing_in(device, module):
     first, second = two_cases(device)
     traced = trace(module(), (*first.inputs, *GEOMETRIES[module](first)))
     assert_module_matches(traced, GEOMETRIES[module], second)
+
+
+VARIANTS = {
+    "points and softmax": lambda device: make_case(device, points=[3, 6, 3], softmax=True),
+    "discrete": lambda device: make_case(device, mode="discrete"),
+    "geometric": make_geometric_case,
+}
+
+
+@pytest.mark.parametrize("how", ["compile", "export"])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_variants_are_traced(device, variant, how):
+    case = VARIANTS[variant](device)
+
+    class Attend(torch.nn.Module):
+        def forward(self, value, locations, weights):
+            return case.attend(value, locations, weights)
+
+    if how == "compile":
+        traced = torch.compile(Attend(), fullgraph=True, dynamic=True)
+    else:
+        file = io.BytesIO()
+        torch.export.save(torch.export.export(Attend(), case.inputs), file)
+        file.seek(0)
+        traced = torch.export.load(file).module()
+    assert_matches_reference(case, case.results(traced))
+
+
+def test_opcheck_of_the_variants(device):
+    case = make_case(device, points=[3, 6, 3])
+    leaves = [tensor.requires_grad_() for tensor in case.inputs]
+    arguments = (*leaves, torch.tensor(LEVELS), None, None, None, [3, 6, 3], False, True)
+    assert set(torch.library.opcheck(ops.ms_deform_attn.default, arguments).values()) == {"SUCCESS"}
 
 
 def test_meta_tensors_get_a_shape():

@@ -48,7 +48,7 @@ class CountingSort {
   }
 
   __device__ __forceinline__ static void synchronise() {
-    asm volatile("bar.sync 1, %0;" : : "n"(kThreads) : "memory");
+    asm volatile("barrier.sync 1, %0;" : : "n"(kThreads) : "memory");
   }
 
  private:

@@ -1,0 +1,61 @@
+"""What the attention operators' peers have in common: their geometry, and bare extensions."""
+
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from benchmarks.interface import Case
+
+BATCH_STEP = 64
+
+
+def geometry(case: Case) -> tuple[Tensor, Tensor]:
+    return case.constants["spatial_shapes"], case.constants["level_start_index"]
+
+
+def with_geometry(function: Callable[..., Tensor], case: Case) -> Callable[..., Tensor]:
+    """For the usual argument order: value, shapes, starts, and the rest."""
+    shapes, starts = geometry(case)
+    return lambda value, *rest: function(value, shapes, starts, *rest)
+
+
+def form(case: Case, in_16_bits: str) -> str:
+    return "" if case.inputs[0].dtype == torch.float32 else in_16_bits
+
+
+def compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    torch.compiler.reset()  # Or dynamo would give up after a few shapes.
+    # The backward pass is timed by running it again, which donated buffers forbid.
+    import_module("torch._functorch.config").donated_buffer = False  # type: ignore[attr-defined]
+    return torch.compile(function, fullgraph=True, dynamic=False)
+
+
+class _Extension(torch.autograd.Function):
+    """Autograd for a bare pair of kernels, whose backward gives a gradient for each input."""
+
+    @staticmethod
+    def forward(ctx: Any, forward: Any, backward: Any, *inputs: Tensor) -> Tensor:
+        ctx.save_for_backward(*inputs)
+        ctx.backward_kernel = backward
+        return forward(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *ctx.backward_kernel(*ctx.saved_tensors, grad_output.contiguous())
+
+
+def extension(
+    case: Case, forward: Any, backward: Any, forward_tail: Any, backward_tail: Any
+) -> Callable[..., Tensor]:
+    run_forward = with_geometry(lambda *inputs: forward(*inputs, *forward_tail), case)
+    run_backward = with_geometry(lambda *inputs: backward(*inputs, *backward_tail), case)
+
+    def run(*inputs: Tensor) -> Tensor:
+        if not torch.is_grad_enabled():
+            return run_forward(*inputs)
+        return _Extension.apply(run_forward, run_backward, *inputs)
+
+    return run
