@@ -108,7 +108,7 @@ def _samples(
 ) -> tuple[Tensor, Tensor, Tensor, _Levels]:
     """The two coordinates and the widened weight as `[B, Q, M, T]`, and the samples' levels."""
     shapes = torch.as_tensor(spatial_shapes, dtype=torch.int64, device=value.device).view(-1, 2)
-    height, width = shapes.unbind(1)
+    height, width = shapes[:, 0], shapes[:, 1]
     if level_start_index is None:
         start = (height * width).cumsum(0) - height * width
     else:

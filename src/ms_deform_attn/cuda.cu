@@ -39,9 +39,6 @@ Scratch lay_out(const Problem& problem, const CudaContext& context, const Gradie
   if (!problem.reads_in_place && (gradients == nullptr || wants_sample_gradients(*gradients))) {
     scratch.packed_value = take(elements * size_of(problem.value_dtype));
   }
-  if (sorts_queries(problem)) {
-    scratch.sorted_queries = arena.take<int32_t>(int64_t{problem.batch} * problem.queries);
-  }
   if (gradients != nullptr) {
     SampleResults& results = scratch.sample_results;
     results.gradients = *gradients;
@@ -57,6 +54,9 @@ Scratch lay_out(const Problem& problem, const CudaContext& context, const Gradie
     if (scratch.sorted_plan) {
       scratch.sorted_buffers = take_buffers(arena, *scratch.sorted_plan);
     } else {
+      if (sorts_queries(problem)) {
+        scratch.sorted_queries = arena.take<int32_t>(int64_t{problem.batch} * problem.queries);
+      }
       const int64_t bytes = elements * real_bytes;
       scratch.atomic_sums = {
           .data = size_of(problem.value_dtype) == 2 ? take(bytes) : gradients->value,
@@ -105,7 +105,7 @@ void gather_and_scatter(const Launch& launch, const Scratch& scratch, const void
   const bool has_first_pass = wants_sample_gradients(gradients) || results.softmax_rows != nullptr;
   const auto first_pass = [&](bool is_early) {
     if (!has_first_pass) return clear_async(sums.data, sums.bytes, launch.stream);
-    launch_sample_gradients(launch, gather_shape(problem, grad_output, true), grad_output, results, sums, is_early);
+    launch_sample_gradients(launch, gather_shape(problem, grad_output), grad_output, results, sums, is_early);
   };
   const ScatterInputs inputs{grad_output, results.softmax_rows};
   // A sort often leaves multiprocessors idle. It goes first, unless it needs the first pass's softmax.
@@ -113,10 +113,10 @@ void gather_and_scatter(const Launch& launch, const Scratch& scratch, const void
   if (!sorts_first) first_pass(false);
   if (scratch.sorted_plan) {
     launch_sorted_scatter(launch, *scratch.sorted_plan, scratch.sorted_buffers, inputs, gradients.value, [&] {
-      if (sorts_first) first_pass(getenv("NE") == nullptr);
+      if (sorts_first) first_pass(true);
     });
   } else if (sums.bytes > 0) {
-    launch_atomic_scatter(launch, inputs, sums.data, has_first_pass && getenv("NE") == nullptr);
+    launch_atomic_scatter(launch, inputs, sums.data, has_first_pass);
   }
   if (gradients.reference_points != nullptr) {
     launch_reference_gradient(launch, results.gradients.reference_points, gradients.reference_points);
@@ -135,7 +135,7 @@ void forward(const Problem& problem, void* output, Workspace workspace,
   const Scratch scratch = checked_scratch(problem, context, nullptr, workspace);
   if (problem.is_empty()) return clear_async(result.data, result.bytes, context.stream);
   const Problem readable = with_readable_value(problem, scratch, context.stream);
-  launch_forward(prepare(readable, scratch, context.stream), gather_shape(readable, output, false),
+  launch_forward(prepare(readable, scratch, context.stream), gather_shape(readable, output),
                  output);
 }
 

@@ -14,9 +14,13 @@ namespace {
 
 constexpr int kGroups = kScatterThreads / kSliceLanes;
 
+// Keeps a block within the 64 KB of shared memory that the oldest supported GPUs have.
 template <class Real>
-using Sort = CellSort<Real, kScatterThreads, kScatterThreadSamples>;
-static_assert(max_scatter_tile(sizeof(float)) <= Sort<float>::kSources);
+constexpr int kEach = sizeof(Real) == 4 ? 4 : 2;
+
+template <class Real>
+using Sort = CellSort<Real, kScatterThreads, kEach<Real>>;
+static_assert(kMaxScatterTile <= Sort<float>::kSources);
 
 struct ScatterParams {
   Problem problem;
@@ -107,22 +111,22 @@ __global__ __launch_bounds__(kScatterThreads, sizeof(Stored) < 8 ? kScatterBlock
     const Level level = levels[level_index];
     const SampleRange range = samples_on(levels, level_index);
     for (int first = 0; first < queries * problem.points; first += Sort<Real>::kCapacity) {
-      SampleId ids[kScatterThreadSamples];
-      int positions[kScatterThreadSamples];
-      bool exists[kScatterThreadSamples];
+      SampleId ids[kEach<Real>];
+      int positions[kEach<Real>];
+      bool exists[kEach<Real>];
 #pragma unroll
-      for (int i = 0; i < kScatterThreadSamples; ++i) {
+      for (int i = 0; i < kEach<Real>; ++i) {
         positions[i] = first + i * kScatterThreads + threadIdx.x;
         const int point = params.points.take_remainder(positions[i]);
         exists[i] = positions[i] < queries && (problem.has_even_levels || point < range.count);
         ids[i] = SampleId::of(problem, first_query + tile.queries[exists[i] ? positions[i] : 0],
                               head, exists[i] ? range.first + point : 0);
       }
-      Sample<Real> samples[kScatterThreadSamples];
+      Sample<Real> samples[kEach<Real>];
       read_samples(problem, ids, level_index, level, samples);
       apply_softmax(problem, params.inputs.softmax_rows, ids, samples);
 #pragma unroll
-      for (int i = 0; i < kScatterThreadSamples; ++i) {
+      for (int i = 0; i < kEach<Real>; ++i) {
         if (!exists[i]) samples[i].cell.inside = 0;
       }
       __syncthreads();  // The round before is done with its sorted samples.
@@ -138,7 +142,9 @@ template <class Stored, bool kVector, Form kForm>
 void launch_as(const Launch& launch, const ScatterInputs& inputs, void* sums, bool is_early) {
   using Real = RealFor<Stored>;
   const Problem& problem = launch.problem;
-  const ScatterShape shape = scatter_shape(problem);
+  const int most_bytes = most_dynamic_shared_bytes();
+  const int query_bytes = Tile<Real>::bytes(1) - Tile<Real>::bytes(0);
+  const ScatterShape shape = scatter_shape(problem, Sort<Real>::kCapacity, (most_bytes - Tile<Real>::bytes(0)) / query_bytes);
   const ScatterParams params{.problem = problem,
                              .levels = launch.levels,
                              .order = {.sorted = launch.sorted_queries, .band_rows = shape.band_rows},
@@ -155,7 +161,7 @@ void launch_as(const Launch& launch, const ScatterInputs& inputs, void* sums, bo
   // Always the most that any shape needs: another thread may be about to launch a larger one.
   const auto kernel = scatter_kernel<Stored, kVector, kForm>;
   check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                  Tile<Real>::bytes(max_scatter_tile(sizeof(Real)))));
+                                  most_bytes));
   const Grid grid{blocks, kScatterThreads, Tile<Real>::bytes(shape.tile_queries), launch.stream, is_early};
   launch_kernel(kernel, grid, params, static_cast<Real*>(sums));
 }

@@ -15,6 +15,7 @@ template <class Stored, int kWidthOf, int kLanesOf, int kPacketsOf, int kTapsOf,
 struct Gather {
   using T = Stored;
   using Real = RealFor<T>;
+  using Piece = Packet<T, kWidthOf>;
   static constexpr int kWidth = kWidthOf;      // Elements in a packet.
   static constexpr int kLanes = kLanesOf;      // In a group.
   static constexpr int kPackets = kPacketsOf;  // That a lane reads of one row.
@@ -37,29 +38,28 @@ struct Gather {
   }
 };
 
-// Negative where there is none.
+// Guarded reads give zeros for a tap that is off the map, and for a packet past the last channel.
+// Unguarded ones take a quarter fewer instructions, but read row 0 in place of such a tap.
 template <int kTaps>
 struct TapRows {
   int32_t at[kTaps];
 
-  template <class Real>
+  template <bool kGuarded, class Real>
   __device__ __forceinline__ static TapRows of(const LaneSample<Real>& sample) {
     TapRows rows;
 #pragma unroll
     for (int tap = 0; tap < kTaps; ++tap) {
       const int32_t row = corner_row(sample.cell.row, sample.level.width, tap);
-      rows.at[tap] = (sample.cell.inside & (1 << tap)) != 0 ? row : -1;
+      rows.at[tap] = (sample.cell.inside & (1 << tap)) != 0 ? row : kGuarded ? -1 : 0;
     }
     return rows;
   }
 };
 
 // One lane's packets of a slice of channels, in any pixel of one head.
-template <class G>
+template <class G, bool kGuarded>
 class RowReader {
  public:
-  using Piece = Packet<typename G::T, G::kWidth>;
-
   __device__ __forceinline__ RowReader(const Problem& problem, const std::byte* values, int slice)
       : stride_(static_cast<int32_t>(problem.value.pixel_stride)) {
 #pragma unroll
@@ -68,15 +68,17 @@ class RowReader {
       first_[packet] = values + channel * sizeof(typename G::T);
       rows_[packet] = channel < problem.channels ? 1U << 31 : 0;
       // Or the compiler tests the channel again for each row.
-      if constexpr (G::kForm == Form::general) asm("" : "+r"(rows_[packet]));
+      if constexpr (kGuarded) asm("" : "+r"(rows_[packet]));
     }
   }
 
-  // Zeros, and no access, for a negative row or a packet past the last channel.
-  __device__ __forceinline__ Piece read(int32_t row, int packet) const {
-    const std::byte* address = offset_by(first_[packet], row, stride_);
-    Piece piece;
-    if (static_cast<uint32_t>(row) < rows_[packet]) piece = Piece::read_now(address);
+  __device__ __forceinline__ typename G::Piece read(int32_t row, int packet) const {
+    // Unguarded, all packets are one address and a constant.
+    const std::byte* address =
+        kGuarded ? offset_by(first_[packet], row, stride_)
+                 : offset_by(first_[0], row, stride_) + packet * G::kLanes * kPacketBytes;
+    typename G::Piece piece;
+    if (!kGuarded || static_cast<uint32_t>(row) < rows_[packet]) piece = piece.read_now(address);
     return piece;
   }
 
@@ -88,13 +90,13 @@ class RowReader {
 
 template <class G>
 struct TapPieces {
-  typename RowReader<G>::Piece at[G::kTaps][G::kPackets];
+  typename G::Piece at[G::kTaps][G::kPackets];
 };
 
 // Calls `use(turn, item, pieces)` for what each lane of the group has posted, which includes its
 // `rows`. The loads of the next few turns are in flight meanwhile.
-template <class G, class Item, class Use>
-__device__ __forceinline__ void for_each_turn(const RowReader<G>& reader,
+template <class G, bool kGuarded, class Item, class Use>
+__device__ __forceinline__ void for_each_turn(const RowReader<G, kGuarded>& reader,
                                               const Board<Item, G::kLanes>& board, const Use& use) {
   Item items[G::kLanes];
   TapPieces<G> pieces[G::kLanes];

@@ -14,7 +14,7 @@ namespace warpgather::ms_deform_attn {
 struct Launch {
   const Problem& problem;
   LevelSource levels;
-  const int32_t* sorted_queries;  // See QueryOrder.
+  const int32_t* sorted_queries;  // For the atomic scatter: see QueryOrder.
   cudaStream_t stream;
 };
 

@@ -197,7 +197,6 @@ __device__ __forceinline__ void read_samples(const Problem& problem, const Sampl
   read_pixels(problem, ids, [&](int) { return level; }, samples);
 }
 
-#define WG_HINT 0
 // A sample in the plain form, as it is stored. It can be read long before it is located.
 template <int kTaps>
 struct PlainSample {
@@ -212,13 +211,8 @@ struct PlainSample {
     const float* weights = static_cast<const float*>(problem.weights);
     __builtin_assume(__isGlobal(locations));
     __builtin_assume(__isGlobal(weights));
-#if WG_HINT
-    location = __ldcs(locations + id.index);
-    weight = __ldcs(weights + id.index);
-#else
     location = locations[id.index];
     weight = weights[id.index];
-#endif
   }
 
   __device__ __forceinline__ Sample<float> on(const Level& level) const {

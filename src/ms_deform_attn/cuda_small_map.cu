@@ -23,6 +23,7 @@ constexpr int kSlices = kSmallMapChannels / kSliceChannels;
 constexpr int kEach = kSmallMapTileSamples / kThreads;
 constexpr int kBundle = 4;  // Samples of one pixel that are worked on together.
 constexpr int kMostBundles = (kSmallMapTileSamples + (kBundle - 1) * kSmallMapPixels) / kBundle;
+static_assert(kMostBundles % kGroups == 0);
 
 struct SmallMapParams {
   Problem problem;
@@ -54,11 +55,12 @@ struct Tile {
   }
 };
 
-// A pixel's last bundle is padded with weights of 0, whose source is a row of zeros.
+// A pixel's last bundle is padded with weights of 0, whose source is a row of zeros. So are the
+// bundles past the last, which go to no pixel.
 struct alignas(16) Bundles {
   float4 weights[kMostBundles];  // Replaced by their gradients.
   ushort4 sources[kMostBundles];
-  uint16_t pixels[kMostBundles];
+  int16_t pixels[kMostBundles];
   int count;
 };
 
@@ -173,6 +175,7 @@ __device__ __forceinline__ Places sort_tile(const SmallMapParams& params, const 
   for (int bundle = threadIdx.x; bundle < kMostBundles; bundle += kThreads) {
     bundles.weights[bundle] = {};
     bundles.sources[bundle] = {};
+    bundles.pixels[bundle] = -1;
   }
   int places[kEach];
   memcpy(places, pixels, sizeof(places));
@@ -208,8 +211,7 @@ __device__ __forceinline__ void add_bundles(const SmallMapParams& params, const 
                                             const Tile& tile, const GradientTile<T>& gradients,
                                             Bundles& bundles) {
   const int count = bundles.count;
-  // An odd length puts the groups of a warp in different banks.
-  const int run = (count + kGroups - 1) / kGroups | 1;
+  const int run = (count + kGroups - 1) / kGroups;
   const int begin = threadIdx.x % kThreads / kSliceLanes * run;
   const int row_elements = problem.heads * problem.channels;
   const int channel = slice_channel<true>(0);
@@ -217,9 +219,6 @@ __device__ __forceinline__ void add_bundles(const SmallMapParams& params, const 
                   tile.head * problem.channels + channel;
   const T* values = reinterpret_cast<const T*>(problem.head_values(tile.image, tile.head)) + channel;
   const auto has_slice = [&](int slice) { return slice * kSliceChannels + channel < problem.channels; };
-  const auto pixel_of = [&](int bundle) -> int {
-    return bundle < min(begin + run, count) ? bundles.pixels[bundle] : -1;
-  };
   Packet<T, kLaneChannels> upcoming[kSlices];
   const auto read_value = [&](int pixel) {
     const T* row = offset_by(values, pixel, problem.value.pixel_stride);
@@ -229,7 +228,7 @@ __device__ __forceinline__ void add_bundles(const SmallMapParams& params, const 
     }
   };
 
-  int pixel = pixel_of(begin);
+  int pixel = bundles.pixels[begin];
   read_value(pixel);
   Channels sums{};
   for (int bundle = begin; bundle < begin + run; ++bundle) {
@@ -238,10 +237,10 @@ __device__ __forceinline__ void add_bundles(const SmallMapParams& params, const 
     for (int i = 0; i < kSlices * kLaneChannels; ++i) {
       value.slices[i / kLaneChannels].at[i % kLaneChannels] = upcoming[i / kLaneChannels][i % kLaneChannels];
     }
-    const int next_pixel = pixel_of(bundle + 1);
+    const int next_pixel = bundle + 1 < begin + run ? bundles.pixels[bundle + 1] : -1;
     if (next_pixel != pixel) read_value(next_pixel);
-    const float4 four_weights = pixel >= 0 ? bundles.weights[bundle] : float4{};
-    const ushort4 four_sources = pixel >= 0 ? bundles.sources[bundle] : ushort4{};
+    const float4 four_weights = bundles.weights[bundle];
+    const ushort4 four_sources = bundles.sources[bundle];
     __syncwarp();
     const float weights[] = {four_weights.x, four_weights.y, four_weights.z, four_weights.w};
     const int sources[] = {four_sources.x, four_sources.y, four_sources.z, four_sources.w};
@@ -260,7 +259,7 @@ __device__ __forceinline__ void add_bundles(const SmallMapParams& params, const 
     }
     float dot = keep_one_sum(keep_one_sum(dots[0], dots[1], 1), keep_one_sum(dots[2], dots[3], 1), 2);
     dot += __shfl_xor_sync(kWholeWarp, dot, kBundle);
-    if (pixel >= 0 && threadIdx.x % kSliceLanes < kBundle) {
+    if (threadIdx.x % kSliceLanes < kBundle) {
       reinterpret_cast<float*>(&bundles.weights[bundle])[threadIdx.x % kBundle] = dot;
     }
 
@@ -280,7 +279,8 @@ __device__ __forceinline__ void add_bundles(const SmallMapParams& params, const 
 template <class T, Form kForm>
 __global__ __launch_bounds__(2 * kThreads, 1) void small_map_kernel(
     const __grid_constant__ SmallMapParams params) {
-  const Problem problem = in_form<kForm, T, 1>(params.problem);
+  Problem problem = in_form<kForm, T, 1>(params.problem);
+  if constexpr (kForm != Form::general) problem.channels = kSmallMapChannels;
   const auto* grad_output = static_cast<const T*>(params.grad_output);
   extern __shared__ uint4 memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
@@ -320,7 +320,7 @@ template <class T, Form kForm>
 void launch_as(const Launch& launch, const void* grad_output, void* sums, void* grad_weights) {
   constexpr int kRowBytes = GradientTile<T>::kRowBytes;
   const Problem& problem = launch.problem;
-  const int most_bytes = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - sizeof(Level) * kInlineLevels;
+  const int most_bytes = most_dynamic_shared_bytes();
   const int tile_queries = small_map_tile(problem, (most_bytes - sizeof(Shared)) / (2 * kRowBytes) - 1);
   const int64_t image_tiles = ceil_div(problem.queries, tile_queries);
   const int tiles = checked_grid(problem.check, image_tiles * problem.batch * problem.heads);
@@ -349,7 +349,7 @@ void launch_as(const Launch& launch, const void* grad_output, void* sums, void* 
 void launch_small_map(const Launch& launch, const void* grad_output, void* sums, void* grad_weights) {
   dispatch_float(launch.problem.value_dtype, [&]<class T>() {
     if constexpr (!std::is_same_v<T, double>) {
-      const bool is_plain = form_of(launch.problem) == Form::plain;
+      const bool is_plain = form_of(launch.problem) == Form::plain && launch.problem.channels == kSmallMapChannels;
       (is_plain ? launch_as<T, Form::plain> : launch_as<T, Form::general>)(launch, grad_output, sums, grad_weights);
     }
   });

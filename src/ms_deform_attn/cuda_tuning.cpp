@@ -16,16 +16,25 @@ int tune(const char* name, int64_t usual) {  // TUNE
   return text == nullptr ? static_cast<int>(usual) : std::atoi(text);
 }
 
+int64_t multiprocessors() {
+  return device_attribute(cudaDevAttrMultiProcessorCount);
+}
+
 // A guess that only changes the order of work: the queries are the pixels.
 bool looks_like_encoder(const Problem& problem) {
   return problem.queries == problem.pixels;
+}
+
+// Rows are read often enough to come from a cache, not from memory.
+bool reuses_rows(const Problem& problem) {
+  return int64_t{problem.queries} * problem.samples >= int64_t{4} * problem.pixels;
 }
 
 // A lane waits for its samples' loads a few at a time, so small inputs spread a row's samples over
 // more lanes: 10% faster at 5,000 rows, but 20% slower at 350,000.
 int team_size(const Problem& problem, int lanes) {
   constexpr int kMaxTeam = 16;
-  const int64_t most_threads = int64_t{8192} * device_attribute(cudaDevAttrMultiProcessorCount);
+  const int64_t most_threads = 8192 * multiprocessors();
   int team = lanes;
   while (team < kMaxTeam && problem.samples % (2 * team) == 0 &&
          problem.rows() * 2 * team <= most_threads) {
@@ -35,32 +44,64 @@ int team_size(const Problem& problem, int lanes) {
 }
 
 // Where rows are read many times, a block's heads fill one cache line and no more, which leaves the
-// most room in L1. Where they come from memory, two lines in a row are up to 10% faster.
+// most room in L1. Where they come from memory, several lines in a row are up to 10% faster.
 int heads_in_block(const Problem& problem, int64_t row_bytes) {
-  const bool reuses_rows =
-      int64_t{problem.queries} * problem.samples >= int64_t{4} * problem.pixels;
-  const int64_t filling = (reuses_rows ? 128 : 256) / row_bytes;
+  const int64_t filling = (reuses_rows(problem) ? 128 : 512) / row_bytes;
   int heads = 1;
   while (heads < 4 && 2 * heads <= filling && problem.heads % (2 * heads) == 0) heads *= 2;
   return heads;
 }
 
+// Further steps spare a block's start and find rows in L1, but make the last blocks' wait longer.
+// An encoder gains 16% from 256 threads in four steps; other large inputs, 2% from two steps.
+void choose_bilinear_block(const Problem& problem, GatherShape& shape) {
+  const int64_t waves = problem.rows() * shape.team / (multiprocessors() * gather_threads_per_sm(kCorners));
+  const bool is_encoder = looks_like_encoder(problem);
+  const int most_steps = std::min(is_encoder ? 4 : 2, shape.team);
+  shape.steps = static_cast<int>(std::clamp<int64_t>(waves / 3, 1, most_steps));
+  shape.threads = is_encoder && shape.steps > 1 ? 256 : 128;
+  shape.band_rows = is_encoder ? 8 : 0;
+}
+
+// A block stays long on one head, and is so large that the tables of all blocks on a multiprocessor
+// fit in its L1 cache: 25 to 30% faster on MapTR's maps. Steps are chosen to fill the last wave.
+void choose_pixel_block(const Problem& problem, int64_t row_bytes, GatherShape& shape) {
+  constexpr int kMostSteps = 16;
+  const int resident_threads = gather_threads_per_sm(1);
+  const int64_t table_bytes = problem.pixels * row_bytes * shape.block_heads;
+  shape.threads = 128;
+  // Blocks are kept small enough for all multiprocessors to get some.
+  const int64_t most_threads = std::min<int64_t>(resident_threads, problem.rows() * shape.team / multiprocessors());
+  while (2 * shape.threads <= most_threads && table_bytes * (resident_threads / shape.threads) > 64 << 10) {
+    shape.threads *= 2;
+  }
+  const int64_t tables = int64_t{problem.batch} * problem.heads / shape.block_heads;
+  const int64_t table_steps = ceil_div(problem.queries, shape.threads / shape.team / shape.block_heads);
+  const int64_t slots = multiprocessors() * (resident_threads / shape.threads);
+  const auto time = [&](int steps) {
+    return ceil_div(tables * ceil_div(table_steps, steps), slots) * (steps + 1);
+  };
+  for (int steps = 2; steps <= kMostSteps; ++steps) {
+    if (time(steps) < time(shape.steps)) shape.steps = steps;
+  }
+}
+
 // Atomics win while their float32 sums stay in the L2 cache. Beyond it, writing each row once is up
 // to twice as fast in 16 bits; in float32 it is up to 1.3 times, unless nearly all rows are zeros.
+// Under a softmax the sort cannot run beside the first pass, so in float32 it pays later.
 bool sorting_is_faster(const Problem& problem, const sorted_scatter::Sizes& sizes) {
   if (!has_one_chunk(sizes) || problem.channels <= kSliceChannels / 2) return false;
   const int64_t sum_bytes = problem.value_elements() * size_of(DType::float32);
   const int64_t cache_bytes = device_attribute(cudaDevAttrL2CacheSize);
   if (size_of(problem.value_dtype) == 2) return 2 * sum_bytes > cache_bytes;
-  const int64_t corners = int64_t{problem.queries} * problem.samples * problem.taps();
-  return sum_bytes > cache_bytes && corners >= problem.pixels;
+  const int64_t terms = int64_t{problem.queries} * problem.samples * problem.taps();
+  return (problem.softmax ? 1 : 2) * sum_bytes > cache_bytes && terms >= problem.pixels;
 }
 
 bool is_small_map(const Problem& problem) {
   return problem.taps() == 1 && !problem.softmax && problem.value_dtype != DType::float64 &&
          problem.pixels <= kSmallMapPixels && problem.channels <= kSmallMapChannels &&
-         problem.channels % kLaneChannels == 0 && problem.samples <= kSmallMapTileSamples &&
-         int64_t{problem.queries} * problem.samples >= int64_t{4} * problem.pixels;
+         problem.channels % kLaneChannels == 0 && problem.samples <= kSmallMapTileSamples && reuses_rows(problem);
 }
 
 // Lets the tests take small inputs through each scatter.
@@ -76,8 +117,8 @@ std::string_view forced_scatter(const Problem& problem) {
 }  // namespace
 
 Form form_of(const Problem& problem) {
-  if (!problem.has_even_levels || !problem.has_aligned_pairs || problem.levels > kInlineLevels ||
-      problem.rows() * problem.samples > INT32_MAX || problem.value_dtype == DType::float64 || tune("GF", 0)) {
+  if (!problem.has_even_levels || !problem.has_aligned_pairs || problem.levels > kInlineLevels || problem.pixels == 0 ||
+      problem.rows() * problem.samples > INT32_MAX || problem.value_dtype == DType::float64) {
     return Form::general;
   }
   const auto has = [&](Sampler sampler, DType locations, DType weights) {
@@ -94,34 +135,35 @@ Form form_of(const Problem& problem) {
   return is_plain && !problem.softmax ? Form::plain : Form::general;
 }
 
-bool sorts_queries(const Problem& problem) {
-  return problem.taps() == kCorners && problem.value_dtype != DType::float64 && tune("SQ", 0);
-}
-
-GatherShape gather_shape(const Problem& problem, const void* rows, bool is_backward) {
+GatherShape gather_shape(const Problem& problem, const void* rows) {
   const StridedValue& value = problem.value;
   const int64_t row_bytes = problem.channels * size_of(problem.value_dtype);
   const int64_t strides = row_bytes | value.batch_stride | value.head_stride | value.pixel_stride;
-  GatherShape shape{};
-  shape.lanes = kMaxGroupLanes;
+  GatherShape shape{.form = Form::general,
+                    .packets = 0,
+                    .lanes = kMaxGroupLanes,
+                    .team = 0,
+                    .threads = 128,
+                    .block_heads = heads_in_block(problem, row_bytes),
+                    .steps = 1,
+                    .band_rows = 0,
+                    .heads_take_turns = !reuses_rows(problem) || problem.taps() == 1};
   if (problem.value_dtype != DType::float64 && strides % kPacketBytes == 0 &&
       is_aligned(value.data, kPacketBytes) && is_aligned(rows, kPacketBytes)) {
     const int64_t row_packets = row_bytes / kPacketBytes;
+    const int64_t fewest_lanes = problem.taps() == 1 ? 4 : 2;
     shape.packets = problem.taps() == 1 && row_packets > kMaxGroupLanes ? 2 : 1;
-    shape.lanes = static_cast<int>(std::bit_ceil<uint64_t>(
-        std::clamp<int64_t>(row_packets / shape.packets, problem.taps() == 1 ? 4 : 2, kMaxGroupLanes)));
+    shape.lanes = static_cast<int>(
+        std::bit_ceil<uint64_t>(std::clamp<int64_t>(row_packets, fewest_lanes, kMaxGroupLanes)));
     if (row_packets == int64_t{shape.packets} * shape.lanes) shape.form = form_of(problem);
   }
   shape.team = std::max(shape.lanes, tune("TM", team_size(problem, shape.lanes)));
-  if (is_backward && has_matrix_dots(shape.form, size_of(problem.value_dtype), shape.lanes, problem.taps())) {
-    shape.team = std::max(shape.team, 2 * shape.lanes);
+  if (problem.taps() == kCorners) {
+    choose_bilinear_block(problem, shape);
+  } else if (reuses_rows(problem)) {
+    choose_pixel_block(problem, row_bytes, shape);
   }
-  shape.threads = tune("TH", 128);
-  shape.block_heads = tune("BH", heads_in_block(problem, row_bytes));
-  shape.band_rows = looks_like_encoder(problem) ? tune("BR", 4) : 0;
-  shape.steps = tune("SS", 1);
-  if (problem.taps() == kCorners) shape.steps = std::min(shape.steps, shape.team);
-  shape.heads_take_turns = tune("HT", 0);
+  shape.threads = tune("TH", shape.threads); shape.steps = tune("SS", shape.steps); shape.heads_take_turns = tune("HT", shape.heads_take_turns); // TUNE
   return shape;
 }
 
@@ -158,20 +200,31 @@ std::optional<sorted_scatter::Plan> sorted_scatter_plan(const Problem& problem, 
 }
 
 // Halving the tile costs an encoder 12%, in atomics; it pays only while multiprocessors are idle.
-ScatterShape scatter_shape(const Problem& problem) {
+// Two levels in a block, which share its gradients, gain an encoder 4%; four gain nothing.
+ScatterShape scatter_shape(const Problem& problem, int most_samples, int most_queries) {
   constexpr int kMinTile = 32;
-  const int64_t wanted_blocks =
-      int64_t{kScatterBlocksPerSm} * device_attribute(cudaDevAttrMultiProcessorCount);
-  const int64_t blocks_per_tile = int64_t{problem.batch} * problem.heads * problem.levels;
-  int tile = max_scatter_tile(size_of(real_dtype_for(problem.value_dtype)));
-  while (tile > kMinTile && blocks_per_tile * ceil_div(problem.queries, tile) < wanted_blocks) {
+  const int64_t wanted_blocks = kScatterBlocksPerSm * multiprocessors();
+  const auto blocks = [&](int tile) {
+    return int64_t{problem.batch} * problem.heads * problem.levels * ceil_div(problem.queries, tile);
+  };
+  int tile = kMaxScatterTile;
+  while (tile > kMinTile && (tile > most_queries || blocks(tile) < wanted_blocks ||
+                             int64_t{tile} * problem.points > most_samples)) {
     tile /= 2;
   }
   // A tile's samples are counted in 32 bits.
   tile = std::min(tile, (1 << 30) / problem.points);
+  const bool is_encoder = looks_like_encoder(problem);
   return {.tile_queries = tune("ST", tile),
-          .block_levels = tune("SL", 1),
-          .band_rows = looks_like_encoder(problem) ? 16 : 0};
+          .block_levels = tune("SL", is_encoder && blocks(tile) >= 6 * wanted_blocks ? 2 : 1),
+          .band_rows = is_encoder ? 16 : 0};
+}
+
+// It takes about 10 us, and saves over a third of the scatter where queries come in long lines.
+bool sorts_queries(const Problem& problem) {
+  return problem.taps() == kCorners && problem.value_dtype != DType::float64 &&
+         !looks_like_encoder(problem) && problem.queries >= 4 * kMaxScatterTile &&
+         problem.rows() * problem.samples >= 1 << 21;
 }
 
 bool scatters_vectors(const Problem& problem, const void* grad_output, const void* sums) {
@@ -195,7 +248,7 @@ int small_map_tile(const Problem& problem, int64_t most_queries) {
   constexpr int kMinTile = 32;
   most_queries = std::min<int64_t>(most_queries, kSmallMapTileSamples / problem.samples);
   const int64_t wanted_tiles = std::min(
-      ceil_div(device_attribute(cudaDevAttrMultiProcessorCount), int64_t{problem.batch} * problem.heads),
+      ceil_div(multiprocessors(), int64_t{problem.batch} * problem.heads),
       ceil_div(problem.queries, kMinTile));
   const int64_t tiles = std::max(ceil_div(problem.queries, most_queries), wanted_tiles);
   return tune("PT", ceil_div(problem.queries, tiles));

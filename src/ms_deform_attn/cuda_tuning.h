@@ -22,7 +22,8 @@ constexpr int gather_loads_in_flight(int taps) {
 }
 
 // What a kernel knows of the samples when it is compiled. In all but the general form, levels are
-// few and have equal points, pairs are aligned, and samples can be counted in 31 bits.
+// few and have equal points, pairs are aligned, samples can be counted in 31 bits, and the value has
+// a row 0.
 enum class Form : uint8_t {
   general,
   plain,  // float32 weights; float32 locations, or int64 ones for the pixel sampler.
@@ -30,14 +31,6 @@ enum class Form : uint8_t {
 };
 
 Form form_of(const Problem& problem);
-
-// See matrix_dots.
-WARPGATHER_INLINE constexpr bool has_matrix_dots(Form form, int64_t element_bytes, int lanes, int taps) {
-  return form != Form::general && element_bytes == 2 && lanes == 4 && taps == kCorners;
-}
-
-// See QueryOrder.
-bool sorts_queries(const Problem& problem);
 
 // See cuda_team.cuh and cuda_gather.cuh. All counts but `steps` are powers of two.
 struct GatherShape {
@@ -53,7 +46,7 @@ struct GatherShape {
 };
 
 // `rows` is the output or its gradient.
-GatherShape gather_shape(const Problem& problem, const void* rows, bool is_backward);
+GatherShape gather_shape(const Problem& problem, const void* rows);
 
 // Under a softmax, the gradients of a row's weights wait in shared memory, or in the workspace.
 inline bool spills_weight_gradients(const Problem& problem) {
@@ -71,16 +64,11 @@ constexpr bool clears_while_gathering(int64_t threads, int64_t bytes) {
   return bytes <= threads << 10;
 }
 
-// Sorting 2048 samples at once gains 10% on scattered ones, but loses 6% on an encoder's.
-#define WG_SB 256
-inline constexpr int kScatterThreads = WG_SB;
-inline constexpr int kScatterThreadSamples = 4;
-inline constexpr int kScatterBlocksPerSm = 1024 / WG_SB;
-
-// Keeps a block within the 64 KB of shared memory that the oldest supported GPUs have.
-constexpr int max_scatter_tile(int64_t real_bytes) {
-  return real_bytes == 4 ? WG_SB : 64;
-}
+// Sorting 2048 samples at once, not 1024, gains 9 to 13% on scattered ones, and loses 3% on some
+// encoders' samples.
+inline constexpr int kScatterThreads = 512;
+inline constexpr int kScatterBlocksPerSm = 2;
+inline constexpr int kMaxScatterTile = 512;
 
 struct ScatterShape {
   int tile_queries;
@@ -88,9 +76,13 @@ struct ScatterShape {
   int band_rows;
 };
 
-ScatterShape scatter_shape(const Problem& problem);
+// A block has room for so many samples in its sort, and so many queries' gradients.
+ScatterShape scatter_shape(const Problem& problem, int most_samples, int most_queries);
 
-// Whether the atomic scatters move four channels at a time.
+// Whether the atomic scatter takes the queries sorted by where they sample.
+bool sorts_queries(const Problem& problem);
+
+// Whether the atomic scatter moves four channels at a time.
 bool scatters_vectors(const Problem& problem, const void* grad_output, const void* sums);
 
 // What cuda_small_map.cu has room for.

@@ -35,6 +35,11 @@ inline Level* take_level_workspace(Arena& arena, const Geometry& geometry) {
   return arena.take<Level>(geometry.levels > kInlineLevels ? geometry.levels : 0);
 }
 
+// What a block that stages the levels can have besides.
+inline int most_dynamic_shared_bytes() {
+  return device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - sizeof(Level) * kInlineLevels;
+}
+
 LevelSource make_level_source(const Geometry& geometry, Level* workspace, cudaStream_t stream);
 
 // A level that does not fit the table becomes one without pixels, on which no corner is inside.

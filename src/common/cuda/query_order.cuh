@@ -34,8 +34,6 @@ struct QueryOrder {
   const int32_t* sorted;  // [batch, queries], if they have been sorted by where they sample.
   int band_rows;          // Otherwise in bands, unless this is 0.
 
-  __device__ __forceinline__ bool is_identity() const { return sorted == nullptr && band_rows == 0; }
-
   __device__ __forceinline__ int query_at(int position, int64_t image, int queries,
                                           const Level* levels, int level_count) const {
     if (sorted != nullptr) return __ldg(sorted + image * queries + position);
