@@ -105,7 +105,7 @@ void gather_and_scatter(const Launch& launch, const Scratch& scratch, const void
   const bool has_first_pass = wants_sample_gradients(gradients) || results.softmax_rows != nullptr;
   const auto first_pass = [&](bool is_early) {
     if (!has_first_pass) return clear_async(sums.data, sums.bytes, launch.stream);
-    launch_sample_gradients(launch, gather_shape(problem, grad_output), grad_output, results, sums, is_early);
+    launch_sample_gradients(launch, gather_shape(problem, grad_output, true), grad_output, results, sums, is_early);
   };
   const ScatterInputs inputs{grad_output, results.softmax_rows};
   // A sort often leaves multiprocessors idle. It goes first, unless it needs the first pass's softmax.
@@ -135,7 +135,7 @@ void forward(const Problem& problem, void* output, Workspace workspace,
   const Scratch scratch = checked_scratch(problem, context, nullptr, workspace);
   if (problem.is_empty()) return clear_async(result.data, result.bytes, context.stream);
   const Problem readable = with_readable_value(problem, scratch, context.stream);
-  launch_forward(prepare(readable, scratch, context.stream), gather_shape(readable, output),
+  launch_forward(prepare(readable, scratch, context.stream), gather_shape(readable, output, false),
                  output);
 }
 

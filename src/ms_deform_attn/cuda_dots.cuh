@@ -14,13 +14,6 @@ struct PostedRows {
 template <class G>
 using RowBoard = Board<PostedRows<G>, G::kLanes>;
 
-// Unguarded dots of taps off the map are dropped afterwards.
-template <class G>
-inline constexpr bool kGuardsDots = G::kForm == Form::general;
-
-template <class G>
-using DotReader = RowReader<G, kGuardsDots<G>>;
-
 template <class G>
 struct Dots {
   typename G::Real at[G::kTaps];
@@ -29,14 +22,14 @@ struct Dots {
 // One lane's channels of a slice of the output's gradient.
 template <class G>
 struct GradientSlice {
-  typename G::Piece at[G::kPackets];
+  typename RowReader<G>::Piece at[G::kPackets];
 
   __device__ __forceinline__ void read(const typename G::T* row, int slice, int channels) {
 #pragma unroll
     for (int packet = 0; packet < G::kPackets; ++packet) {
       const int channel = slice + G::channel(packet);
       at[packet] = {};
-      if (channel < channels) at[packet] = G::Piece::read_now(row + channel);
+      if (channel < channels) at[packet] = RowReader<G>::Piece::read_now(row + channel);
     }
   }
 };
@@ -44,11 +37,11 @@ struct GradientSlice {
 // At each step of the sum over the group a lane keeps half of the samples and sends the others to
 // its partner, so it takes one shuffle per product.
 template <class G>
-__device__ __forceinline__ Dots<G> shuffled_dots(const DotReader<G>& reader,
+__device__ __forceinline__ Dots<G> shuffled_dots(const RowReader<G>& reader,
                                                  const GradientSlice<G>& gradient,
                                                  const RowBoard<G>& board) {
   Dots<G> dots[G::kLanes] = {};
-  for_each_turn(reader, board, [&](int turn, const auto& /*posted*/, const auto& pieces) {
+  for_each_turn<dot_loads_in_flight(G::kTaps, sizeof(typename G::T))>(reader, board, [&](int turn, const auto& /*posted*/, const auto& pieces) {
 #pragma unroll
     for (int tap = 0; tap < G::kTaps; ++tap) {
       auto& dot = dots[turn].at[tap];
@@ -67,42 +60,43 @@ __device__ __forceinline__ Dots<G> shuffled_dots(const DotReader<G>& reader,
 }
 
 #if __CUDA_ARCH__ >= 800
-// Adds a 16x16 matrix times a 16x8 one, with exact products and float32 sums. Group g of four lanes
-// gives line g of the first (and, unused here, line g + 8), and column g of the second. Its lane
-// g / 2 has their product in `sums[g % 2]`.
+// A 16x16 matrix times a 16x8 one, with exact products and float32 sums. Group g of four lanes
+// gives lines g (in x and z) and g + 8 (in y and w) of the first, and column g of the second. Lane
+// i of that group gets [g, 2i] + [g + 8, 2i + 1].
 template <class T>
-__device__ __forceinline__ void add_matrix_product(float (&sums)[4], uint2 line, uint2 column) {
-#define WARPGATHER_MMA(type)                                                 \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
-      ".f32 {%0, %1, %2, %3}, {%4, %4, %5, %5}, {%6, %7}, {%0, %1, %2, %3};" \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
-      : "r"(line.x), "r"(line.y), "r"(column.x), "r"(column.y))
+__device__ __forceinline__ float two_matrix_entries(uint4 lines, uint2 column) {
+  float entries[4];
+#define WARPGATHER_MMA(type)                                                                   \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                   \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%10, %10, %10, %10};"               \
+      : "=f"(entries[0]), "=f"(entries[1]), "=f"(entries[2]), "=f"(entries[3])                 \
+      : "r"(lines.x), "r"(lines.y), "r"(lines.z), "r"(lines.w), "r"(column.x), "r"(column.y), \
+        "f"(0.F))
   if constexpr (std::is_same_v<T, BFloat16>) {
     WARPGATHER_MMA("bf16");
   } else {
     WARPGATHER_MMA("f16");
   }
 #undef WARPGATHER_MMA
+  return entries[0] + entries[3];
 }
 
-// On the tensor cores, where three instructions do the work of eighteen.
+// On the tensor cores, where one instruction does the work of 18. Groups 2j and 2j + 1 must be of
+// one team. Each gives half of its gradient as a column, and lane j of each gets its group's dot.
 template <class G>
-__device__ __forceinline__ Dots<G> matrix_dots(const DotReader<G>& reader,
+__device__ __forceinline__ Dots<G> matrix_dots(const RowReader<G>& reader,
                                                const GradientSlice<G>& gradient,
                                                const RowBoard<G>& board) {
   const uint32_t group = threadIdx.x % kWarpSize / G::kLanes;
-  const uint4 line = gradient.at[0].words;
+  const uint4 words = gradient.at[0].words;
+  const uint2 column = group % 2 == 0 ? uint2{words.x, words.z} : uint2{words.y, words.w};
   // A turn's dots take the place of its rows.
   const Board<Dots<G>, G::kLanes> results(board);
-  for_each_turn(reader, board, [&](int turn, const auto& /*posted*/, const auto& pieces) {
+  for_each_turn<dot_loads_in_flight(G::kTaps, sizeof(typename G::T))>(reader, board, [&](int turn, const auto& /*posted*/, const auto& pieces) {
     Dots<G> dots;
 #pragma unroll
     for (int tap = 0; tap < G::kTaps; ++tap) {
-      const uint4 column = pieces.at[tap][0].words;
-      float sums[4] = {};
-      add_matrix_product<typename G::T>(sums, {line.x, line.y}, {column.x, column.y});
-      add_matrix_product<typename G::T>(sums, {line.z, line.w}, {column.z, column.w});
-      dots.at[tap] = group % 2 == 0 ? sums[0] : sums[1];
+      dots.at[tap] = two_matrix_entries<typename G::T>(pieces.at[tap][0].words, column);
     }
     if (threadIdx.x % G::kLanes == group / 2) results.write(turn, dots);
   });
@@ -112,11 +106,11 @@ __device__ __forceinline__ Dots<G> matrix_dots(const DotReader<G>& reader,
 #endif
 
 template <class G>
-__device__ __forceinline__ Dots<G> tap_dots(const DotReader<G>& reader,
+__device__ __forceinline__ Dots<G> tap_dots(const RowReader<G>& reader,
                                             const GradientSlice<G>& gradient,
                                             const RowBoard<G>& board) {
 #if __CUDA_ARCH__ >= 800
-  if constexpr (G::kForm != Form::general && sizeof(typename G::T) == 2 && G::kLanes == 4) {
+  if constexpr (has_matrix_dots(G::kForm, sizeof(typename G::T), G::kLanes, G::kTaps)) {
     return matrix_dots(reader, gradient, board);
   } else
 #endif

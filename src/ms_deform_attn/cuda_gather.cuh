@@ -15,15 +15,12 @@ template <class Stored, int kWidthOf, int kLanesOf, int kPacketsOf, int kTapsOf,
 struct Gather {
   using T = Stored;
   using Real = RealFor<T>;
-  using Piece = Packet<T, kWidthOf>;
   static constexpr int kWidth = kWidthOf;      // Elements in a packet.
   static constexpr int kLanes = kLanesOf;      // In a group.
   static constexpr int kPackets = kPacketsOf;  // That a lane reads of one row.
   static constexpr int kTaps = kTapsOf;        // Rows in a sample.
   static constexpr Form kForm = kFormOf;
   static constexpr int kSliceChannels = kWidth * kLanes * kPackets;
-  static constexpr int kTurnsInFlight =
-      gather_loads_in_flight(kTaps) / (kTaps * kPackets);
   static constexpr int kMaxThreads = gather_threads_per_sm(kTaps);
 
   __device__ __forceinline__ static Problem known(const Problem& problem) {
@@ -38,28 +35,29 @@ struct Gather {
   }
 };
 
-// Guarded reads give zeros for a tap that is off the map, and for a packet past the last channel.
-// Unguarded ones take a quarter fewer instructions, but read row 0 in place of such a tap.
+// Negative where there is none.
 template <int kTaps>
 struct TapRows {
   int32_t at[kTaps];
 
-  template <bool kGuarded, class Real>
+  template <class Real>
   __device__ __forceinline__ static TapRows of(const LaneSample<Real>& sample) {
     TapRows rows;
 #pragma unroll
     for (int tap = 0; tap < kTaps; ++tap) {
       const int32_t row = corner_row(sample.cell.row, sample.level.width, tap);
-      rows.at[tap] = (sample.cell.inside & (1 << tap)) != 0 ? row : kGuarded ? -1 : 0;
+      rows.at[tap] = (sample.cell.inside & (1 << tap)) != 0 ? row : -1;
     }
     return rows;
   }
 };
 
 // One lane's packets of a slice of channels, in any pixel of one head.
-template <class G, bool kGuarded>
+template <class G>
 class RowReader {
  public:
+  using Piece = Packet<typename G::T, G::kWidth>;
+
   __device__ __forceinline__ RowReader(const Problem& problem, const std::byte* values, int slice)
       : stride_(static_cast<int32_t>(problem.value.pixel_stride)) {
 #pragma unroll
@@ -68,17 +66,15 @@ class RowReader {
       first_[packet] = values + channel * sizeof(typename G::T);
       rows_[packet] = channel < problem.channels ? 1U << 31 : 0;
       // Or the compiler tests the channel again for each row.
-      if constexpr (kGuarded) asm("" : "+r"(rows_[packet]));
+      if constexpr (G::kForm == Form::general) asm("" : "+r"(rows_[packet]));
     }
   }
 
-  __device__ __forceinline__ typename G::Piece read(int32_t row, int packet) const {
-    // Unguarded, all packets are one address and a constant.
-    const std::byte* address =
-        kGuarded ? offset_by(first_[packet], row, stride_)
-                 : offset_by(first_[0], row, stride_) + packet * G::kLanes * kPacketBytes;
-    typename G::Piece piece;
-    if (!kGuarded || static_cast<uint32_t>(row) < rows_[packet]) piece = piece.read_now(address);
+  // Zeros, and no access, for a negative row or a packet past the last channel.
+  __device__ __forceinline__ Piece read(int32_t row, int packet) const {
+    const std::byte* address = offset_by(first_[packet], row, stride_);
+    Piece piece;
+    if (static_cast<uint32_t>(row) < rows_[packet]) piece = Piece::read_now(address);
     return piece;
   }
 
@@ -90,14 +86,15 @@ class RowReader {
 
 template <class G>
 struct TapPieces {
-  typename G::Piece at[G::kTaps][G::kPackets];
+  typename RowReader<G>::Piece at[G::kTaps][G::kPackets];
 };
 
 // Calls `use(turn, item, pieces)` for what each lane of the group has posted, which includes its
-// `rows`. The loads of the next few turns are in flight meanwhile.
-template <class G, bool kGuarded, class Item, class Use>
-__device__ __forceinline__ void for_each_turn(const RowReader<G, kGuarded>& reader,
+// `rows`. `kLoads` loads, for this turn and the next few, are in flight at once.
+template <int kLoads, class G, class Item, class Use>
+__device__ __forceinline__ void for_each_turn(const RowReader<G>& reader,
                                               const Board<Item, G::kLanes>& board, const Use& use) {
+  constexpr int kTurnsInFlight = kLoads / (G::kTaps * G::kPackets);
   Item items[G::kLanes];
   TapPieces<G> pieces[G::kLanes];
   const auto load = [&](int turn) {
@@ -111,10 +108,10 @@ __device__ __forceinline__ void for_each_turn(const RowReader<G, kGuarded>& read
     }
   };
 #pragma unroll
-  for (int turn = 0; turn < G::kTurnsInFlight - 1; ++turn) load(turn);
+  for (int turn = 0; turn < kTurnsInFlight - 1; ++turn) load(turn);
 #pragma unroll
   for (int turn = 0; turn < G::kLanes; ++turn) {
-    if (turn + G::kTurnsInFlight - 1 < G::kLanes) load(turn + G::kTurnsInFlight - 1);
+    if (turn + kTurnsInFlight - 1 < G::kLanes) load(turn + kTurnsInFlight - 1);
     __syncwarp();
     // The rest of a large item is read only now, to spare registers.
     use(turn, sizeof(Item) > kPacketBytes ? board.read(turn) : items[turn], pieces[turn]);

@@ -74,12 +74,12 @@ __global__ __launch_bounds__(G::kMaxThreads, 1) void sample_gradients_kernel(
     LogitGradients<G> logits(team, reinterpret_cast<Real*>(shared) + board_bytes / sizeof(Real),
                                 G::kForm == Form::general ? results.spilled_weight_gradients : nullptr);
     for (int round = 0; round < problem.samples; round += team.size) {
-      const LaneSample<Real> sample = team.next_sample(round);
-      board.post({TapRows<G::kTaps>::template of<kGuardsDots<G>>(sample)});
+      const LaneSample<Real> sample = team.sample(round);
+      board.post({TapRows<G::kTaps>::of(sample)});
       Dots<G> dots;
       for (int slice = 0; slice < problem.channels; slice += G::kSliceChannels) {
         if (problem.channels > G::kSliceChannels) gradient.read(gradient_row, slice, problem.channels);
-        const Dots<G> more = tap_dots(DotReader<G>(problem, team.values, slice), gradient, board);
+        const Dots<G> more = tap_dots(RowReader<G>(problem, team.values, slice), gradient, board);
 #pragma unroll
         for (int tap = 0; tap < G::kTaps; ++tap) {
           dots.at[tap] = slice == 0 ? more.at[tap] : dots.at[tap] + more.at[tap];
@@ -87,12 +87,8 @@ __global__ __launch_bounds__(G::kMaxThreads, 1) void sample_gradients_kernel(
       }
       if (!sample.exists) continue;
 
-#pragma unroll
-      for (int tap = 0; tap < G::kTaps; ++tap) {
-        if ((sample.cell.inside & (1 << tap)) == 0) dots.at[tap] = 0;
-      }
       const bool counts = sample.cell.inside != 0;
-      Real weight_gradient = dots.at[0];
+      Real weight_gradient = counts ? dots.at[0] : 0;
       if constexpr (G::kTaps == kCorners) {
         const auto [u, v, weight] =
             sample_gradient(dots.at, sample.cell.fx, sample.cell.fy, sample.weight,

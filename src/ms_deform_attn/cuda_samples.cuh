@@ -18,10 +18,11 @@ struct SampleId {
 
   __device__ __forceinline__ static SampleId of(const Problem& problem, int64_t query,
                                                 uint32_t head, uint32_t sample) {
-    const int64_t row = query * static_cast<uint32_t>(problem.heads) + head;
-    const int64_t index = row * static_cast<uint32_t>(problem.samples) + sample;
-    if (!problem.has_short_indices) return {query, row, index};
-    return {static_cast<uint32_t>(query), static_cast<uint32_t>(row), static_cast<uint32_t>(index)};
+    const auto in = [&]<class Index>() -> SampleId {
+      const Index row = static_cast<Index>(query) * static_cast<uint32_t>(problem.heads) + head;
+      return {static_cast<Index>(query), row, row * static_cast<uint32_t>(problem.samples) + sample};
+    };
+    return problem.has_short_indices ? in.operator()<uint32_t>() : in.operator()<int64_t>();
   }
 };
 

@@ -4,7 +4,7 @@
 // a sample's gradient, from shared memory, serves both its dot product with the pixel and the
 // pixel's sum, which stay in registers. That leaves about one atomic for each pixel and tile.
 //
-// Half of the block reads and sorts the next tile while the other half adds up this one.
+// Some warps read and sort the next tile while the others add up this one.
 #include <cuda_pipeline_primitives.h>
 
 #include "common/cuda/counting_sort.cuh"
@@ -17,13 +17,15 @@
 namespace warpgather::ms_deform_attn {
 namespace {
 
-constexpr int kThreads = 512;  // In each half.
-constexpr int kGroups = kThreads / kSliceLanes;
+constexpr int kSorters = 384;  // Threads, as are the adders.
+constexpr int kAdders = 512;
+constexpr int kThreads = kSorters + kAdders;
+constexpr int kGroups = kAdders / kSliceLanes;
 constexpr int kSlices = kSmallMapChannels / kSliceChannels;
-constexpr int kEach = kSmallMapTileSamples / kThreads;
+constexpr int kEach = kSmallMapTileSamples / kSorters;
 constexpr int kBundle = 4;  // Samples of one pixel that are worked on together.
 constexpr int kMostBundles = (kSmallMapTileSamples + (kBundle - 1) * kSmallMapPixels) / kBundle;
-static_assert(kMostBundles % kGroups == 0);
+static_assert(kMostBundles % kGroups == 0 && kSmallMapTileSamples % kSorters == 0);
 
 struct SmallMapParams {
   Problem problem;
@@ -66,11 +68,26 @@ struct alignas(16) Bundles {
 
 struct Shared {
   Bundles bundles[2];
-  CountingSort<kThreads, kSmallMapPixels> sort;
+  CountingSort<kSorters, round_up(kSmallMapPixels, kSorters)> sort;
 };
 
 struct Channels {
   LaneChannels<float> slices[kSlices];
+};
+
+template <class T>
+struct StoredChannels {
+  Packet<T, kLaneChannels> slices[kSlices];
+
+  __device__ __forceinline__ Channels widened() const {
+    Channels channels;
+#pragma unroll
+    for (int slice = 0; slice < kSlices; ++slice) {
+#pragma unroll
+      for (int i = 0; i < kLaneChannels; ++i) channels.slices[slice].at[i] = slices[slice][i];
+    }
+    return channels;
+  }
 };
 
 // A tile's rows of the output's gradient in shared memory, after one of zeros. Channels past the
@@ -86,7 +103,7 @@ class GradientTile {
   // Also asks for the tile's samples. Done after the next __pipeline_wait_prior.
   __device__ __forceinline__ void fetch(const Problem& problem, const T* grad_output,
                                         const Tile& tile) const {
-    for (int query = threadIdx.x / kSliceLanes; query < tile.queries; query += kGroups) {
+    for (int query = threadIdx.x / kSliceLanes; query < tile.queries; query += kSorters / kSliceLanes) {
       const int64_t row = SampleId::of(problem, tile.first_query + query, tile.head, 0).row;
       prefetch_samples(problem, row, threadIdx.x % kSliceLanes, 3);
 #pragma unroll
@@ -102,14 +119,12 @@ class GradientTile {
 
   __device__ __forceinline__ Channels read(int source) const {
     const auto* row = static_cast<const std::byte*>(__builtin_assume_aligned(first_, kPacketBytes)) + source * kRowBytes;
-    Channels channels;
+    StoredChannels<T> stored;
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice) {
-      const Part part = *reinterpret_cast<const Part*>(row + slice * kSliceStep);
-#pragma unroll
-      for (int i = 0; i < kLaneChannels; ++i) channels.slices[slice].at[i] = part[i];
+      stored.slices[slice] = *reinterpret_cast<const Part*>(row + slice * kSliceStep);
     }
-    return channels;
+    return stored.widened();
   }
 
  private:
@@ -131,7 +146,7 @@ struct TileSample {
   __device__ __forceinline__ static TileSample of(const SmallMapParams& params, const Problem& problem,
                                                   const Tile& tile, int i) {
     const int count = tile.queries * problem.samples;
-    const int place = i * kThreads + threadIdx.x;
+    const int place = i * kSorters + threadIdx.x;
     int query = min(place, count - 1);
     const int number = params.samples.take_remainder(query);
     return {SampleId::of(problem, tile.first_query + query, tile.head, number), query, number,
@@ -172,7 +187,7 @@ __device__ __forceinline__ Places sort_tile(const SmallMapParams& params, const 
   }
 
   shared.sort.synchronise();  // All have read the gradients that were here.
-  for (int bundle = threadIdx.x; bundle < kMostBundles; bundle += kThreads) {
+  for (int bundle = threadIdx.x; bundle < kMostBundles; bundle += kSorters) {
     bundles.weights[bundle] = {};
     bundles.sources[bundle] = {};
     bundles.pixels[bundle] = -1;
@@ -212,33 +227,31 @@ __device__ __forceinline__ void add_bundles(const SmallMapParams& params, const 
                                             Bundles& bundles) {
   const int count = bundles.count;
   const int run = (count + kGroups - 1) / kGroups;
-  const int begin = threadIdx.x % kThreads / kSliceLanes * run;
+  const int begin = (threadIdx.x - kSorters) / kSliceLanes * run;
   const int row_elements = problem.heads * problem.channels;
   const int channel = slice_channel<true>(0);
   float* target = params.sums + int64_t{tile.image} * problem.pixels * row_elements +
                   tile.head * problem.channels + channel;
   const T* values = reinterpret_cast<const T*>(problem.head_values(tile.image, tile.head)) + channel;
   const auto has_slice = [&](int slice) { return slice * kSliceChannels + channel < problem.channels; };
-  Packet<T, kLaneChannels> upcoming[kSlices];
-  const auto read_value = [&](int pixel) {
+  const auto read_value = [&](int pixel, bool is_wanted) {
     const T* row = offset_by(values, pixel, problem.value.pixel_stride);
+    StoredChannels<T> stored;
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice) {
-      if (pixel >= 0 && has_slice(slice)) upcoming[slice] = upcoming[slice].read_now(row + slice * kSliceChannels);
+      if (is_wanted && pixel >= 0 && has_slice(slice)) {
+        stored.slices[slice] = Packet<T, kLaneChannels>::read_now(row + slice * kSliceChannels);
+      }
     }
+    return stored;
   };
 
   int pixel = bundles.pixels[begin];
-  read_value(pixel);
+  Channels value = read_value(pixel, true).widened();
   Channels sums{};
   for (int bundle = begin; bundle < begin + run; ++bundle) {
-    Channels value;
-#pragma unroll
-    for (int i = 0; i < kSlices * kLaneChannels; ++i) {
-      value.slices[i / kLaneChannels].at[i % kLaneChannels] = upcoming[i / kLaneChannels][i % kLaneChannels];
-    }
     const int next_pixel = bundle + 1 < begin + run ? bundles.pixels[bundle + 1] : -1;
-    if (next_pixel != pixel) read_value(next_pixel);
+    const StoredChannels<T> next_value = read_value(next_pixel, next_pixel != pixel);
     const float4 four_weights = bundles.weights[bundle];
     const ushort4 four_sources = bundles.sources[bundle];
     __syncwarp();
@@ -272,12 +285,13 @@ __device__ __forceinline__ void add_bundles(const SmallMapParams& params, const 
       }
     }
     sums = {};
+    value = next_value.widened();
     pixel = next_pixel;
   }
 }
 
 template <class T, Form kForm>
-__global__ __launch_bounds__(2 * kThreads, 1) void small_map_kernel(
+__global__ __launch_bounds__(kThreads, 1) void small_map_kernel(
     const __grid_constant__ SmallMapParams params) {
   Problem problem = in_form<kForm, T, 1>(params.problem);
   if constexpr (kForm != Form::general) problem.channels = kSmallMapChannels;
@@ -287,7 +301,7 @@ __global__ __launch_bounds__(2 * kThreads, 1) void small_map_kernel(
   const int tile_bytes = (params.tile_queries + 1) * GradientTile<T>::kRowBytes;
   auto* tiles = reinterpret_cast<std::byte*>(&shared + 1);
   const auto gradients_of = [&](int number) { return GradientTile<T>(tiles + number % 2 * tile_bytes); };
-  for (int i = threadIdx.x; i < 2 * tile_bytes / kPacketBytes; i += 2 * kThreads) {
+  for (int i = threadIdx.x; i < 2 * tile_bytes / kPacketBytes; i += kThreads) {
     reinterpret_cast<uint4*>(tiles)[i] = {};
   }
   const Level* levels = stage_levels<kForm != Form::general>(params.levels);
@@ -295,9 +309,9 @@ __global__ __launch_bounds__(2 * kThreads, 1) void small_map_kernel(
 
   const int begin = int64_t{params.tiles} * blockIdx.x / gridDim.x;
   const int end = int64_t{params.tiles} * (blockIdx.x + 1) / gridDim.x;
-  // The halves meet once before each tile is added up, and once after the last.
-  const auto meet = [] { asm volatile("barrier.sync 2, %0;" : : "n"(2 * kThreads) : "memory"); };
-  if (threadIdx.x >= kThreads) {
+  // Sorters and adders meet once before each tile is added up, and once after the last.
+  const auto meet = [] { asm volatile("barrier.sync 2, %0;" : : "n"(kThreads) : "memory"); };
+  if (threadIdx.x >= kSorters) {
     for (int number = begin; meet(), number < end; ++number) {
       add_bundles(params, problem, Tile(params, number), gradients_of(number), shared.bundles[number % 2]);
     }
@@ -340,7 +354,7 @@ void launch_as(const Launch& launch, const void* grad_output, void* sums, void* 
                                   cudaFuncAttributeMaxDynamicSharedMemorySize, most_bytes));
   const int blocks = std::min(tiles, device_attribute(cudaDevAttrMultiProcessorCount));
   const int bytes = sizeof(Shared) + 2 * (tile_queries + 1) * kRowBytes;
-  small_map_kernel<T, kForm><<<blocks, 2 * kThreads, bytes, launch.stream>>>(params);
+  small_map_kernel<T, kForm><<<blocks, kThreads, bytes, launch.stream>>>(params);
   check_launch();
 }
 

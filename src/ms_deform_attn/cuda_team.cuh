@@ -99,31 +99,27 @@ class Team {
   __device__ __forceinline__ SampleId first() const { return id_of(query_, 0); }
   __device__ __forceinline__ int64_t next_row() const { return id_of(next_query_, 0).row; }
 
-  // This lane's sample in the round that starts at sample `round`.
-  __device__ __forceinline__ LaneSample<Real> sample(int round) const {
-    return complete(round, [&](SampleId id, int level_index, const Level& level) {
-      Sample<Real> samples[1];
-      if constexpr (G::kTaps == 1) {
-        read_pixels(problem_, {id}, [&](int) { return level; }, samples);
-      } else {
-        read_bilinear(problem_, {id}, level_index, level, samples);
-      }
-      return samples[0];
-    });
-  }
-
-  // The same, for rounds that come in order and once. In the plain form, the next one's loads are
-  // in flight while this one is worked on.
-  __device__ __forceinline__ LaneSample<Real> next_sample(int round) {
+  // This lane's sample in the round that starts at sample `round`. In the plain form, rounds must
+  // come in order and once: the next one's loads are in flight while this one is worked on.
+  __device__ __forceinline__ LaneSample<Real> sample(int round) {
+    const SampleId ids[] = {id_of(query_, number_in(round))};
+    const int level_index = level_of_sample(problem_, params_.points, levels_, number_in(round));
+    const Level level = levels_[level_index];
+    Sample<Real> samples[1];
     if constexpr (G::kForm == Form::plain) {
-      const auto result = complete(round, [&](SampleId, int, const Level& level) { return upcoming_.on(level); });
+      samples[0] = upcoming_.on(level);
       const bool is_last = round + size >= problem_.samples;
       upcoming_.read(problem_,
                      id_of(is_last ? next_query_ : query_, number_in(is_last ? 0 : round + size)));
-      return result;
+    } else if constexpr (G::kTaps == 1) {
+      read_pixels(problem_, ids, [&](int) { return level; }, samples);
     } else {
-      return sample(round);
+      read_bilinear(problem_, ids, level_index, level, samples);
     }
+    if (problem_.softmax) samples[0].weight = softmax.weight(samples[0].weight);
+    const bool exists = has_row && round + lane < problem_.samples;
+    if (!exists) samples[0].cell.inside = 0;
+    return {samples[0], ids[0], level_index, level, exists};
   }
 
   __device__ __forceinline__ Real sum(Real term) const {
@@ -139,18 +135,6 @@ class Team {
   Softmax<Real> softmax{};
 
  private:
-  template <class Read>
-  __device__ __forceinline__ LaneSample<Real> complete(int round, const Read& read) const {
-    const SampleId id = id_of(query_, number_in(round));
-    const int level_index = level_of_sample(problem_, params_.points, levels_, number_in(round));
-    const Level level = levels_[level_index];
-    Sample<Real> sample = read(id, level_index, level);
-    if (problem_.softmax) sample.weight = softmax.weight(sample.weight);
-    const bool exists = has_row && round + lane < problem_.samples;
-    if (!exists) sample.cell.inside = 0;
-    return {sample, id, level_index, level, exists};
-  }
-
   __device__ __forceinline__ bool is_reordered() const {
     return G::kTaps == kCorners && params_.band_rows > 0;
   }

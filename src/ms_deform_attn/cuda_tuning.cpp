@@ -57,8 +57,10 @@ int heads_in_block(const Problem& problem, int64_t row_bytes) {
 void choose_bilinear_block(const Problem& problem, GatherShape& shape) {
   const int64_t waves = problem.rows() * shape.team / (multiprocessors() * gather_threads_per_sm(kCorners));
   const bool is_encoder = looks_like_encoder(problem);
-  const int most_steps = std::min(is_encoder ? 4 : 2, shape.team);
-  shape.steps = static_cast<int>(std::clamp<int64_t>(waves / 3, 1, most_steps));
+  // In 16 bits, a team of four has twice as many rounds in a step, and a wider team half as many rows.
+  const bool has_16_bits = size_of(problem.value_dtype) == 2;
+  const int most_steps = (has_16_bits ? shape.team > shape.lanes : is_encoder) ? 4 : 2;
+  shape.steps = static_cast<int>(std::clamp<int64_t>(waves / 3, 1, std::min(most_steps, shape.team)));
   shape.threads = is_encoder && shape.steps > 1 ? 256 : 128;
   shape.band_rows = is_encoder ? 8 : 0;
 }
@@ -69,10 +71,9 @@ void choose_pixel_block(const Problem& problem, int64_t row_bytes, GatherShape& 
   constexpr int kMostSteps = 16;
   const int resident_threads = gather_threads_per_sm(1);
   const int64_t table_bytes = problem.pixels * row_bytes * shape.block_heads;
-  shape.threads = 128;
   // Blocks are kept small enough for all multiprocessors to get some.
   const int64_t most_threads = std::min<int64_t>(resident_threads, problem.rows() * shape.team / multiprocessors());
-  while (2 * shape.threads <= most_threads && table_bytes * (resident_threads / shape.threads) > 64 << 10) {
+  while (2 * shape.threads <= most_threads && table_bytes * (resident_threads / shape.threads) > 48 << 10) {
     shape.threads *= 2;
   }
   const int64_t tables = int64_t{problem.batch} * problem.heads / shape.block_heads;
@@ -117,7 +118,7 @@ std::string_view forced_scatter(const Problem& problem) {
 }  // namespace
 
 Form form_of(const Problem& problem) {
-  if (!problem.has_even_levels || !problem.has_aligned_pairs || problem.levels > kInlineLevels || problem.pixels == 0 ||
+  if (!problem.has_even_levels || !problem.has_aligned_pairs || problem.levels > kInlineLevels ||
       problem.rows() * problem.samples > INT32_MAX || problem.value_dtype == DType::float64) {
     return Form::general;
   }
@@ -135,7 +136,7 @@ Form form_of(const Problem& problem) {
   return is_plain && !problem.softmax ? Form::plain : Form::general;
 }
 
-GatherShape gather_shape(const Problem& problem, const void* rows) {
+GatherShape gather_shape(const Problem& problem, const void* rows, bool is_backward) {
   const StridedValue& value = problem.value;
   const int64_t row_bytes = problem.channels * size_of(problem.value_dtype);
   const int64_t strides = row_bytes | value.batch_stride | value.head_stride | value.pixel_stride;
@@ -158,6 +159,9 @@ GatherShape gather_shape(const Problem& problem, const void* rows) {
     if (row_packets == int64_t{shape.packets} * shape.lanes) shape.form = form_of(problem);
   }
   shape.team = std::max(shape.lanes, tune("TM", team_size(problem, shape.lanes)));
+  if (is_backward && has_matrix_dots(shape.form, size_of(problem.value_dtype), shape.lanes, problem.taps())) {
+    shape.team = std::max(shape.team, 2 * shape.lanes);
+  }
   if (problem.taps() == kCorners) {
     choose_bilinear_block(problem, shape);
   } else if (reuses_rows(problem)) {
@@ -203,7 +207,7 @@ std::optional<sorted_scatter::Plan> sorted_scatter_plan(const Problem& problem, 
 // Two levels in a block, which share its gradients, gain an encoder 4%; four gain nothing.
 ScatterShape scatter_shape(const Problem& problem, int most_samples, int most_queries) {
   constexpr int kMinTile = 32;
-  const int64_t wanted_blocks = kScatterBlocksPerSm * multiprocessors();
+  const int64_t wanted_blocks = multiprocessors();
   const auto blocks = [&](int tile) {
     return int64_t{problem.batch} * problem.heads * problem.levels * ceil_div(problem.queries, tile);
   };
@@ -216,7 +220,7 @@ ScatterShape scatter_shape(const Problem& problem, int most_samples, int most_qu
   tile = std::min(tile, (1 << 30) / problem.points);
   const bool is_encoder = looks_like_encoder(problem);
   return {.tile_queries = tune("ST", tile),
-          .block_levels = tune("SL", is_encoder && blocks(tile) >= 6 * wanted_blocks ? 2 : 1),
+          .block_levels = tune("SL", is_encoder && blocks(tile) >= 12 * wanted_blocks ? 2 : 1),
           .band_rows = is_encoder ? 16 : 0};
 }
 

@@ -17,13 +17,16 @@ constexpr int gather_threads_per_sm(int taps) {
   return taps == 1 ? 1024 : 768;
 }
 
-constexpr int gather_loads_in_flight(int taps) {
+WARPGATHER_INLINE constexpr int forward_loads_in_flight(int taps) {
   return taps == 1 ? 4 : 8;
 }
 
+WARPGATHER_INLINE constexpr int dot_loads_in_flight(int taps, int64_t element_bytes) {
+  return taps == 1 ? 8 : element_bytes == 2 ? 8 : 8;
+}
+
 // What a kernel knows of the samples when it is compiled. In all but the general form, levels are
-// few and have equal points, pairs are aligned, samples can be counted in 31 bits, and the value has
-// a row 0.
+// few and have equal points, pairs are aligned, and samples can be counted in 31 bits.
 enum class Form : uint8_t {
   general,
   plain,  // float32 weights; float32 locations, or int64 ones for the pixel sampler.
@@ -31,6 +34,11 @@ enum class Form : uint8_t {
 };
 
 Form form_of(const Problem& problem);
+
+// See matrix_dots.
+WARPGATHER_INLINE constexpr bool has_matrix_dots(Form form, int64_t element_bytes, int lanes, int taps) {
+  return form != Form::general && element_bytes == 2 && lanes == 4 && taps == kCorners;
+}
 
 // See cuda_team.cuh and cuda_gather.cuh. All counts but `steps` are powers of two.
 struct GatherShape {
@@ -46,7 +54,7 @@ struct GatherShape {
 };
 
 // `rows` is the output or its gradient.
-GatherShape gather_shape(const Problem& problem, const void* rows);
+GatherShape gather_shape(const Problem& problem, const void* rows, bool is_backward);
 
 // Under a softmax, the gradients of a row's weights wait in shared memory, or in the workspace.
 inline bool spills_weight_gradients(const Problem& problem) {
@@ -88,7 +96,7 @@ bool scatters_vectors(const Problem& problem, const void* grad_output, const voi
 // What cuda_small_map.cu has room for.
 inline constexpr int kSmallMapPixels = 512;
 inline constexpr int kSmallMapChannels = 64;
-inline constexpr int kSmallMapTileSamples = 4096;
+inline constexpr int kSmallMapTileSamples = 4608;
 inline constexpr int kSmallMapSharedBytes = 96 << 10;  // At the least.
 
 bool takes_small_map(const Problem& problem, const void* grad_output, const void* sums);
