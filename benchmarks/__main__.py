@@ -16,7 +16,10 @@ from benchmarks import geometric_kernel_attn, ms_deform_attn, runner, tables, ti
 from benchmarks.interface import OURS, PRECISIONS, Operator, Prepare
 from warpgather._native import ops
 
-OPERATORS = {"ms_deform_attn": ms_deform_attn.OPERATOR, "geometric_kernel_attn": geometric_kernel_attn.OPERATOR}
+OPERATORS = {
+    "ms_deform_attn": ms_deform_attn.OPERATOR,
+    "geometric_kernel_attn": geometric_kernel_attn.OPERATOR,
+}
 
 
 def _parse(arguments: list[str] | None) -> argparse.Namespace:

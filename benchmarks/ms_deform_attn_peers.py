@@ -52,7 +52,13 @@ def _load_grid_sample(compiled: bool) -> Prepare:
             return grid_sample_form(shapes, value.float(), locations, weights)
 
         function = peer_calls.compiled(run) if compiled else run
-        return [Call(function, case.inputs, peer_calls.form(case, "computes in float32, as under autocast"))]
+        return [
+            Call(
+                function,
+                case.inputs,
+                peer_calls.form(case, "computes in float32, as under autocast"),
+            )
+        ]
 
     return prepare
 

@@ -16,7 +16,6 @@ from warpgather._accuracy import (
     relative_error,
 )
 
-
 _SHAPES = [(12, 17), (6, 9), (3, 5)]
 
 

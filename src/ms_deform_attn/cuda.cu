@@ -105,21 +105,25 @@ void gather_and_scatter(const Launch& launch, const Scratch& scratch, const void
   const bool has_first_pass = wants_sample_gradients(gradients) || results.softmax_rows != nullptr;
   const auto first_pass = [&](bool is_early) {
     if (!has_first_pass) return clear_async(sums.data, sums.bytes, launch.stream);
-    launch_sample_gradients(launch, gather_shape(problem, grad_output, true), grad_output, results, sums, is_early);
+    launch_sample_gradients(launch, gather_shape(problem, grad_output, true), grad_output, results,
+                            sums, is_early);
   };
   const ScatterInputs inputs{grad_output, results.softmax_rows};
-  // A sort often leaves multiprocessors idle. It goes first, unless it needs the first pass's softmax.
+  // A sort often leaves multiprocessors idle. It goes first, unless it needs the first pass's
+  // softmax.
   const bool sorts_first = scratch.sorted_plan && !problem.softmax;
   if (!sorts_first) first_pass(false);
   if (scratch.sorted_plan) {
-    launch_sorted_scatter(launch, *scratch.sorted_plan, scratch.sorted_buffers, inputs, gradients.value, [&] {
-      if (sorts_first) first_pass(true);
-    });
+    launch_sorted_scatter(launch, *scratch.sorted_plan, scratch.sorted_buffers, inputs,
+                          gradients.value, [&] {
+                            if (sorts_first) first_pass(true);
+                          });
   } else if (sums.bytes > 0) {
     launch_atomic_scatter(launch, inputs, sums.data, has_first_pass);
   }
   if (gradients.reference_points != nullptr) {
-    launch_reference_gradient(launch, results.gradients.reference_points, gradients.reference_points);
+    launch_reference_gradient(launch, results.gradients.reference_points,
+                              gradients.reference_points);
   }
 }
 

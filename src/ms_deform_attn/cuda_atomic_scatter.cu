@@ -69,8 +69,11 @@ __device__ __forceinline__ void add_sorted(const Tile<Real>& tile, int count,
 
 // `Stored` is the value's type in the layer form, and otherwise the type that is computed in.
 template <class Stored, bool kVector, Form kForm>
-__global__ __launch_bounds__(kScatterThreads, sizeof(Stored) < 8 ? kScatterBlocksPerSm : 1) void scatter_kernel(
-    const __grid_constant__ ScatterParams params, RealFor<Stored>* sums) {
+__global__ __launch_bounds__(
+    kScatterThreads, sizeof(Stored) < 8
+                         ? kScatterBlocksPerSm
+                         : 1) void scatter_kernel(const __grid_constant__ ScatterParams params,
+                                                  RealFor<Stored>* sums) {
   using Real = RealFor<Stored>;
   const Problem problem = in_form<kForm, Stored, kCorners>(params.problem);
   extern __shared__ uint4 shared[];
@@ -86,7 +89,8 @@ __global__ __launch_bounds__(kScatterThreads, sizeof(Stored) < 8 ? kScatterBlock
 
   const Level* levels = stage_levels<kForm != Form::general>(params.levels);
   for (int i = threadIdx.x; i < queries; i += kScatterThreads) {
-    tile.queries[i] = params.order.query_at(first_position + i, image, problem.queries, levels, problem.levels);
+    tile.queries[i] =
+        params.order.query_at(first_position + i, image, problem.queries, levels, problem.levels);
   }
   __syncthreads();
 
@@ -144,25 +148,27 @@ void launch_as(const Launch& launch, const ScatterInputs& inputs, void* sums, bo
   const Problem& problem = launch.problem;
   const int most_bytes = most_dynamic_shared_bytes();
   const int query_bytes = Tile<Real>::bytes(1) - Tile<Real>::bytes(0);
-  const ScatterShape shape = scatter_shape(problem, Sort<Real>::kCapacity, (most_bytes - Tile<Real>::bytes(0)) / query_bytes);
-  const ScatterParams params{.problem = problem,
-                             .levels = launch.levels,
-                             .order = {.sorted = launch.sorted_queries, .band_rows = shape.band_rows},
-.inputs = inputs,
-                             .shape = shape,
-                             .points = Divisor(problem.points),
-                             .level_groups = Divisor(ceil_div(problem.levels, shape.block_levels)),
-                             .slices = Divisor(ceil_div(problem.channels, kSliceChannels)),
-                             .tiles = Divisor(ceil_div(problem.queries, shape.tile_queries)),
-                             .heads = Divisor(problem.heads)};
+  const ScatterShape shape = scatter_shape(problem, Sort<Real>::kCapacity,
+                                           (most_bytes - Tile<Real>::bytes(0)) / query_bytes);
+  const ScatterParams params{
+      .problem = problem,
+      .levels = launch.levels,
+      .order = {.sorted = launch.sorted_queries, .band_rows = shape.band_rows},
+      .inputs = inputs,
+      .shape = shape,
+      .points = Divisor(problem.points),
+      .level_groups = Divisor(ceil_div(problem.levels, shape.block_levels)),
+      .slices = Divisor(ceil_div(problem.channels, kSliceChannels)),
+      .tiles = Divisor(ceil_div(problem.queries, shape.tile_queries)),
+      .heads = Divisor(problem.heads)};
   const unsigned blocks =
       checked_grid(problem.check, int64_t{problem.batch} * problem.heads * params.tiles.value() *
                                       params.slices.value() * params.level_groups.value());
   // Always the most that any shape needs: another thread may be about to launch a larger one.
   const auto kernel = scatter_kernel<Stored, kVector, kForm>;
-  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                  most_bytes));
-  const Grid grid{blocks, kScatterThreads, Tile<Real>::bytes(shape.tile_queries), launch.stream, is_early};
+  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most_bytes));
+  const Grid grid{blocks, kScatterThreads, Tile<Real>::bytes(shape.tile_queries), launch.stream,
+                  is_early};
   launch_kernel(kernel, grid, params, static_cast<Real*>(sums));
 }
 

@@ -41,21 +41,24 @@ __device__ __forceinline__ Dots<G> shuffled_dots(const RowReader<G>& reader,
                                                  const GradientSlice<G>& gradient,
                                                  const RowBoard<G>& board) {
   Dots<G> dots[G::kLanes] = {};
-  for_each_turn<dot_loads_in_flight(G::kTaps, sizeof(typename G::T))>(reader, board, [&](int turn, const auto& /*posted*/, const auto& pieces) {
+  for_each_turn<dot_loads_in_flight(G::kTaps, sizeof(typename G::T))>(
+      reader, board, [&](int turn, const auto& /*posted*/, const auto& pieces) {
 #pragma unroll
-    for (int tap = 0; tap < G::kTaps; ++tap) {
-      auto& dot = dots[turn].at[tap];
+        for (int tap = 0; tap < G::kTaps; ++tap) {
+          auto& dot = dots[turn].at[tap];
 #pragma unroll
-      for (int packet = 0; packet < G::kPackets; ++packet) {
+          for (int packet = 0; packet < G::kPackets; ++packet) {
 #pragma unroll
-        for (int i = 0; i < G::kWidth; ++i) dot += gradient.at[packet][i] * pieces.at[tap][packet][i];
-      }
+            for (int i = 0; i < G::kWidth; ++i)
+              dot += gradient.at[packet][i] * pieces.at[tap][packet][i];
+          }
 #pragma unroll
-      for (int apart = 1; apart < G::kLanes; apart *= 2) {
-        if ((turn + 1) % (2 * apart) == 0) dot = keep_one_sum(dots[turn - apart].at[tap], dot, apart);
-      }
-    }
-  });
+          for (int apart = 1; apart < G::kLanes; apart *= 2) {
+            if ((turn + 1) % (2 * apart) == 0)
+              dot = keep_one_sum(dots[turn - apart].at[tap], dot, apart);
+          }
+        }
+      });
   return dots[G::kLanes - 1];
 }
 
@@ -66,10 +69,10 @@ __device__ __forceinline__ Dots<G> shuffled_dots(const RowReader<G>& reader,
 template <class T>
 __device__ __forceinline__ float two_matrix_entries(uint4 lines, uint2 column) {
   float entries[4];
-#define WARPGATHER_MMA(type)                                                                   \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                   \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%10, %10, %10, %10};"               \
-      : "=f"(entries[0]), "=f"(entries[1]), "=f"(entries[2]), "=f"(entries[3])                 \
+#define WARPGATHER_MMA(type)                                                                  \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                  \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%10, %10, %10, %10};"              \
+      : "=f"(entries[0]), "=f"(entries[1]), "=f"(entries[2]), "=f"(entries[3])                \
       : "r"(lines.x), "r"(lines.y), "r"(lines.z), "r"(lines.w), "r"(column.x), "r"(column.y), \
         "f"(0.F))
   if constexpr (std::is_same_v<T, BFloat16>) {
@@ -92,14 +95,15 @@ __device__ __forceinline__ Dots<G> matrix_dots(const RowReader<G>& reader,
   const uint2 column = group % 2 == 0 ? uint2{words.x, words.z} : uint2{words.y, words.w};
   // A turn's dots take the place of its rows.
   const Board<Dots<G>, G::kLanes> results(board);
-  for_each_turn<dot_loads_in_flight(G::kTaps, sizeof(typename G::T))>(reader, board, [&](int turn, const auto& /*posted*/, const auto& pieces) {
-    Dots<G> dots;
+  for_each_turn<dot_loads_in_flight(G::kTaps, sizeof(typename G::T))>(
+      reader, board, [&](int turn, const auto& /*posted*/, const auto& pieces) {
+        Dots<G> dots;
 #pragma unroll
-    for (int tap = 0; tap < G::kTaps; ++tap) {
-      dots.at[tap] = two_matrix_entries<typename G::T>(pieces.at[tap][0].words, column);
-    }
-    if (threadIdx.x % G::kLanes == group / 2) results.write(turn, dots);
-  });
+        for (int tap = 0; tap < G::kTaps; ++tap) {
+          dots.at[tap] = two_matrix_entries<typename G::T>(pieces.at[tap][0].words, column);
+        }
+        if (threadIdx.x % G::kLanes == group / 2) results.write(turn, dots);
+      });
   __syncwarp();
   return results.read(threadIdx.x % G::kLanes);
 }

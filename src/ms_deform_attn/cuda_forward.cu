@@ -42,17 +42,19 @@ __global__ __launch_bounds__(G::kMaxThreads,
       Real sums[G::kPackets][G::kWidth] = {};
       for (int round = 0; round < problem.samples; round += team.size) {
         board.post(Terms<Real, G::kTaps>::of(team.sample(round)));
-        for_each_turn<forward_loads_in_flight(G::kTaps)>(reader, board, [&](int /*turn*/, const auto& terms, const auto& pieces) {
+        for_each_turn<forward_loads_in_flight(G::kTaps)>(
+            reader, board, [&](int /*turn*/, const auto& terms, const auto& pieces) {
 #pragma unroll
-          for (int tap = 0; tap < G::kTaps; ++tap) {
+              for (int tap = 0; tap < G::kTaps; ++tap) {
 #pragma unroll
-            for (int packet = 0; packet < G::kPackets; ++packet) {
-              const auto piece = pieces.at[tap][packet];
+                for (int packet = 0; packet < G::kPackets; ++packet) {
+                  const auto piece = pieces.at[tap][packet];
 #pragma unroll
-              for (int i = 0; i < G::kWidth; ++i) sums[packet][i] += terms.factors[tap] * piece[i];
-            }
-          }
-        });
+                  for (int i = 0; i < G::kWidth; ++i)
+                    sums[packet][i] += terms.factors[tap] * piece[i];
+                }
+              }
+            });
       }
 #pragma unroll
       for (int packet = 0; packet < G::kPackets; ++packet) {
@@ -63,7 +65,8 @@ __global__ __launch_bounds__(G::kMaxThreads,
         }
         const int channel = slice + G::channel(packet);
         if (team.has_row && team.lane < G::kLanes && channel < problem.channels) {
-          RowReader<G>::Piece::write(output + team.first().row * problem.channels + channel, sums[packet]);
+          RowReader<G>::Piece::write(output + team.first().row * problem.channels + channel,
+                                     sums[packet]);
         }
       }
     }

@@ -32,11 +32,11 @@ struct SampleResults {
   void* spilled_weight_gradients;  // Scratch for each sample: see spills_weight_gradients.
 };
 
-// Also fills `to_clear` with zeros, for an atomic scatter that follows. If it `is_early`, it may run beside
-// the kernel before it.
+// Also fills `to_clear` with zeros, for an atomic scatter that follows. If it `is_early`, it may
+// run beside the kernel before it.
 void launch_sample_gradients(const Launch& launch, const GatherShape& shape,
-                             const void* grad_output, const SampleResults& results,
-                             Result to_clear, bool is_early);
+                             const void* grad_output, const SampleResults& results, Result to_clear,
+                             bool is_early);
 
 void launch_reference_gradient(const Launch& launch, const void* terms, void* gradient);
 
@@ -46,10 +46,12 @@ struct ScatterInputs {
 };
 
 // Adds the value's gradient to `sums`, which has its shape and the type that is computed in.
-void launch_atomic_scatter(const Launch& launch, const ScatterInputs& inputs, void* sums, bool follows_first_pass);
+void launch_atomic_scatter(const Launch& launch, const ScatterInputs& inputs, void* sums,
+                           bool follows_first_pass);
 
 // Does the same, and writes any gradient of the weights too: see takes_small_map.
-void launch_small_map(const Launch& launch, const void* grad_output, void* sums, void* grad_weights);
+void launch_small_map(const Launch& launch, const void* grad_output, void* sums,
+                      void* grad_weights);
 
 // Writes all of the value's gradient, in its own dtype. `beside_the_sort` is called once, to queue
 // work that needs nothing from the sort.

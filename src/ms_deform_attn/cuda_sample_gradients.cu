@@ -70,15 +70,19 @@ __global__ __launch_bounds__(G::kMaxThreads, 1) void sample_gradients_kernel(
     const auto* gradient_row = grad_output + team.first().row * problem.channels;
     GradientSlice<G> gradient;
     gradient.read(gradient_row, 0, problem.channels);
-    if (G::kForm != Form::general) prefetch(grad_output + team.next_row() * problem.channels + threadIdx.x % G::kLanes * G::kPackets * G::kWidth);
-    LogitGradients<G> logits(team, reinterpret_cast<Real*>(shared) + board_bytes / sizeof(Real),
-                                G::kForm == Form::general ? results.spilled_weight_gradients : nullptr);
+    if (G::kForm != Form::general)
+      prefetch(grad_output + team.next_row() * problem.channels +
+               threadIdx.x % G::kLanes * G::kPackets * G::kWidth);
+    LogitGradients<G> logits(
+        team, reinterpret_cast<Real*>(shared) + board_bytes / sizeof(Real),
+        G::kForm == Form::general ? results.spilled_weight_gradients : nullptr);
     for (int round = 0; round < problem.samples; round += team.size) {
       const LaneSample<Real> sample = team.sample(round);
       board.post({TapRows<G::kTaps>::of(sample)});
       Dots<G> dots;
       for (int slice = 0; slice < problem.channels; slice += G::kSliceChannels) {
-        if (problem.channels > G::kSliceChannels) gradient.read(gradient_row, slice, problem.channels);
+        if (problem.channels > G::kSliceChannels)
+          gradient.read(gradient_row, slice, problem.channels);
         const Dots<G> more = tap_dots(RowReader<G>(problem, team.values, slice), gradient, board);
 #pragma unroll
         for (int tap = 0; tap < G::kTaps; ++tap) {
@@ -116,8 +120,8 @@ __global__ __launch_bounds__(G::kMaxThreads, 1) void sample_gradients_kernel(
 }  // namespace
 
 void launch_sample_gradients(const Launch& launch, const GatherShape& shape,
-                             const void* grad_output, const SampleResults& results,
-                             Result to_clear, bool is_early) {
+                             const void* grad_output, const SampleResults& results, Result to_clear,
+                             bool is_early) {
   const Problem& problem = launch.problem;
   const GatherParams params(launch, shape);
   const unsigned blocks = params.blocks();

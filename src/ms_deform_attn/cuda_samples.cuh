@@ -20,7 +20,8 @@ struct SampleId {
                                                 uint32_t head, uint32_t sample) {
     const auto in = [&]<class Index>() -> SampleId {
       const Index row = static_cast<Index>(query) * static_cast<uint32_t>(problem.heads) + head;
-      return {static_cast<Index>(query), row, row * static_cast<uint32_t>(problem.samples) + sample};
+      return {static_cast<Index>(query), row,
+              row * static_cast<uint32_t>(problem.samples) + sample};
     };
     return problem.has_short_indices ? in.operator()<uint32_t>() : in.operator()<int64_t>();
   }
@@ -91,7 +92,8 @@ __device__ __forceinline__ Pair<Real> read_location(const Problem& problem, int6
 template <class Real>
 __device__ __forceinline__ Frame<Real> read_frame(const Problem& problem, int64_t query,
                                                   int level_index, const Level& level) {
-  return frame_of(problem.references, query, level_index, reciprocal(static_cast<Real>(level.width)),
+  return frame_of(problem.references, query, level_index,
+                  reciprocal(static_cast<Real>(level.width)),
                   reciprocal(static_cast<Real>(level.height)));
 }
 
@@ -236,7 +238,8 @@ __device__ __forceinline__ void apply_softmax(const Problem& problem, const void
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
     // Not read-only: the first pass may have been running when this kernel started.
-    const auto row = Packet<Real, 2>::read_now(static_cast<const Softmax<Real>*>(rows) + ids[i].row);
+    const auto row =
+        Packet<Real, 2>::read_now(static_cast<const Softmax<Real>*>(rows) + ids[i].row);
     samples[i].weight = Softmax<Real>{row[0], row[1]}.weight(samples[i].weight);
   }
 }

@@ -17,7 +17,7 @@
 namespace warpgather::ms_deform_attn {
 namespace {
 
-constexpr int kSorters = 384;  // Threads, as are the adders.
+constexpr int kSorters = 512;  // Threads, as are the adders.
 constexpr int kAdders = 512;
 constexpr int kThreads = kSorters + kAdders;
 constexpr int kGroups = kAdders / kSliceLanes;
@@ -37,21 +37,22 @@ struct SmallMapParams {
   int tiles;  // Of all heads and images.
   Divisor points;
   Divisor samples;
+  Divisor heads;
   Divisor image_tiles;
-  Divisor batch;
 };
 
-// Blocks take runs of tiles. Numbered with the head last, the heads of a query are read together.
+// Blocks take tiles in turn. So the heads of a query are read together, and the tables in use at
+// any time are few enough to stay in the L2 cache.
 struct Tile {
   int image;
   int head;
   int queries;
   int64_t first_query;
 
-  __device__ __forceinline__ Tile(const SmallMapParams& params, int number) {
-    const int position = params.image_tiles.take_remainder(number) * params.tile_queries;
-    image = params.batch.take_remainder(number);
-    head = number;
+  __device__ __forceinline__ Tile(const SmallMapParams& params, int turn) {
+    image = turn * gridDim.x + blockIdx.x;
+    head = params.heads.take_remainder(image);
+    const int position = params.image_tiles.take_remainder(image) * params.tile_queries;
     queries = min(params.tile_queries, params.problem.queries - position);
     first_query = int64_t{image} * params.problem.queries + position;
   }
@@ -68,7 +69,7 @@ struct alignas(16) Bundles {
 
 struct Shared {
   Bundles bundles[2];
-  CountingSort<kSorters, round_up(kSmallMapPixels, kSorters)> sort;
+  CountingSort<kSorters, kSmallMapPixels> sort;
 };
 
 struct Channels {
@@ -103,7 +104,8 @@ class GradientTile {
   // Also asks for the tile's samples. Done after the next __pipeline_wait_prior.
   __device__ __forceinline__ void fetch(const Problem& problem, const T* grad_output,
                                         const Tile& tile) const {
-    for (int query = threadIdx.x / kSliceLanes; query < tile.queries; query += kSorters / kSliceLanes) {
+    for (int query = threadIdx.x / kSliceLanes; query < tile.queries;
+         query += kSorters / kSliceLanes) {
       const int64_t row = SampleId::of(problem, tile.first_query + query, tile.head, 0).row;
       prefetch_samples(problem, row, threadIdx.x % kSliceLanes, 3);
 #pragma unroll
@@ -118,7 +120,9 @@ class GradientTile {
   }
 
   __device__ __forceinline__ Channels read(int source) const {
-    const auto* row = static_cast<const std::byte*>(__builtin_assume_aligned(first_, kPacketBytes)) + source * kRowBytes;
+    const auto* row =
+        static_cast<const std::byte*>(__builtin_assume_aligned(first_, kPacketBytes)) +
+        source * kRowBytes;
     StoredChannels<T> stored;
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice) {
@@ -143,8 +147,8 @@ struct TileSample {
   int number;
   bool exists;
 
-  __device__ __forceinline__ static TileSample of(const SmallMapParams& params, const Problem& problem,
-                                                  const Tile& tile, int i) {
+  __device__ __forceinline__ static TileSample of(const SmallMapParams& params,
+                                                  const Problem& problem, const Tile& tile, int i) {
     const int count = tile.queries * problem.samples;
     const int place = i * kSorters + threadIdx.x;
     int query = min(place, count - 1);
@@ -202,7 +206,8 @@ __device__ __forceinline__ Places sort_tile(const SmallMapParams& params, const 
     result.at[i] = places[i];
     if (places[i] < 0) continue;
     reinterpret_cast<float*>(bundles.weights)[places[i]] = weights[i];
-    reinterpret_cast<uint16_t*>(bundles.sources)[places[i]] = TileSample::of(params, problem, tile, i).query + 1;
+    reinterpret_cast<uint16_t*>(bundles.sources)[places[i]] =
+        TileSample::of(params, problem, tile, i).query + 1;
     if (places[i] % kBundle == 0) bundles.pixels[places[i] / kBundle] = pixels[i];
   }
   return result;
@@ -215,7 +220,8 @@ __device__ __forceinline__ void write_dots(const SmallMapParams& params, const P
 #pragma unroll
   for (int i = 0; i < kEach; ++i) {
     const TileSample sample = TileSample::of(params, problem, tile, i);
-    const float dot = places.at[i] < 0 ? 0 : reinterpret_cast<const float*>(bundles.weights)[places.at[i]];
+    const float dot =
+        places.at[i] < 0 ? 0 : reinterpret_cast<const float*>(bundles.weights)[places.at[i]];
     if (sample.exists) write_weight_gradient(problem, params.grad_weights, sample.id.index, dot);
   }
 }
@@ -232,8 +238,11 @@ __device__ __forceinline__ void add_bundles(const SmallMapParams& params, const 
   const int channel = slice_channel<true>(0);
   float* target = params.sums + int64_t{tile.image} * problem.pixels * row_elements +
                   tile.head * problem.channels + channel;
-  const T* values = reinterpret_cast<const T*>(problem.head_values(tile.image, tile.head)) + channel;
-  const auto has_slice = [&](int slice) { return slice * kSliceChannels + channel < problem.channels; };
+  const T* values =
+      reinterpret_cast<const T*>(problem.head_values(tile.image, tile.head)) + channel;
+  const auto has_slice = [&](int slice) {
+    return slice * kSliceChannels + channel < problem.channels;
+  };
   const auto read_value = [&](int pixel, bool is_wanted) {
     const T* row = offset_by(values, pixel, problem.value.pixel_stride);
     StoredChannels<T> stored;
@@ -270,7 +279,8 @@ __device__ __forceinline__ void add_bundles(const SmallMapParams& params, const 
         }
       }
     }
-    float dot = keep_one_sum(keep_one_sum(dots[0], dots[1], 1), keep_one_sum(dots[2], dots[3], 1), 2);
+    float dot =
+        keep_one_sum(keep_one_sum(dots[0], dots[1], 1), keep_one_sum(dots[2], dots[3], 1), 2);
     dot += __shfl_xor_sync(kWholeWarp, dot, kBundle);
     if (threadIdx.x % kSliceLanes < kBundle) {
       reinterpret_cast<float*>(&bundles.weights[bundle])[threadIdx.x % kBundle] = dot;
@@ -281,7 +291,8 @@ __device__ __forceinline__ void add_bundles(const SmallMapParams& params, const 
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice) {
       if (has_slice(slice)) {
-        atomic_add_lane_channels<true>(row + slice * kSliceChannels, sums.slices[slice], kLaneChannels);
+        atomic_add_lane_channels<true>(row + slice * kSliceChannels, sums.slices[slice],
+                                       kLaneChannels);
       }
     }
     sums = {};
@@ -300,33 +311,36 @@ __global__ __launch_bounds__(kThreads, 1) void small_map_kernel(
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   const int tile_bytes = (params.tile_queries + 1) * GradientTile<T>::kRowBytes;
   auto* tiles = reinterpret_cast<std::byte*>(&shared + 1);
-  const auto gradients_of = [&](int number) { return GradientTile<T>(tiles + number % 2 * tile_bytes); };
+  const auto gradients_of = [&](int turn) {
+    return GradientTile<T>(tiles + turn % 2 * tile_bytes);
+  };
   for (int i = threadIdx.x; i < 2 * tile_bytes / kPacketBytes; i += kThreads) {
     reinterpret_cast<uint4*>(tiles)[i] = {};
   }
   const Level* levels = stage_levels<kForm != Form::general>(params.levels);
   __syncthreads();
 
-  const int begin = int64_t{params.tiles} * blockIdx.x / gridDim.x;
-  const int end = int64_t{params.tiles} * (blockIdx.x + 1) / gridDim.x;
+  const int turns = (params.tiles - 1 - blockIdx.x) / gridDim.x + 1;
   // Sorters and adders meet once before each tile is added up, and once after the last.
   const auto meet = [] { asm volatile("barrier.sync 2, %0;" : : "n"(kThreads) : "memory"); };
   if (threadIdx.x >= kSorters) {
-    for (int number = begin; meet(), number < end; ++number) {
-      add_bundles(params, problem, Tile(params, number), gradients_of(number), shared.bundles[number % 2]);
+    for (int turn = 0; meet(), turn < turns; ++turn) {
+      add_bundles(params, problem, Tile(params, turn), gradients_of(turn),
+                  shared.bundles[turn % 2]);
     }
     return;
   }
   Places older{};
   Places newer{};
-  for (int number = begin; number < end + 2; ++number) {
-    Bundles& bundles = shared.bundles[number % 2];
-    if (number < end) gradients_of(number).fetch(problem, grad_output, Tile(params, number));
-    if (number >= begin + 2) write_dots(params, problem, Tile(params, number - 2), bundles, older);
+  for (int turn = 0; turn < turns + 2; ++turn) {
+    Bundles& bundles = shared.bundles[turn % 2];
+    if (turn < turns) gradients_of(turn).fetch(problem, grad_output, Tile(params, turn));
+    if (turn >= 2) write_dots(params, problem, Tile(params, turn - 2), bundles, older);
     older = newer;
-    if (number < end) newer = sort_tile(params, problem, levels, Tile(params, number), shared, bundles);
+    if (turn < turns)
+      newer = sort_tile(params, problem, levels, Tile(params, turn), shared, bundles);
     __pipeline_wait_prior(0);
-    if (number <= end) meet();
+    if (turn <= turns) meet();
   }
 }
 
@@ -335,7 +349,8 @@ void launch_as(const Launch& launch, const void* grad_output, void* sums, void* 
   constexpr int kRowBytes = GradientTile<T>::kRowBytes;
   const Problem& problem = launch.problem;
   const int most_bytes = most_dynamic_shared_bytes();
-  const int tile_queries = small_map_tile(problem, (most_bytes - sizeof(Shared)) / (2 * kRowBytes) - 1);
+  const int tile_queries =
+      small_map_tile(problem, (most_bytes - sizeof(Shared)) / (2 * kRowBytes) - 1);
   const int64_t image_tiles = ceil_div(problem.queries, tile_queries);
   const int tiles = checked_grid(problem.check, image_tiles * problem.batch * problem.heads);
   const SmallMapParams params{.problem = problem,
@@ -347,8 +362,8 @@ void launch_as(const Launch& launch, const void* grad_output, void* sums, void* 
                               .tiles = tiles,
                               .points = Divisor(problem.points),
                               .samples = Divisor(problem.samples),
-                              .image_tiles = Divisor(image_tiles),
-                              .batch = Divisor(problem.batch)};
+                              .heads = Divisor(problem.heads),
+                              .image_tiles = Divisor(image_tiles)};
   // Always the most that any shape needs: another thread may be about to launch a larger one.
   check_cuda(cudaFuncSetAttribute(small_map_kernel<T, kForm>,
                                   cudaFuncAttributeMaxDynamicSharedMemorySize, most_bytes));
@@ -360,11 +375,14 @@ void launch_as(const Launch& launch, const void* grad_output, void* sums, void* 
 
 }  // namespace
 
-void launch_small_map(const Launch& launch, const void* grad_output, void* sums, void* grad_weights) {
+void launch_small_map(const Launch& launch, const void* grad_output, void* sums,
+                      void* grad_weights) {
   dispatch_float(launch.problem.value_dtype, [&]<class T>() {
     if constexpr (!std::is_same_v<T, double>) {
-      const bool is_plain = form_of(launch.problem) == Form::plain && launch.problem.channels == kSmallMapChannels;
-      (is_plain ? launch_as<T, Form::plain> : launch_as<T, Form::general>)(launch, grad_output, sums, grad_weights);
+      const bool is_plain =
+          form_of(launch.problem) == Form::plain && launch.problem.channels == kSmallMapChannels;
+      (is_plain ? launch_as<T, Form::plain> : launch_as<T, Form::general>)(launch, grad_output,
+                                                                           sums, grad_weights);
     }
   });
 }

@@ -18,7 +18,8 @@ struct LevelSampler {
   __device__ __forceinline__ void read(sorted_scatter::Turn::Table table, const Level* levels,
                                        int level_index, const int (&indices)[kCount],
                                        Sample<Real> (&samples)[kCount]) const {
-    const Problem problem = in_form<kIsPlain ? Form::plain : Form::general, Real, kCorners>(general);
+    const Problem problem =
+        in_form<kIsPlain ? Form::plain : Form::general, Real, kCorners>(general);
     const Level level = levels[level_index];
     const SampleRange range = samples_on(levels, level_index);
     SampleId ids[kCount];
@@ -49,7 +50,8 @@ void launch_sorted_scatter(const Launch& launch, const sorted_scatter::Plan& pla
                            void* grad_value, const std::function<void()>& beside_the_sort) {
   const Problem& problem = launch.problem;
   const auto launch_as = [&]<class Real, bool kIsPlain = false>() {
-    const LevelSampler<Real, kIsPlain> sampler{problem, inputs.softmax_rows, Divisor(problem.points)};
+    const LevelSampler<Real, kIsPlain> sampler{problem, inputs.softmax_rows,
+                                               Divisor(problem.points)};
     sorted_scatter::launch<Real>(problem.check, plan, buffers, launch.levels, sampler,
                                  inputs.grad_output, grad_value, launch.stream, beside_the_sort);
   };

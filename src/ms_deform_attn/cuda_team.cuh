@@ -81,7 +81,8 @@ class Team {
     levels_ = stage_levels<G::kForm != Form::general>(params.levels);
     if (!is_reordered()) return;
     const uint32_t position = min(position_in(lane), problem.queries - 1);
-    own_query_ = query_in_band_order(position, params.band_rows, problem.queries, levels_, problem.levels);
+    own_query_ =
+        query_in_band_order(position, params.band_rows, problem.queries, levels_, problem.levels);
     look_ahead();
   }
 
@@ -192,7 +193,8 @@ class Team {
       }
 #pragma unroll 1
       for (int apart = 1; apart < size; apart *= 2) {
-        softmax.largest = fmax(softmax.largest, __shfl_xor_sync(kWholeWarp, softmax.largest, apart));
+        softmax.largest =
+            fmax(softmax.largest, __shfl_xor_sync(kWholeWarp, softmax.largest, apart));
       }
 #pragma unroll 1
       for (int begin = 0; begin <= last; begin += kAtOnce * size) {

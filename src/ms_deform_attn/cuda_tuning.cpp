@@ -11,11 +11,6 @@
 namespace warpgather::ms_deform_attn {
 namespace {
 
-int tune(const char* name, int64_t usual) {  // TUNE
-  const char* text = std::getenv(name);
-  return text == nullptr ? static_cast<int>(usual) : std::atoi(text);
-}
-
 int64_t multiprocessors() {
   return device_attribute(cudaDevAttrMultiProcessorCount);
 }
@@ -55,12 +50,19 @@ int heads_in_block(const Problem& problem, int64_t row_bytes) {
 // Further steps spare a block's start and find rows in L1, but make the last blocks' wait longer.
 // An encoder gains 16% from 256 threads in four steps; other large inputs, 2% from two steps.
 void choose_bilinear_block(const Problem& problem, GatherShape& shape) {
-  const int64_t waves = problem.rows() * shape.team / (multiprocessors() * gather_threads_per_sm(kCorners));
+  const int64_t waves =
+      problem.rows() * shape.team / (multiprocessors() * gather_threads_per_sm(kCorners));
   const bool is_encoder = looks_like_encoder(problem);
-  // In 16 bits, a team of four has twice as many rounds in a step, and a wider team half as many rows.
-  const bool has_16_bits = size_of(problem.value_dtype) == 2;
-  const int most_steps = (has_16_bits ? shape.team > shape.lanes : is_encoder) ? 4 : 2;
-  shape.steps = static_cast<int>(std::clamp<int64_t>(waves / 3, 1, std::min(most_steps, shape.team)));
+  int most_steps = 2;
+  if (size_of(problem.value_dtype) == 2) {
+    if (shape.team > shape.lanes) most_steps = 4;  // A step has half as many rows.
+  } else if (is_encoder) {
+    most_steps = 4;
+  } else if (!reuses_rows(problem)) {
+    most_steps = 1;
+  }
+  shape.steps =
+      static_cast<int>(std::clamp<int64_t>(waves / 3, 1, std::min(most_steps, shape.team)));
   shape.threads = is_encoder && shape.steps > 1 ? 256 : 128;
   shape.band_rows = is_encoder ? 8 : 0;
 }
@@ -72,12 +74,15 @@ void choose_pixel_block(const Problem& problem, int64_t row_bytes, GatherShape& 
   const int resident_threads = gather_threads_per_sm(1);
   const int64_t table_bytes = problem.pixels * row_bytes * shape.block_heads;
   // Blocks are kept small enough for all multiprocessors to get some.
-  const int64_t most_threads = std::min<int64_t>(resident_threads, problem.rows() * shape.team / multiprocessors());
-  while (2 * shape.threads <= most_threads && table_bytes * (resident_threads / shape.threads) > 48 << 10) {
+  const int64_t most_threads =
+      std::min<int64_t>(resident_threads, problem.rows() * shape.team / multiprocessors());
+  while (2 * shape.threads <= most_threads &&
+         table_bytes * (resident_threads / shape.threads) > 48 << 10) {
     shape.threads *= 2;
   }
   const int64_t tables = int64_t{problem.batch} * problem.heads / shape.block_heads;
-  const int64_t table_steps = ceil_div(problem.queries, shape.threads / shape.team / shape.block_heads);
+  const int64_t table_steps =
+      ceil_div(problem.queries, shape.threads / shape.team / shape.block_heads);
   const int64_t slots = multiprocessors() * (resident_threads / shape.threads);
   const auto time = [&](int steps) {
     return ceil_div(tables * ceil_div(table_steps, steps), slots) * (steps + 1);
@@ -102,7 +107,8 @@ bool sorting_is_faster(const Problem& problem, const sorted_scatter::Sizes& size
 bool is_small_map(const Problem& problem) {
   return problem.taps() == 1 && !problem.softmax && problem.value_dtype != DType::float64 &&
          problem.pixels <= kSmallMapPixels && problem.channels <= kSmallMapChannels &&
-         problem.channels % kLaneChannels == 0 && problem.samples <= kSmallMapTileSamples && reuses_rows(problem);
+         problem.channels % kLaneChannels == 0 && problem.samples <= kSmallMapTileSamples &&
+         reuses_rows(problem);
 }
 
 // Lets the tests take small inputs through each scatter.
@@ -148,7 +154,7 @@ GatherShape gather_shape(const Problem& problem, const void* rows, bool is_backw
                     .block_heads = heads_in_block(problem, row_bytes),
                     .steps = 1,
                     .band_rows = 0,
-                    .heads_take_turns = !reuses_rows(problem) || problem.taps() == 1};
+                    .heads_take_turns = !reuses_rows(problem)};
   if (problem.value_dtype != DType::float64 && strides % kPacketBytes == 0 &&
       is_aligned(value.data, kPacketBytes) && is_aligned(rows, kPacketBytes)) {
     const int64_t row_packets = row_bytes / kPacketBytes;
@@ -158,8 +164,9 @@ GatherShape gather_shape(const Problem& problem, const void* rows, bool is_backw
         std::bit_ceil<uint64_t>(std::clamp<int64_t>(row_packets, fewest_lanes, kMaxGroupLanes)));
     if (row_packets == int64_t{shape.packets} * shape.lanes) shape.form = form_of(problem);
   }
-  shape.team = std::max(shape.lanes, tune("TM", team_size(problem, shape.lanes)));
-  if (is_backward && has_matrix_dots(shape.form, size_of(problem.value_dtype), shape.lanes, problem.taps())) {
+  shape.team = team_size(problem, shape.lanes);
+  if (is_backward &&
+      has_matrix_dots(shape.form, size_of(problem.value_dtype), shape.lanes, problem.taps())) {
     shape.team = std::max(shape.team, 2 * shape.lanes);
   }
   if (problem.taps() == kCorners) {
@@ -167,7 +174,6 @@ GatherShape gather_shape(const Problem& problem, const void* rows, bool is_backw
   } else if (reuses_rows(problem)) {
     choose_pixel_block(problem, row_bytes, shape);
   }
-  shape.threads = tune("TH", shape.threads); shape.steps = tune("SS", shape.steps); shape.heads_take_turns = tune("HT", shape.heads_take_turns); // TUNE
   return shape;
 }
 
@@ -198,7 +204,9 @@ std::optional<sorted_scatter::Plan> sorted_scatter_plan(const Problem& problem, 
                                     .taps = problem.taps(),
                                     .dtype = problem.value_dtype};
   const std::string_view forced = forced_scatter(problem);
-  const bool is_preferred = forced.empty() ? !is_small_map(problem) && sorting_is_faster(problem, sizes) : forced != "atomic";
+  const bool is_preferred = forced.empty()
+                                ? !is_small_map(problem) && sorting_is_faster(problem, sizes)
+                                : forced != "atomic";
   if (!repeatable && !is_preferred) return std::nullopt;
   return make_plan(sizes, forced == "global");
 }
@@ -209,7 +217,8 @@ ScatterShape scatter_shape(const Problem& problem, int most_samples, int most_qu
   constexpr int kMinTile = 32;
   const int64_t wanted_blocks = multiprocessors();
   const auto blocks = [&](int tile) {
-    return int64_t{problem.batch} * problem.heads * problem.levels * ceil_div(problem.queries, tile);
+    return int64_t{problem.batch} * problem.heads * problem.levels *
+           ceil_div(problem.queries, tile);
   };
   int tile = kMaxScatterTile;
   while (tile > kMinTile && (tile > most_queries || blocks(tile) < wanted_blocks ||
@@ -219,8 +228,8 @@ ScatterShape scatter_shape(const Problem& problem, int most_samples, int most_qu
   // A tile's samples are counted in 32 bits.
   tile = std::min(tile, (1 << 30) / problem.points);
   const bool is_encoder = looks_like_encoder(problem);
-  return {.tile_queries = tune("ST", tile),
-          .block_levels = tune("SL", is_encoder && blocks(tile) >= 12 * wanted_blocks ? 2 : 1),
+  return {.tile_queries = tile,
+          .block_levels = is_encoder && blocks(tile) >= 12 * wanted_blocks ? 2 : 1,
           .band_rows = is_encoder ? 16 : 0};
 }
 
@@ -238,8 +247,10 @@ bool scatters_vectors(const Problem& problem, const void* grad_output, const voi
 }
 
 bool takes_small_map(const Problem& problem, const void* grad_output, const void* sums) {
-  if (device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) < kSmallMapSharedBytes) return false;
-  if (!is_small_map(problem) || !problem.reads_in_place || !forced_scatter(problem).empty()) return false;
+  if (device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) < kSmallMapSharedBytes)
+    return false;
+  if (!is_small_map(problem) || !problem.reads_in_place || !forced_scatter(problem).empty())
+    return false;
   const StridedValue& value = problem.value;
   const int64_t part_bytes = kLaneChannels * size_of(problem.value_dtype);
   return (value.batch_stride | value.head_stride | value.pixel_stride) % part_bytes == 0 &&
@@ -251,11 +262,11 @@ bool takes_small_map(const Problem& problem, const void* grad_output, const void
 int small_map_tile(const Problem& problem, int64_t most_queries) {
   constexpr int kMinTile = 32;
   most_queries = std::min<int64_t>(most_queries, kSmallMapTileSamples / problem.samples);
-  const int64_t wanted_tiles = std::min(
-      ceil_div(multiprocessors(), int64_t{problem.batch} * problem.heads),
-      ceil_div(problem.queries, kMinTile));
+  const int64_t wanted_tiles =
+      std::min(ceil_div(multiprocessors(), int64_t{problem.batch} * problem.heads),
+               ceil_div(problem.queries, kMinTile));
   const int64_t tiles = std::max(ceil_div(problem.queries, most_queries), wanted_tiles);
-  return tune("PT", ceil_div(problem.queries, tiles));
+  return static_cast<int>(ceil_div(problem.queries, tiles));
 }
 
 }  // namespace warpgather::ms_deform_attn

@@ -11,8 +11,8 @@ namespace warpgather::ms_deform_attn {
 
 inline constexpr int kMaxGroupLanes = 8;
 
-// Bilinear kernels get 80 registers. With 64 and four loads, encoders gain 1% but the smallest inputs
-// lose 15%; with 128 and sixteen, encoders lose 8%.
+// Bilinear kernels get 80 registers. With 64 and four loads, encoders gain 1% but the smallest
+// inputs lose 15%; with 128 and sixteen, encoders lose 8%.
 constexpr int gather_threads_per_sm(int taps) {
   return taps == 1 ? 1024 : 768;
 }
@@ -21,8 +21,9 @@ WARPGATHER_INLINE constexpr int forward_loads_in_flight(int taps) {
   return taps == 1 ? 4 : 8;
 }
 
+// Eight would spill registers in 16 bits, and cost 5%.
 WARPGATHER_INLINE constexpr int dot_loads_in_flight(int taps, int64_t element_bytes) {
-  return taps == 1 ? 8 : element_bytes == 2 ? 8 : 8;
+  return taps == 1 || element_bytes == 2 ? 4 : 8;
 }
 
 // What a kernel knows of the samples when it is compiled. In all but the general form, levels are
@@ -36,13 +37,14 @@ enum class Form : uint8_t {
 Form form_of(const Problem& problem);
 
 // See matrix_dots.
-WARPGATHER_INLINE constexpr bool has_matrix_dots(Form form, int64_t element_bytes, int lanes, int taps) {
+WARPGATHER_INLINE constexpr bool has_matrix_dots(Form form, int64_t element_bytes, int lanes,
+                                                 int taps) {
   return form != Form::general && element_bytes == 2 && lanes == 4 && taps == kCorners;
 }
 
 // See cuda_team.cuh and cuda_gather.cuh. All counts but `steps` are powers of two.
 struct GatherShape {
-  Form form;  // Not general only if a row is exactly one slice.
+  Form form;              // Not general only if a row is exactly one slice.
   int packets;            // Of 16 bytes, that a lane reads of one row; 0 if it reads one element.
   int lanes;              // In a group.
   int team;               // Lanes for one row.
@@ -96,7 +98,7 @@ bool scatters_vectors(const Problem& problem, const void* grad_output, const voi
 // What cuda_small_map.cu has room for.
 inline constexpr int kSmallMapPixels = 512;
 inline constexpr int kSmallMapChannels = 64;
-inline constexpr int kSmallMapTileSamples = 4608;
+inline constexpr int kSmallMapTileSamples = 4096;
 inline constexpr int kSmallMapSharedBytes = 96 << 10;  // At the least.
 
 bool takes_small_map(const Problem& problem, const void* grad_output, const void* sums);

@@ -108,7 +108,8 @@ References checked_references(const Checker& check, const Inputs& inputs, int64_
   check.same_device(argument, inputs.value.device);
   check.dense(argument);
   const double box_step = 0.5 / static_cast<double>(std::max<int64_t>(points, 1));
-  return {.exist = true, .data = argument.view.data,
+  return {.exist = true,
+          .data = argument.view.data,
           .levels = static_cast<int32_t>(sizes[2]),
           .numbers = static_cast<int32_t>(sizes[3]),
           .narrow_box_step = static_cast<float>(box_step),

@@ -37,7 +37,8 @@ struct Case {
   std::vector<int64_t> value_strides = {};  // In place of the dense ones, if there are any.
 
   [[nodiscard]] msda::Inputs inputs() const {
-    msda::Inputs result{value.view(), shapes.view(), std::nullopt, locations.view(), weights.view()};
+    msda::Inputs result{value.view(), shapes.view(), std::nullopt, locations.view(),
+                        weights.view()};
     if (!value_strides.empty()) result.value.strides = value_strides;
     if (points_per_level) result.points_per_level = *points_per_level;
     result.mode = mode;
@@ -51,20 +52,25 @@ struct Case {
     const DenseTensor nothing(DType::float32, {0});
     std::array results{grad_output.filled_twin(filler), value.filled_twin(filler),
                        (mode == msda::Mode::bilinear ? locations : nothing).filled_twin(filler),
-                       weights.filled_twin(filler), reference_points.value_or(nothing).filled_twin(filler)};
+                       weights.filled_twin(filler),
+                       reference_points.value_or(nothing).filled_twin(filler)};
     std::vector workspace(msda::forward_workspace_bytes(inputs(), context), filler);
     msda::forward(inputs(), results[0].data(), workspace, context);
-    const msda::Gradients gradients{results[1].data(), results[2].data(), results[3].data(), results[4].data()};
+    const msda::Gradients gradients{results[1].data(), results[2].data(), results[3].data(),
+                                    results[4].data()};
     std::vector other(msda::backward_workspace_bytes(inputs(), gradients, context), filler);
     msda::backward(inputs(), grad_output.view(), gradients, other, context);
     return results;
   }
 
   // The same for geometric kernel attention, which takes none of the variants.
-  [[nodiscard]] std::array<DenseTensor, 3> run_geometric(const CpuContext& context, std::byte filler) const {
+  [[nodiscard]] std::array<DenseTensor, 3> run_geometric(const CpuContext& context,
+                                                         std::byte filler) const {
     namespace geometric = geometric_kernel_attn;
-    const geometric::Inputs given{inputs().value, shapes.view(), std::nullopt, locations.view(), weights.view()};
-    std::array results{grad_output.filled_twin(filler), value.filled_twin(filler), weights.filled_twin(filler)};
+    const geometric::Inputs given{inputs().value, shapes.view(), std::nullopt, locations.view(),
+                                  weights.view()};
+    std::array results{grad_output.filled_twin(filler), value.filled_twin(filler),
+                       weights.filled_twin(filler)};
     std::vector workspace(geometric::forward_workspace_bytes(given, context), filler);
     geometric::forward(given, results[0].data(), workspace, context);
     const geometric::Gradients gradients{results[1].data(), results[2].data()};
@@ -131,18 +137,21 @@ Case random_case(std::mt19937& random) {
              fill(sample_dtype(), {batch, queries, heads, levels, points, 2}, true),
              fill(sample_dtype(), {batch, queries, heads, levels, points}, false),
              fill(dtype, {batch, queries, heads * channels}, false)};
-  if (draw(0, 3) == 0) drawn.value_strides = {pixels * heads * channels, 1, channels * pixels, pixels};
+  if (draw(0, 3) == 0)
+    drawn.value_strides = {pixels * heads * channels, 1, channels * pixels, pixels};
   drawn.softmax = draw(0, 1) == 0;
   const int64_t variant = draw(0, 3);
   if (variant == 0) {
-    drawn.reference_points = fill(dtype == DType::float64 ? dtype : DType::float32,
-                                  {batch, queries, draw(0, 1) == 0 ? 1 : levels, 2 * draw(1, 2)}, true);
+    drawn.reference_points =
+        fill(dtype == DType::float64 ? dtype : DType::float32,
+             {batch, queries, draw(0, 1) == 0 ? 1 : levels, 2 * draw(1, 2)}, true);
     return drawn;
   }
   if (draw(0, 1) == 0) drawn.mode = msda::Mode::discrete;
   if (variant == 1) {
     int64_t samples = 0;
-    for (int64_t& count : drawn.points_per_level.emplace(levels)) samples += count = draw(0, points);
+    for (int64_t& count : drawn.points_per_level.emplace(levels))
+      samples += count = draw(0, points);
     drawn.locations = fill(sample_dtype(), {batch, queries, heads, samples, 2}, true);
     drawn.weights = fill(sample_dtype(), {batch, queries, heads, samples}, false);
   }
@@ -186,7 +195,8 @@ TEST_P(EachIsa, ResultsDependOnNeitherThreadsNorWhatMemoryHeld) {
     ASSERT_TRUE(drawn.run({}, std::byte{0xff}) == drawn.run(threaded, std::byte{0x11}))
         << "seed " << seed;
     if (drawn.points_per_level) continue;
-    ASSERT_TRUE(drawn.run_geometric({}, std::byte{0xff}) == drawn.run_geometric(threaded, std::byte{0x11}))
+    ASSERT_TRUE(drawn.run_geometric({}, std::byte{0xff}) ==
+                drawn.run_geometric(threaded, std::byte{0x11}))
         << "seed " << seed;
   }
 }
@@ -255,8 +265,10 @@ TEST(MsDeformAttn, RefusesGradientsThatDoNotExist) {
   Case small = small_case();
   small.mode = msda::Mode::discrete;
   float gradient = 0;
-  for (const msda::Gradients gradients : {msda::Gradients{.locations = &gradient}, msda::Gradients{.reference_points = &gradient}}) {
-    EXPECT_THROW(msda::backward_workspace_bytes(small.inputs(), gradients, CpuContext{}), std::invalid_argument);
+  for (const msda::Gradients gradients :
+       {msda::Gradients{.locations = &gradient}, msda::Gradients{.reference_points = &gradient}}) {
+    EXPECT_THROW(msda::backward_workspace_bytes(small.inputs(), gradients, CpuContext{}),
+                 std::invalid_argument);
   }
 }
 

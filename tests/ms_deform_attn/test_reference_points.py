@@ -69,6 +69,10 @@ def test_an_encoder(backend, dtype):
     assert_matches_unfused(*make_inputs(backend, dtype, **sizes))
 
 
+def test_many_queries_that_are_no_pixels(gpu):
+    assert_matches_unfused(*make_inputs(gpu, numbers=4, queries=11_001, heads=8, channels=4))
+
+
 def test_strided_points_and_overlapping_levels(backend):
     case, inputs = make_inputs(backend, numbers=4)
     inputs[1] = inputs[1].transpose(0, 2).contiguous().transpose(0, 2)

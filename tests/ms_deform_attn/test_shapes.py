@@ -94,6 +94,21 @@ def test_enough_rows_to_fill_a_gpu(device, dtype, queries):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_an_encoder_whose_blocks_take_several_steps_and_levels(gpu, dtype):
+    sizes = {"shapes": [(91, 123), (46, 62), (23, 31)], "queries": 14_758, "heads": 8, "batch": 3}
+    assert_matches_reference(make_case(gpu, dtype, points=3, **sizes))
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("pattern", ["uniform", "one pixel", "not finite"])
+def test_queries_that_are_sorted_by_where_they_sample(gpu, pattern):
+    case = make_case(gpu, queries=11_001, heads=8, channels=4)
+    if pattern != "uniform":
+        case.locations[:, ::2] = 0.4 if pattern == "one pixel" else torch.nan
+    assert_matches_reference(case)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_a_decoder_whose_value_outgrows_the_cache(gpu, dtype):
     sizes = {"shapes": [(100, 120), (50, 60)], "batch": 5, "heads": 8, "queries": 500}
     assert_matches_reference(make_case(gpu, dtype, **sizes))

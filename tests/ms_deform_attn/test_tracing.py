@@ -5,7 +5,13 @@ import warnings
 
 import pytest
 import torch
-from msda_cases import LEVELS, assert_matches_reference, assert_same_bits, make_case, make_geometric_case
+from msda_cases import (
+    LEVELS,
+    assert_matches_reference,
+    assert_same_bits,
+    make_case,
+    make_geometric_case,
+)
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import warpgather as wg

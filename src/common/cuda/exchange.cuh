@@ -30,7 +30,8 @@ class Board {
   // In the memory of another, whose items are as large.
   template <class Other>
     requires(sizeof(Other) == sizeof(Item))
-  __device__ __forceinline__ explicit Board(const Board<Other, kLanes>& other) : group_(other.group_) {}
+  __device__ __forceinline__ explicit Board(const Board<Other, kLanes>& other)
+      : group_(other.group_) {}
 
   // Called by the whole warp.
   __device__ __forceinline__ void post(const Item& item) const {
