@@ -33,7 +33,7 @@ def register(
         has_gradient: from a position and the inputs, whether that input has a gradient.
 
     Returns:
-        Three ways to call it: for tracers, for eager calls that need a derivative, and for the rest.
+        Three ways to call it: for tracers, for eager calls with a derivative, and for the rest.
         The registered derivative costs more host time than a decoder's kernel runs for.
     """
     traced = getattr(_native.ops, name).default

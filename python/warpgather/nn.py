@@ -113,8 +113,8 @@ class MSDeformAttn(nn.Module):
         ):
             if tensor.dim() != 3 or tensor.shape[2] != self.d_model:
                 raise RuntimeError(
-                    f"MSDeformAttn: {name} must have shape [batch, {axis}, d_model={self.d_model}], "
-                    f"but got {[*tensor.shape]}"
+                    f"MSDeformAttn: {name} must have shape "
+                    f"[batch, {axis}, d_model={self.d_model}], but got {[*tensor.shape]}"
                 )
         if mask is None:
             return

@@ -71,11 +71,15 @@ void choose_bilinear_block(const Problem& problem, GatherShape& shape) {
 // fit in its L1 cache: 25 to 30% faster on MapTR's maps. Steps are chosen to fill the last wave.
 void choose_pixel_block(const Problem& problem, int64_t row_bytes, GatherShape& shape) {
   constexpr int kMostSteps = 16;
+  constexpr int kMostWaitingBytes = 32 << 10;  // Of the 48 KB that a block gets without asking.
   const int resident_threads = gather_threads_per_sm(1);
   const int64_t table_bytes = problem.pixels * row_bytes * shape.block_heads;
   // Blocks are kept small enough for all multiprocessors to get some.
-  const int64_t most_threads =
+  int64_t most_threads =
       std::min<int64_t>(resident_threads, problem.rows() * shape.team / multiprocessors());
+  if (const int bytes = waiting_bytes_per_thread(problem, shape.team); bytes > 0) {
+    most_threads = std::min<int64_t>(most_threads, kMostWaitingBytes / bytes);
+  }
   while (2 * shape.threads <= most_threads &&
          table_bytes * (resident_threads / shape.threads) > 48 << 10) {
     shape.threads *= 2;
@@ -247,10 +251,10 @@ bool scatters_vectors(const Problem& problem, const void* grad_output, const voi
 }
 
 bool takes_small_map(const Problem& problem, const void* grad_output, const void* sums) {
-  if (device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) < kSmallMapSharedBytes)
+  if (!is_small_map(problem) || !problem.reads_in_place || !forced_scatter(problem).empty() ||
+      device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) < kSmallMapSharedBytes) {
     return false;
-  if (!is_small_map(problem) || !problem.reads_in_place || !forced_scatter(problem).empty())
-    return false;
+  }
   const StridedValue& value = problem.value;
   const int64_t part_bytes = kLaneChannels * size_of(problem.value_dtype);
   return (value.batch_stride | value.head_stride | value.pixel_stride) % part_bytes == 0 &&

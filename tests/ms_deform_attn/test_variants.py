@@ -204,6 +204,14 @@ def test_softmax_over_any_number_of_samples(backend, dtype, points):
     assert_matches_reference(make_case(backend, dtype, points=points, channels=16, softmax=True))
 
 
+@pytest.mark.parametrize("mode", ["bilinear", "discrete"])
+@pytest.mark.parametrize(("dtype", "channels"), [(torch.bfloat16, 16), (torch.float64, 4)], ids=str)
+def test_the_longest_softmax_in_shared_memory_in_the_largest_blocks(gpu, mode, dtype, channels):
+    sizes = {"shapes": [(100, 120)], "queries": 12_000, "heads": 5, "points": 64}
+    case = make_case(gpu, dtype, channels=channels, mode=mode, softmax=True, **sizes)
+    assert_matches_reference(case)
+
+
 @pytest.mark.parametrize("shift", [0, 1e4, -1e4])
 def test_softmax_of_large_and_masked_logits(backend, shift):
     case = make_case(backend, softmax=True)

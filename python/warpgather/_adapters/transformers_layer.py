@@ -75,7 +75,7 @@ def forward(
         layer.sampling_offsets(query).unflatten(2, (*samples, 2)),
         logits,
     )
-    # The weights are only for the caller. If it drops them, nothing is kept for their backward pass.
+    # The weights are only for the caller. If it drops them, nothing of them is kept.
     return layer.output_proj(attended), logits.flatten(3).softmax(-1).view_as(logits)
 
 
