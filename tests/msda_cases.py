@@ -54,7 +54,7 @@ class Case:
 
     def results(self, attend=None):
         """The output, and the gradients that there are."""
-        attend = attend or self.attend
+        attend = self.attend if attend is None else attend
         if self.is_bilinear:
             return output_and_gradients(attend, self.inputs, self.grad_output)
         return output_and_gradients(

@@ -101,13 +101,12 @@ class GradientTile {
   __device__ __forceinline__ explicit GradientTile(std::byte* shared)
       : first_(shared + threadIdx.x % kSliceLanes * kPacketBytes) {}
 
-  // Also asks for the tile's samples. Done after the next __pipeline_wait_prior.
+  // Done after the next __pipeline_wait_prior.
   __device__ __forceinline__ void fetch(const Problem& problem, const T* grad_output,
                                         const Tile& tile) const {
     for (int query = threadIdx.x / kSliceLanes; query < tile.queries;
          query += kSorters / kSliceLanes) {
       const int64_t row = SampleId::of(problem, tile.first_query + query, tile.head, 0).row;
-      prefetch_samples(problem, row, threadIdx.x % kSliceLanes, 3);
 #pragma unroll
       for (int slice = 0; slice < kSlices; ++slice) {
         const int channel = slice * kSliceChannels + slice_channel<true>(0);
@@ -139,6 +138,16 @@ class GradientTile {
 
   std::byte* first_;
 };
+
+// Asking for the samples a turn ahead gains up to 9%; for the gradients as well, less.
+__device__ __forceinline__ void prefetch_tile(const Problem& problem, const Tile& tile) {
+  constexpr int kPartsLog2 = 3;
+  for (int query = threadIdx.x >> kPartsLog2; query < tile.queries;
+       query += kSorters >> kPartsLog2) {
+    const int64_t row = SampleId::of(problem, tile.first_query + query, tile.head, 0).row;
+    prefetch_samples(problem, row, threadIdx.x % (1 << kPartsLog2), kPartsLog2);
+  }
+}
 
 // A thread's i-th sample of a tile; past the last, the last again.
 struct TileSample {
@@ -339,6 +348,7 @@ __global__ __launch_bounds__(kThreads, 1) void small_map_kernel(
     older = newer;
     if (turn < turns)
       newer = sort_tile(params, problem, levels, Tile(params, turn), shared, bundles);
+    if (turn + 1 < turns) prefetch_tile(problem, Tile(params, turn + 1));
     __pipeline_wait_prior(0);
     if (turn <= turns) meet();
   }
