@@ -331,7 +331,7 @@ __global__ __launch_bounds__(kThreads, 1) void small_map_kernel(
 
   const int turns = (params.tiles - 1 - blockIdx.x) / gridDim.x + 1;
   // Sorters and adders meet once before each tile is added up, and once after the last.
-  const auto meet = [] { asm volatile("barrier.sync 2, %0;" : : "n"(kThreads) : "memory"); };
+  const auto meet = [] { meet_at<2, kThreads>(); };
   if (threadIdx.x >= kSorters) {
     for (int turn = 0; meet(), turn < turns; ++turn) {
       add_bundles(params, problem, Tile(params, turn), gradients_of(turn),

@@ -3,7 +3,7 @@
 
 #include <cub/warp/warp_scan.cuh>
 
-#include "common/cuda/runtime.h"
+#include "common/cuda/exchange.cuh"
 
 namespace warpgather {
 
@@ -48,7 +48,7 @@ class CountingSort {
   }
 
   __device__ __forceinline__ static void synchronise() {
-    asm volatile("barrier.sync 1, %0;" : : "n"(kThreads) : "memory");
+    meet_at<1, kThreads>();
   }
 
  private:

@@ -1,4 +1,4 @@
-// How the lanes of a warp hand each other what they have found.
+// How threads hand each other what they have found.
 #pragma once
 
 #include <cstring>
@@ -62,6 +62,13 @@ class Board {
 
   Word* group_;
 };
+
+// Waits for `kThreads` threads, in whole warps, which may be at different places in the code.
+template <int kBarrier, int kThreads>
+__device__ __forceinline__ void meet_at() {
+  __syncwarp();
+  asm volatile("bar.sync %0, %1;" : : "n"(kBarrier), "n"(kThreads) : "memory");
+}
 
 // Two sums over two lanes that are `apart`, in one shuffle: the lower lane gets that of `lower`,
 // and the upper lane that of `upper`.
