@@ -135,6 +135,22 @@ def test_an_exported_layer_is_saved_and_loaded(device):
     torch.testing.assert_close(torch.export.load(file).module()(*inputs), layer(*inputs))
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit", "error::torch.jit.TracerWarning")
+def test_a_trace_bakes_nothing_in():
+    trace = pytest.importorskip("torch.jit._trace").trace
+    layer = make_layer("cpu")
+    inputs = make_inputs("cpu", batch=3, queries=17, shapes=[(7, 7), (4, 5), (1, 2)])
+    torch.testing.assert_close(trace(layer, make_inputs("cpu"))(*inputs), layer(*inputs))
+
+
+def test_a_device_without_a_kernel_uses_the_reference(monkeypatch):
+    layer, inputs = make_layer("cpu"), make_inputs("cpu", numbers=4)
+    expected = layer(*inputs)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    with pytest.warns(UserWarning, match="no ms_deform_attn kernel for cpu tensors"):
+        torch.testing.assert_close(layer(*inputs), expected)
+
+
 def test_a_captured_graph_replays(gpu):
     layer, inputs = make_layer(gpu), make_inputs(gpu)
     graph = torch.cuda.CUDAGraph()

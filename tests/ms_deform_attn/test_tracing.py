@@ -1,6 +1,8 @@
 """torch.compile, torch.export, torch.jit.trace, and devices that have no kernel."""
 
 import io
+import subprocess
+import sys
 import warnings
 
 import pytest
@@ -106,6 +108,31 @@ def test_the_schema_that_stored_programs_name_only_gains_defaults():
         "SymInt[]? start_list, int[]? points_per_level=None, bool discrete=False, "
         "bool softmax=False, Tensor? reference_points=None) -> Tensor"
     )
+
+
+_EXPORT_WITH_THE_FIRST_SCHEMA = """
+import sys, torch
+torch.library.define(
+    "warpgather::ms_deform_attn",
+    "(Tensor value, Tensor locations, Tensor weights, Tensor? spatial_shapes, "
+    "Tensor? level_start_index, SymInt[]? shape_list, SymInt[]? start_list) -> Tensor",
+)
+torch.library.register_fake("warpgather::ms_deform_attn", lambda v, *_: v.new_empty(2, 11, 96))
+
+class Attend(torch.nn.Module):
+    def forward(self, *inputs):
+        return torch.ops.warpgather.ms_deform_attn(*inputs, None, None, [9, 13, 5, 7, 2, 3], None)
+
+inputs = torch.zeros(2, 158, 3, 32), torch.zeros(2, 11, 3, 3, 4, 2), torch.zeros(2, 11, 3, 3, 4)
+torch.export.save(torch.export.export(Attend(), inputs), sys.argv[1])
+"""
+
+
+def test_a_program_exported_before_the_schema_had_options_loads(tmp_path):
+    path = tmp_path / "program.pt2"
+    subprocess.run([sys.executable, "-c", _EXPORT_WITH_THE_FIRST_SCHEMA, path], check=True)
+    case = make_case("cpu")
+    assert_matches_reference(case, case.results(torch.export.load(path).module()))
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit", "error::torch.jit.TracerWarning")
