@@ -132,11 +132,12 @@ def _samples(
     fits = (height > 0) & (width > 0) & (start >= 0) & (start + height * width <= value.shape[1])
     owners = [level for level, points in enumerate(points_per_level) for _ in range(points)]
     level = torch.tensor(owners, dtype=torch.int64, device=value.device)
+    height, width, start = (field.index_select(0, level) for field in (height, width, start))
     return (
         locations[..., 0].flatten(3),
         locations[..., 1].flatten(3),
         weights.flatten(3).to(torch.promote_types(value.dtype, torch.float32)),
-        _Levels(*(field.index_select(0, level) for field in (height, width, start)), fits.all()),
+        _Levels(height, width, start, fits.all()),
     )
 
 

@@ -47,9 +47,7 @@ class CountingSort {
     return total;
   }
 
-  __device__ __forceinline__ static void synchronise() {
-    meet_at<1, kThreads>();
-  }
+  __device__ __forceinline__ static void synchronise() { meet_at<1, kThreads>(); }
 
  private:
   static constexpr int kWarps = kThreads / kWarpSize;
