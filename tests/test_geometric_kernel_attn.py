@@ -293,7 +293,10 @@ def test_opcheck(device, locations_dtype):
     value, weights = (tensor.clone().requires_grad_() for tensor in (case.value, case.weights))
     for operator, arguments in [
         (ops.geometric_kernel_attn, (value, case.locations, weights, *geometry)),
-        (ops._geometric_kernel_attn_backward, (case.grad_output, *case.inputs, *geometry, 0, 1, 0)),
+        (
+            ops._geometric_kernel_attn_gradients,
+            (case.grad_output, *case.inputs, *geometry, 0, 1, 0),
+        ),
     ]:
         assert set(torch.library.opcheck(operator.default, arguments).values()) == {"SUCCESS"}
 

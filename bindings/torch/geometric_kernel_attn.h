@@ -50,7 +50,7 @@ void define(Library& library) {
   const std::string inputs = kAttentionArguments;
   library.def(("geometric_kernel_attn(" + inputs + ") -> Tensor").c_str());
   library.def(("_geometric_kernel_attn_forward(" + inputs + ") -> Tensor").c_str());
-  library.def(("_geometric_kernel_attn_backward(Tensor grad_output, " + inputs +
+  library.def(("_geometric_kernel_attn_gradients(Tensor grad_output, " + inputs +
                ", bool wants_value, bool wants_weights, bool repeatable) -> (Tensor, Tensor)")
                   .c_str());
 }
@@ -59,7 +59,7 @@ template <class Backend, class Library>
 void implement(Library& library) {
   library.impl("geometric_kernel_attn", with_runtime_errors<TORCH_BOX(&forward<Backend>)>);
   library.impl("_geometric_kernel_attn_forward", with_runtime_errors<TORCH_BOX(&forward<Backend>)>);
-  library.impl("_geometric_kernel_attn_backward",
+  library.impl("_geometric_kernel_attn_gradients",
                with_runtime_errors<TORCH_BOX(&backward<Backend>)>);
 }
 

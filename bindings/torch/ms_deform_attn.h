@@ -86,7 +86,7 @@ void define(Library& library) {
                              " bool softmax=False, Tensor? reference_points=None";
   library.def(("ms_deform_attn(" + inputs + ") -> Tensor").c_str());
   library.def(("_ms_deform_attn_forward(" + inputs + ") -> Tensor").c_str());
-  library.def(("_ms_deform_attn_backward(Tensor grad_output, " + inputs +
+  library.def(("_ms_deform_attn_gradients(Tensor grad_output, " + inputs +
                ", bool wants_value=True, bool wants_locations=True, bool wants_weights=True,"
                " bool wants_reference_points=False, bool repeatable=False)"
                " -> (Tensor, Tensor, Tensor, Tensor)")
@@ -97,7 +97,7 @@ template <class Backend, class Library>
 void implement(Library& library) {
   library.impl("ms_deform_attn", with_runtime_errors<TORCH_BOX(&forward<Backend>)>);
   library.impl("_ms_deform_attn_forward", with_runtime_errors<TORCH_BOX(&forward<Backend>)>);
-  library.impl("_ms_deform_attn_backward", with_runtime_errors<TORCH_BOX(&backward<Backend>)>);
+  library.impl("_ms_deform_attn_gradients", with_runtime_errors<TORCH_BOX(&backward<Backend>)>);
 }
 
 }  // namespace warpgather::binding::msda

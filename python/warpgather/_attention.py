@@ -38,7 +38,7 @@ def register(
     """
     traced = getattr(_native.ops, name).default
     forward = getattr(_native.ops, f"_{name}_forward").default
-    backward = getattr(_native.ops, f"_{name}_backward").default
+    backward = getattr(_native.ops, f"_{name}_gradients").default
     bare = _dispatch.without_python_wrapper(forward)
 
     def save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor | None = None) -> None:

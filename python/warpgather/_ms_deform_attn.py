@@ -6,7 +6,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from warpgather import _attention, _dispatch, reference
+from warpgather import _attention, _dispatch, _native, reference
 from warpgather._geometry import Shapes, Starts, point_counts, split_shapes, split_starts
 
 _OP = "ms_deform_attn"
@@ -33,6 +33,22 @@ _traced, _Eager, _bare = _attention.register(
     _sample_rank,
     _has_gradient,
 )
+
+
+def _plain_backward(grad_output: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    flags = ("wants_value", "wants_locations", "wants_weights", "repeatable")
+    wanted = dict(zip(flags, arguments[_POINTS:], strict=False))
+    return _native.ops._ms_deform_attn_gradients(grad_output, *arguments[:_POINTS], **wanted)[:3]
+
+
+# Backward graphs in torch.compile's caches on disk may call this; those caches outlive an upgrade.
+_native.library.define(
+    "_ms_deform_attn_backward(Tensor grad_output, Tensor value, Tensor locations, Tensor weights, "
+    "Tensor? spatial_shapes, Tensor? level_start_index, SymInt[]? shape_list, "
+    "SymInt[]? start_list, bool wants_value, bool wants_locations, bool wants_weights, "
+    "bool repeatable=False) -> (Tensor, Tensor, Tensor)"
+)
+_native.library.impl("_ms_deform_attn_backward", _plain_backward, "CompositeImplicitAutograd")
 
 
 def ms_deform_attn(

@@ -22,7 +22,7 @@ def test_gradcheck(backend, channels):
 class BackwardSizes(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
         results = function(*arguments, **(keywords or {}))
-        if function is ops._ms_deform_attn_backward.default:
+        if function is ops._ms_deform_attn_gradients.default:
             self.sizes = [result.numel() for result in results]
         return results
 

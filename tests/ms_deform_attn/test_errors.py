@@ -96,7 +96,7 @@ def test_a_gradient_of_the_wrong_shape(device):
     case = make_case(device)
     inputs = (*case.inputs, torch.tensor(case.shapes), None, None, None)
     with pytest.raises(RuntimeError, match=r"grad_output .*queries=11.* got \[2, 10, 96\]"):
-        ops._ms_deform_attn_backward(case.grad_output[:, 1:], *inputs)
+        ops._ms_deform_attn_gradients(case.grad_output[:, 1:], *inputs)
 
 
 def test_an_output_too_large_for_memory(device):

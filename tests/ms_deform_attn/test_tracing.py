@@ -72,7 +72,7 @@ def test_opcheck(device, dtype, as_lists):
     for operator, arguments in [
         (ops.ms_deform_attn, (*leaves, *geometry)),
         (ops._ms_deform_attn_forward, (*case.inputs, *geometry)),
-        (ops._ms_deform_attn_backward, (case.grad_output, *case.inputs, *geometry, *only_samples)),
+        (ops._ms_deform_attn_gradients, (case.grad_output, *case.inputs, *geometry, *only_samples)),
     ]:
         assert set(torch.library.opcheck(operator.default, arguments).values()) == {"SUCCESS"}
 
@@ -108,6 +108,16 @@ def test_the_schema_that_stored_programs_name_only_gains_defaults():
         "SymInt[]? start_list, int[]? points_per_level=None, bool discrete=False, "
         "bool softmax=False, Tensor? reference_points=None) -> Tensor"
     )
+
+
+@pytest.mark.parametrize("repeatable", [(), (True,)])
+def test_the_backward_operator_that_cached_graphs_name(device, repeatable):
+    case = make_case(device)
+    geometry = (torch.tensor(LEVELS), None, None, None)
+    gradients = ops._ms_deform_attn_backward.default(
+        case.grad_output, *case.inputs, *geometry, True, True, True, *repeatable
+    )
+    assert_matches_reference(case, [case.forward(), *gradients])
 
 
 _EXPORT_WITH_THE_FIRST_SCHEMA = """
