@@ -2,6 +2,7 @@ import os
 
 import pytest
 import torch
+import torch._functorch.config
 from hypothesis import HealthCheck, settings
 
 from warpgather._native import ops
@@ -18,6 +19,9 @@ settings.load_profile("warpgather")
 
 # Some versions of PyTorch refuse matrix products in deterministic mode without this.
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+
+# The cache on disk would answer with the backward graphs of whichever build ran before.
+torch._functorch.config.enable_autograd_cache = False
 
 CPU_BACKENDS = ["baseline", "avx2", "avx512"]
 # Left alone, small inputs would all take the atomic scatter.
