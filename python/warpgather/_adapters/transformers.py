@@ -26,13 +26,23 @@ def is_sampling_layer(layer: nn.Module) -> bool:
     return any(base.__name__ == "MultiScaleDeformableAttention" for base in type(layer).__mro__)
 
 
+def forward_owner(layer: nn.Module) -> type[nn.Module]:
+    """The class from which a layer inherits its `forward`."""
+    return next(base for base in type(layer).__mro__ if "forward" in vars(base))
+
+
+def forward_parameters(owner: type[nn.Module]) -> list[str]:
+    """The names after `self`."""
+    return list(inspect.signature(owner.forward).parameters)[1:]
+
+
 def obstacle(layer: nn.Module) -> str | None:
     """Why `forward` might not compute what this layer does, if there is a reason."""
-    owner = next(base for base in type(layer).__mro__ if "forward" in vars(base))
+    owner = forward_owner(layer)
     if not owner.__module__.startswith("transformers.models."):
         return f"its forward comes from {owner.__module__}, not from transformers"
     expected = list(inspect.signature(forward).parameters)
-    found = list(inspect.signature(owner.forward).parameters)[1:]  # type: ignore[attr-defined]
+    found = forward_parameters(owner)
     if found != expected:
         return f"its forward takes ({', '.join(found)}), not ({', '.join(expected)})"
     return None

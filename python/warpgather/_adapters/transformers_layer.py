@@ -98,11 +98,11 @@ def can_fuse(layer: nn.Module) -> bool:
     """For a layer whose `attn` has been replaced."""
     if "forward" in vars(layer):
         return False
-    owner = next(base for base in type(layer).__mro__ if "forward" in vars(base))
+    owner = transformers.forward_owner(layer)
     if owner.__module__ not in _MODULES:
         return False
     expected = list(inspect.signature(forward).parameters)[1:-2]
-    found = list(inspect.signature(vars(owner)["forward"]).parameters)[1:]
+    found = transformers.forward_parameters(owner)
     return found in ([*expected, "kwargs"], [*expected, "output_attentions"])
 
 
