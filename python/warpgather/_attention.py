@@ -1,18 +1,21 @@
-"""What the attention operators share between Python and their kernels: derivative and shapes.
+"""What the sampling operators share between Python and their kernels: dispatch, derivative, shapes.
 
-Their schemas start alike: value, locations, weights, two tensors of geometry and two lists of it.
+Their schemas start alike: a table, locations, weights, two tensors of geometry and two lists of it.
 Options may follow, and then one more tensor.
 """
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from warpgather import _dispatch, _native
 
+_FIRST_GEOMETRY = 3
 _FIRST_LIST = 5
 LAST_TENSOR = 10
 
@@ -20,21 +23,21 @@ LAST_TENSOR = 10
 def register(
     name: str,
     gradient_slots: Mapping[str, int],
-    sample_rank: Callable[..., int],
+    ranks: Callable[..., tuple[int, int]],
     has_gradient: Callable[..., bool] = lambda slot, *inputs: True,
-) -> tuple[Any, Any, Any]:
+) -> Callable[..., Tensor]:
     """Gives an operator its derivative, and its shapes for tracing.
 
     Args:
         name: of the operator.
         gradient_slots: for each result of the backward kernel, in order, the flag that asks for it
             and the position of its input.
-        sample_rank: from the inputs, the number of axes that the locations must have.
+        ranks: from the inputs, the numbers of axes that the table and the locations must have.
         has_gradient: from a position and the inputs, whether that input has a gradient.
 
     Returns:
-        Three ways to call it: for tracers, for eager calls with a derivative, and for the rest.
-        The registered derivative costs more host time than a decoder's kernel runs for.
+        A function of the schema's arguments. Only tracers go through the registered derivative,
+        which costs more host time than a decoder's kernel runs for.
     """
     traced = getattr(_native.ops, name).default
     forward = getattr(_native.ops, f"_{name}_forward").default
@@ -72,8 +75,24 @@ def register(
 
         backward = staticmethod(gradients)
 
+    def call(*inputs: Any) -> Tensor:
+        if torch.compiler.is_compiling() or _dispatch.is_jit_tracing():
+            return traced(*inputs)
+        if torch.is_grad_enabled() and (
+            inputs[0].requires_grad
+            or inputs[1].requires_grad
+            or inputs[2].requires_grad
+            or (len(inputs) > LAST_TENSOR and inputs[LAST_TENSOR].requires_grad)
+        ):
+            return Eager.apply(*inputs)
+        # Forward mode has no formula. It must reach autograd, which says so, not lose its tangents.
+        if getattr(forward_ad, "_current_level", 0) >= 0:
+            return Eager.apply(*inputs)
+        return bare(*inputs)
+
     def fake_forward(*inputs: Any) -> Tensor:
-        return _fake_output(name, sample_rank(*inputs), *inputs)
+        names = [argument.name for argument in forward._schema.arguments]
+        return _fake_output(name, ranks(*inputs), names, inputs)
 
     def fake_backward(*given: Any, **flags: bool) -> tuple[Tensor, ...]:
         schema = backward._schema.arguments
@@ -92,7 +111,7 @@ def register(
     torch.library.register_fake(backward, fake_backward)
     torch.library.register_autograd(traced, gradients, setup_context=save_inputs)
     _native.explain_missing_cuda(traced, forward, backward)
-    return traced, Eager, bare
+    return call
 
 
 class _RecordedBackward(torch.autograd.Function):
@@ -107,22 +126,18 @@ class _RecordedBackward(torch.autograd.Function):
 
 
 def _fake_output(
-    op: str, sample_rank: int, value: Tensor, locations: Tensor, weights: Tensor, *rest: Any
+    op: str, ranks: Sequence[int], names: Sequence[str], inputs: Sequence[Any]
 ) -> Tensor:
     # Only what decides the output is checked here; the kernel checks the rest when it runs.
-    for name, tensor, rank in (("value", value, 4), ("locations", locations, sample_rank)):
+    for name, tensor, rank in zip(names, inputs, ranks, strict=False):
         if tensor.dim() != rank:
             raise RuntimeError(f"{op}: {name} must have {rank} axes, but has {tensor.dim()}")
-    others = {"locations": locations, "weights": weights}
-    for name, tensor in zip(("spatial_shapes", "level_start_index"), rest, strict=False):
-        if tensor is not None and tensor.device.type != "cpu":
-            others[name] = tensor
-    if isinstance(rest[-1], Tensor):
-        others["reference_points"] = rest[-1]
-    for name, tensor in others.items():
-        if tensor.device != value.device:
+    table, locations = inputs[:2]
+    for slot, (name, tensor) in enumerate(zip(names, inputs, strict=False)):
+        if not isinstance(tensor, Tensor) or tensor.device == table.device:
+            continue
+        if tensor.device.type != "cpu" or not _FIRST_GEOMETRY <= slot < _FIRST_LIST:
             raise RuntimeError(
-                f"{op}: {name} must be on {value.device} like value, but is on {tensor.device}"
+                f"{op}: {name} must be on {table.device} like {names[0]}, but is on {tensor.device}"
             )
-    batch, _, heads, channels = value.shape
-    return value.new_empty(batch, locations.shape[1], heads * channels)
+    return table.new_empty(table.shape[0], locations.shape[1], math.prod(table.shape[2:]))

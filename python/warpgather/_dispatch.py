@@ -5,7 +5,6 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 # PyTorch is removing torch.jit piece by piece.
 is_jit_tracing = getattr(torch._C, "_is_tracing", lambda: False)
@@ -31,15 +30,6 @@ def warn_once_of_reference(op: str, device: torch.device) -> None:
             f"warpgather.reference.{op} on them",
             stacklevel=3,
         )
-
-
-def may_be_differentiated(first: Tensor, second: Tensor, third: Tensor) -> bool:
-    if torch.is_grad_enabled() and (
-        first.requires_grad or second.requires_grad or third.requires_grad
-    ):
-        return True
-    # Forward mode has no formula. It must reach autograd, which says so, not lose its tangents.
-    return getattr(forward_ad, "_current_level", 0) >= 0
 
 
 def refuse_second_derivative(op: str) -> NoReturn:

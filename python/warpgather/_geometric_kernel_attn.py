@@ -1,15 +1,12 @@
 """Geometric kernel attention."""
 
-import torch
 from torch import Tensor
 
 from warpgather import _attention, _dispatch, reference
 from warpgather._geometry import Shapes, Starts, split_shapes, split_starts
 
 _OP = "geometric_kernel_attn"
-_traced, _Eager, _bare = _attention.register(
-    _OP, {"wants_value": 0, "wants_weights": 2}, sample_rank=lambda *inputs: 6
-)
+_call = _attention.register(_OP, {"wants_value": 0, "wants_weights": 2}, lambda *inputs: (4, 6))
 
 
 def geometric_kernel_attn(
@@ -52,9 +49,4 @@ def geometric_kernel_attn(
         locations = locations.detach()
     shapes, shape_list = split_shapes(_OP, spatial_shapes)
     starts, start_list = split_starts(_OP, level_start_index)
-    inputs = (value, locations, weights, shapes, starts, shape_list, start_list)
-    if torch.compiler.is_compiling() or _dispatch.is_jit_tracing():
-        return _traced(*inputs)
-    if _dispatch.may_be_differentiated(value, locations, weights):
-        return _Eager.apply(*inputs)
-    return _bare(*inputs)
+    return _call(value, locations, weights, shapes, starts, shape_list, start_list)

@@ -14,15 +14,15 @@ _OP = "ms_deform_attn"
 _LOCATIONS, _POINTS, _DISCRETE = 1, 7, 8
 
 
-def _sample_rank(*inputs: Any) -> int:
-    return 5 if len(inputs) > _POINTS and inputs[_POINTS] is not None else 6
+def _ranks(*inputs: Any) -> tuple[int, int]:
+    return 4, 5 if len(inputs) > _POINTS and inputs[_POINTS] is not None else 6
 
 
 def _has_gradient(slot: int, *inputs: Any) -> bool:
     return not (slot == _LOCATIONS and len(inputs) > _DISCRETE and inputs[_DISCRETE])
 
 
-_traced, _Eager, _bare = _attention.register(
+_call = _attention.register(
     _OP,
     {
         "wants_value": 0,
@@ -30,7 +30,7 @@ _traced, _Eager, _bare = _attention.register(
         "wants_weights": 2,
         "wants_reference_points": _attention.LAST_TENSOR,
     },
-    _sample_rank,
+    _ranks,
     _has_gradient,
 )
 
@@ -109,12 +109,7 @@ def ms_deform_attn(
 
     shapes, shape_list = split_shapes(_OP, spatial_shapes)
     starts, start_list = split_starts(_OP, level_start_index)
-    inputs = (value, locations, weights, shapes, starts, shape_list, start_list, *options)
-    if torch.compiler.is_compiling() or _dispatch.is_jit_tracing():
-        return _traced(*inputs)
-    if _dispatch.may_be_differentiated(value, locations, weights):
-        return _Eager.apply(*inputs)
-    return _bare(*inputs)
+    return _call(value, locations, weights, shapes, starts, shape_list, start_list, *options)
 
 
 def _checked_options(points_per_level: Any, mode: Any, softmax: Any) -> tuple[Any, ...]:
@@ -153,9 +148,4 @@ def around_reference_points(
     shapes, shape_list = split_shapes(_OP, spatial_shapes)
     starts, start_list = split_starts(_OP, level_start_index)
     geometry = (shapes, starts, shape_list, start_list)
-    inputs = (value, offsets, logits, *geometry, None, False, True, reference_points)
-    if torch.compiler.is_compiling() or _dispatch.is_jit_tracing():
-        return _traced(*inputs)
-    if reference_points.requires_grad or _dispatch.may_be_differentiated(value, offsets, logits):
-        return _Eager.apply(*inputs)
-    return _bare(*inputs)
+    return _call(value, offsets, logits, *geometry, None, False, True, reference_points)

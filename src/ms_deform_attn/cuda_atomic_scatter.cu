@@ -25,7 +25,7 @@ static_assert(kMaxScatterTile <= Sort<float>::kSources);
 struct ScatterParams {
   Problem problem;
   LevelSource levels;
-  QueryOrder order;
+  const int32_t* sorted_queries;
   ScatterInputs inputs;
   ScatterShape shape;
   Divisor points;
@@ -88,9 +88,10 @@ __global__ __launch_bounds__(
   const int channels = problem.channels - first_channel;
 
   const Level* levels = stage_levels<kForm != Form::general>(params.levels);
+  const QueryOrder order{.sorted = params.sorted_queries, .band_rows = params.shape.band_rows};
   for (int i = threadIdx.x; i < queries; i += kScatterThreads) {
     tile.queries[i] =
-        params.order.query_at(first_position + i, image, problem.queries, levels, problem.levels);
+        order.query_at(first_position + i, image, problem.queries, levels, problem.levels);
   }
   __syncthreads();
 
@@ -112,32 +113,27 @@ __global__ __launch_bounds__(
 
   const int end_level = min(first_level + params.shape.block_levels, problem.levels);
   for (int level_index = first_level; level_index < end_level; ++level_index) {
-    const Level level = levels[level_index];
-    const SampleRange range = samples_on(levels, level_index);
     for (int first = 0; first < queries * problem.points; first += Sort<Real>::kCapacity) {
-      SampleId ids[kEach<Real>];
+      LevelPoint points[kEach<Real>];
       int positions[kEach<Real>];
-      bool exists[kEach<Real>];
 #pragma unroll
       for (int i = 0; i < kEach<Real>; ++i) {
         positions[i] = first + i * kScatterThreads + threadIdx.x;
         const int point = params.points.take_remainder(positions[i]);
-        exists[i] = positions[i] < queries && (problem.has_even_levels || point < range.count);
-        ids[i] = SampleId::of(problem, first_query + tile.queries[exists[i] ? positions[i] : 0],
-                              head, exists[i] ? range.first + point : 0);
+        points[i] = {first_query + tile.queries[min(positions[i], queries - 1)], point};
       }
       Sample<Real> samples[kEach<Real>];
-      read_samples(problem, ids, level_index, level, samples);
-      apply_softmax(problem, params.inputs.softmax_rows, ids, samples);
+      read_level_samples(problem, params.inputs.softmax_rows, levels, level_index, head, points,
+                         samples);
 #pragma unroll
       for (int i = 0; i < kEach<Real>; ++i) {
-        if (!exists[i]) samples[i].cell.inside = 0;
+        if (positions[i] >= queries) samples[i].cell.inside = 0;
       }
       __syncthreads();  // The round before is done with its sorted samples.
       const int count = tile.sort.sort(samples, positions);
       wait_for_kernel_before();  // Which zeroes the sums.
       add_sorted<Real, kVector>(tile, slice_channel<kVector>(0) < channels ? count : 0,
-                                {target, channels, row_elements, level.width});
+                                {target, channels, row_elements, levels[level_index].width});
     }
   }
 }
@@ -153,7 +149,7 @@ void launch_as(const Launch& launch, const ScatterInputs& inputs, void* sums, bo
   const ScatterParams params{
       .problem = problem,
       .levels = launch.levels,
-      .order = {.sorted = launch.sorted_queries, .band_rows = shape.band_rows},
+      .sorted_queries = launch.sorted_queries,
       .inputs = inputs,
       .shape = shape,
       .points = Divisor(problem.points),

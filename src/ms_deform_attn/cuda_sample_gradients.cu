@@ -69,7 +69,8 @@ __global__ __launch_bounds__(G::kMaxThreads, 1) void sample_gradients_kernel(
 
     const auto* gradient_row = grad_output + team.first().row * problem.channels;
     GradientSlice<G> gradient;
-    gradient.read(gradient_row, 0, problem.channels);
+    const bool has_one_slice = problem.channels <= G::kSliceChannels;
+    if (has_one_slice) gradient.read(gradient_row, 0, problem.channels);
     if (G::kForm != Form::general)
       prefetch(grad_output + team.next_row() * problem.channels +
                threadIdx.x % G::kLanes * G::kPackets * G::kWidth);
@@ -81,8 +82,7 @@ __global__ __launch_bounds__(G::kMaxThreads, 1) void sample_gradients_kernel(
       board.post({TapRows<G::kTaps>::of(sample)});
       Dots<G> dots;
       for (int slice = 0; slice < problem.channels; slice += G::kSliceChannels) {
-        if (problem.channels > G::kSliceChannels)
-          gradient.read(gradient_row, slice, problem.channels);
+        if (!has_one_slice) gradient.read(gradient_row, slice, problem.channels);
         const Dots<G> more = tap_dots(RowReader<G>(problem, team.values, slice), gradient, board);
 #pragma unroll
         for (int tap = 0; tap < G::kTaps; ++tap) {

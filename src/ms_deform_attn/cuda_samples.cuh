@@ -191,15 +191,6 @@ __device__ __forceinline__ void read_pixels(const Problem& problem, const Sample
   }
 }
 
-// Some samples of one level, for any sampler.
-template <class Real, int kCount>
-__device__ __forceinline__ void read_samples(const Problem& problem, const SampleId (&ids)[kCount],
-                                             int level_index, const Level& level,
-                                             Sample<Real> (&samples)[kCount]) {
-  if (problem.taps() == kCorners) return read_bilinear(problem, ids, level_index, level, samples);
-  read_pixels(problem, ids, [&](int) { return level; }, samples);
-}
-
 // A sample in the plain form, as it is stored. It can be read long before it is located.
 template <int kTaps>
 struct PlainSample {
@@ -229,32 +220,58 @@ struct PlainSample {
   }
 };
 
-// For a scatter, whose samples come from many rows. `rows` is what the first pass left for each.
+// One of a level's points, of a query that is counted through the whole batch.
+struct LevelPoint {
+  int64_t query;
+  int point;
+};
+
+// For a scatter, whose samples come from many rows; `softmax_rows` is what the first pass left for
+// each. A point that only other levels have is skipped.
 template <class Real, int kCount>
-__device__ __forceinline__ void apply_softmax(const Problem& problem, const void* rows,
-                                              const SampleId (&ids)[kCount],
-                                              Sample<Real> (&samples)[kCount]) {
-  if (!problem.softmax) return;
+__device__ __forceinline__ void read_level_samples(const Problem& problem, const void* softmax_rows,
+                                                   const Level* levels, int level_index, int head,
+                                                   const LevelPoint (&points)[kCount],
+                                                   Sample<Real> (&samples)[kCount]) {
+  const Level level = levels[level_index];
+  const SampleRange range = samples_on(levels, level_index);
+  const auto exists = [&](int i) {
+    return problem.has_even_levels || points[i].point < range.count;
+  };
+  SampleId ids[kCount];
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
-    // Not read-only: the first pass may have been running when this kernel started.
-    const auto row =
-        Packet<Real, 2>::read_now(static_cast<const Softmax<Real>*>(rows) + ids[i].row);
-    samples[i].weight = Softmax<Real>{row[0], row[1]}.weight(samples[i].weight);
+    ids[i] =
+        SampleId::of(problem, points[i].query, head, exists(i) ? range.first + points[i].point : 0);
   }
-}
-
-__device__ __forceinline__ void prefetch_sample(const Problem& problem, int64_t index) {
-  prefetch(static_cast<const std::byte*>(problem.locations) + index * problem.location_bytes);
-  prefetch(static_cast<const std::byte*>(problem.weights) + index * problem.weight_bytes);
+  if (problem.taps() == kCorners) {
+    read_bilinear(problem, ids, level_index, level, samples);
+  } else {
+    read_pixels(problem, ids, [&](int) { return level; }, samples);
+  }
+  if (problem.softmax) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      // Not read-only: the first pass may have been running when this kernel started.
+      const auto row =
+          Packet<Real, 2>::read_now(static_cast<const Softmax<Real>*>(softmax_rows) + ids[i].row);
+      samples[i].weight = Softmax<Real>{row[0], row[1]}.weight(samples[i].weight);
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    if (!exists(i)) samples[i].cell.inside = 0;
+  }
 }
 
 // One of 2^`parts_log2` parts of a row's samples.
 __device__ __forceinline__ void prefetch_samples(const Problem& problem, int64_t row, int part,
                                                  int parts_log2) {
   const auto samples = static_cast<uint32_t>(problem.samples);
-  const int64_t index = row * samples + (samples * part >> parts_log2);
-  prefetch_sample(problem, problem.has_short_indices ? static_cast<uint32_t>(index) : index);
+  int64_t index = row * samples + (samples * part >> parts_log2);
+  if (problem.has_short_indices) index = static_cast<uint32_t>(index);
+  prefetch(static_cast<const std::byte*>(problem.locations) + index * problem.location_bytes);
+  prefetch(static_cast<const std::byte*>(problem.weights) + index * problem.weight_bytes);
 }
 
 template <class Real>

@@ -20,24 +20,14 @@ struct LevelSampler {
                                        Sample<Real> (&samples)[kCount]) const {
     const Problem problem =
         in_form<kIsPlain ? Form::plain : Form::general, Real, kCorners>(general);
-    const Level level = levels[level_index];
-    const SampleRange range = samples_on(levels, level_index);
-    SampleId ids[kCount];
-    bool exists[kCount];
+    LevelPoint wanted[kCount];
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       int query = indices[i];
       const int point = points.take_remainder(query);
-      exists[i] = problem.has_even_levels || point < range.count;
-      ids[i] = SampleId::of(problem, table.image * problem.queries + query, table.head,
-                            exists[i] ? range.first + point : 0);
+      wanted[i] = {table.image * problem.queries + query, point};
     }
-    read_samples(problem, ids, level_index, level, samples);
-    apply_softmax(problem, softmax_rows, ids, samples);
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      if (!exists[i]) samples[i].cell.inside = 0;
-    }
+    read_level_samples(problem, softmax_rows, levels, level_index, table.head, wanted, samples);
   }
 
   __device__ __forceinline__ int source(int index) const { return points.quotient(index); }
