@@ -38,7 +38,9 @@ add_library(warpgather STATIC
   src/common/cpu/schedule.cpp
   src/ms_deform_attn/problem.cpp
   src/ms_deform_attn/cpu.cpp
-  src/geometric_kernel_attn/problem.cpp)
+  src/geometric_kernel_attn/problem.cpp
+  src/deformable_aggregation/problem.cpp
+  src/deformable_aggregation/cpu.cpp)
 target_compile_definitions(warpgather PRIVATE WARPGATHER_CONTEXT=CpuContext)
 target_include_directories(warpgather PUBLIC include)
 target_compile_features(warpgather PUBLIC cxx_std_20)
@@ -46,8 +48,8 @@ target_link_libraries(warpgather PRIVATE warpgather_options)
 
 include(cmake/CpuKernels.cmake)
 warpgather_add_cpu_kernels(warpgather
-  FUSED src/ms_deform_attn/cpu_kernels.cpp
-  UNFUSED src/ms_deform_attn/cpu_samples.cpp)
+  FUSED src/ms_deform_attn/cpu_kernels.cpp src/deformable_aggregation/cpu_kernels.cpp
+  UNFUSED src/ms_deform_attn/cpu_samples.cpp src/deformable_aggregation/cpu_samples.cpp)
 
 include(cmake/Cuda.cmake)
 if(WARPGATHER_HAS_CUDA)
@@ -64,11 +66,17 @@ if(WARPGATHER_HAS_CUDA)
     src/ms_deform_attn/cuda_forward.cu
     src/ms_deform_attn/cuda_sample_gradients.cu
     src/ms_deform_attn/cuda_atomic_scatter.cu
+    src/ms_deform_attn/cuda_band_scatter.cu
     src/ms_deform_attn/cuda_small_map.cu
     src/ms_deform_attn/cuda_sort_queries.cu
     src/ms_deform_attn/cuda_sorted_scatter.cu
     src/ms_deform_attn/cuda_pack.cu
-    src/ms_deform_attn/cuda_reference_gradient.cu)
+    src/ms_deform_attn/cuda_reference_gradient.cu
+    src/deformable_aggregation/cuda.cu
+    src/deformable_aggregation/cuda_tuning.cpp
+    src/deformable_aggregation/cuda_forward.cu
+    src/deformable_aggregation/cuda_sample_gradients.cu
+    src/deformable_aggregation/cuda_feature_gradient.cu)
   target_compile_definitions(warpgather_cuda PRIVATE WARPGATHER_CONTEXT=CudaContext)
   target_link_libraries(warpgather_cuda
     PUBLIC warpgather

@@ -12,13 +12,21 @@ from typing import Any
 import torch
 
 import warpgather as wg
-from benchmarks import geometric_kernel_attn, ms_deform_attn, runner, tables, timing
+from benchmarks import (
+    deformable_aggregation,
+    geometric_kernel_attn,
+    ms_deform_attn,
+    runner,
+    tables,
+    timing,
+)
 from benchmarks.interface import OURS, PRECISIONS, Operator, Prepare
 from warpgather._native import ops
 
 OPERATORS = {
     "ms_deform_attn": ms_deform_attn.OPERATOR,
     "geometric_kernel_attn": geometric_kernel_attn.OPERATOR,
+    "deformable_aggregation": deformable_aggregation.OPERATOR,
 }
 
 

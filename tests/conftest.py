@@ -73,6 +73,13 @@ def gpu(request, monkeypatch):
     return select_backend(request, monkeypatch, request.param)
 
 
+@pytest.fixture(scope="session")
+def lazy_device():
+    """One that has no kernels of ours. It can be started only once."""
+    pytest.importorskip("torch._lazy.ts_backend").init()
+    return "lazy"
+
+
 @pytest.fixture(autouse=True)
 def restore_torch_state():
     threads = torch.get_num_threads()

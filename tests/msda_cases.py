@@ -1,7 +1,9 @@
 """Random inputs for the attention operators, and their comparison with the float64 reference."""
 
+import os
 from dataclasses import dataclass, field, replace
 
+import pytest
 import torch
 from torch import Tensor
 
@@ -153,3 +155,21 @@ def in_memory_order(tensor, order, padding=0):
     storage = tensor.new_full([size + padding for size in sizes], torch.nan)
     view = storage[tuple(slice(size) for size in sizes)]
     return view.permute([order.index(axis) for axis in range(len(order))]).copy_(tensor)
+
+
+def require_memory(device, gigabytes):
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        available = torch.cuda.mem_get_info(device)[0]
+    else:
+        available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") - (6 << 30)
+    if available < gigabytes << 30:
+        pytest.skip(f"needs {gigabytes} GB")
+
+
+def bytes_beyond_results(compute):
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    results = compute()
+    peak = torch.cuda.memory_stats()["requested_bytes.all.peak"]
+    return peak - before - sum(result.nbytes for result in results)

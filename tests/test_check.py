@@ -24,7 +24,7 @@ def test_a_good_install_passes(capsys):
     output = capsys.readouterr().out
     for fact in (wg.__version__, torch.__version__, f"{_native.ops._cpu_isa()} kernels"):
         assert fact in output
-    assert output.count(" ok\n") == 8 * (1 + torch.cuda.device_count())
+    assert output.count(" ok\n") == 12 * (1 + torch.cuda.device_count())
 
 
 def test_a_wrong_result_fails_with_a_remedy(capsys, monkeypatch):

@@ -4,6 +4,7 @@
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/ops.h>
 
+#include "deformable_aggregation.h"
 #include "geometric_kernel_attn.h"
 #include "ms_deform_attn.h"
 
@@ -45,6 +46,7 @@ STABLE_TORCH_LIBRARY(warpgather, library) {
   library.def("_cuda_build() -> str");
   msda::define(library);
   geometric::define(library);
+  aggregation::define(library);
 }
 
 STABLE_TORCH_LIBRARY_IMPL(warpgather, CompositeExplicitAutograd, library) {
@@ -54,6 +56,7 @@ STABLE_TORCH_LIBRARY_IMPL(warpgather, CompositeExplicitAutograd, library) {
 STABLE_TORCH_LIBRARY_IMPL(warpgather, CPU, library) {
   msda::implement<CpuBackend>(library);
   geometric::implement<CpuBackend>(library);
+  aggregation::implement<CpuBackend>(library);
 }
 
 }  // namespace warpgather::binding

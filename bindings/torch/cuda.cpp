@@ -4,6 +4,7 @@
 #include <torch/csrc/stable/accelerator.h>
 #include <torch/csrc/stable/library.h>
 
+#include "deformable_aggregation.h"
 #include "geometric_kernel_attn.h"
 #include "ms_deform_attn.h"
 
@@ -52,6 +53,7 @@ STABLE_TORCH_LIBRARY_IMPL(warpgather, CompositeExplicitAutograd, library) {
 STABLE_TORCH_LIBRARY_IMPL(warpgather, CUDA, library) {
   msda::implement<CudaBackend>(library);
   geometric::implement<CudaBackend>(library);
+  aggregation::implement<CudaBackend>(library);
 }
 
 }  // namespace warpgather::binding

@@ -22,7 +22,8 @@ Tensor forward(const Tensor& value, const Tensor& locations, const Tensor& weigh
                const std::optional<IntList>& start_list) {
   const AttentionArguments arguments(kOp, value, locations, weights, spatial_shapes, level_starts,
                                      shape_list, start_list);
-  return run_forward<Backend>(kOp, arguments.inputs<core::Inputs>());
+  const auto inputs = arguments.inputs<core::Inputs>();
+  return run_forward<Backend>(kOp, inputs, inputs.value);
 }
 
 template <class Backend>
@@ -40,7 +41,7 @@ std::tuple<Tensor, Tensor> backward(const Tensor& grad_output, const Tensor& val
   core::Gradients gradients;
   std::tuple results{allocate_gradient(kOp, inputs.value, wants_value, gradients.value),
                      allocate_gradient(kOp, inputs.weights, wants_weights, gradients.weights)};
-  run_backward<Backend>(kOp, inputs, grad_output, gradients, repeatable);
+  run_backward<Backend>(kOp, inputs, inputs.value.device, grad_output, gradients, repeatable);
   return results;
 }
 

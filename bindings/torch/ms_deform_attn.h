@@ -19,9 +19,10 @@ class Variant {
  public:
   Variant(const std::optional<IntList>& points_per_level, bool discrete, bool softmax,
           const std::optional<Tensor>& reference_points)
-      : points_per_level_(points_per_level), discrete_(discrete), softmax_(softmax) {
-    if (reference_points) reference_points_ = dense(*reference_points);
-  }
+      : points_per_level_(points_per_level),
+        discrete_(discrete),
+        softmax_(softmax),
+        reference_points_(dense(reference_points)) {}
 
   [[nodiscard]] core::Inputs inputs(const AttentionArguments& arguments) const {
     auto inputs = arguments.inputs<core::Inputs>();
@@ -51,7 +52,8 @@ Tensor forward(const Tensor& value, const Tensor& locations, const Tensor& weigh
   const AttentionArguments arguments(kOp, value, locations, weights, spatial_shapes, level_starts,
                                      shape_list, start_list);
   const Variant variant(points_per_level, discrete, softmax, reference_points);
-  return run_forward<Backend>(kOp, variant.inputs(arguments));
+  const core::Inputs inputs = variant.inputs(arguments);
+  return run_forward<Backend>(kOp, inputs, inputs.value);
 }
 
 template <class Backend>
@@ -73,7 +75,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> backward(
                      allocate_gradient(kOp, inputs.weights, wants_weights, gradients.weights),
                      allocate_gradient(kOp, inputs.reference_points.value_or(inputs.value),
                                        wants_reference_points, gradients.reference_points)};
-  run_backward<Backend>(kOp, inputs, grad_output, gradients, repeatable);
+  run_backward<Backend>(kOp, inputs, inputs.value.device, grad_output, gradients, repeatable);
   return results;
 }
 

@@ -45,6 +45,18 @@ Device device_of(const char* op, const char* name, const Tensor& tensor) {
   return {};
 }
 
+// Returns the number of elements, with empty axes counted as 1.
+template <size_t kMostAxes>
+int64_t fill_dense_strides(std::span<const int64_t> sizes,
+                           std::array<int64_t, kMostAxes>& strides) {
+  int64_t stride = 1;
+  for (size_t axis = sizes.size(); axis-- > 0;) {
+    strides.at(axis) = stride;
+    stride *= std::max<int64_t>(sizes[axis], 1);
+  }
+  return stride;
+}
+
 // Touching fresh memory 4 KB at a time can take longer than the kernel that fills it.
 void ask_for_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
 #ifdef MADV_HUGEPAGE
@@ -74,6 +86,10 @@ Tensor dense(const Tensor& tensor) {
   return tensor.is_contiguous() ? tensor : torch::stable::contiguous(tensor);
 }
 
+std::optional<Tensor> dense(const std::optional<Tensor>& tensor) {
+  return tensor ? std::optional(dense(*tensor)) : std::nullopt;
+}
+
 // The stable ABI keeps the cause to itself. Tools that shrink the batch look for these words.
 void fail_to_allocate(const char* op, size_t bytes, Device device) {
   throw std::runtime_error(std::string(op) + (device.is_host() ? ": CPU" : ": CUDA") +
@@ -83,11 +99,7 @@ void fail_to_allocate(const char* op, size_t bytes, Device device) {
 
 Tensor allocate(const char* op, std::span<const int64_t> sizes, DType dtype, Device device) {
   std::array<int64_t, 8> strides{};
-  int64_t stride = 1;
-  for (size_t axis = sizes.size(); axis-- > 0;) {
-    strides.at(axis) = stride;
-    stride *= std::max<int64_t>(sizes[axis], 1);
-  }
+  const int64_t elements = fill_dense_strides(sizes, strides);
   const int32_t code = dtype_codes().at(static_cast<size_t>(dtype));
   const size_t element_bytes = aoti_torch_dtype_element_size(code);
 
@@ -97,7 +109,7 @@ Tensor allocate(const char* op, std::span<const int64_t> sizes, DType dtype, Dev
           static_cast<int64_t>(sizes.size()), sizes.data(), strides.data(), code,
           device.is_host() ? aoti_torch_device_type_cpu() : aoti_torch_device_type_cuda(),
           device.ordinal, &handle) != AOTI_TORCH_SUCCESS) {
-    fail_to_allocate(op, stride * element_bytes, device);
+    fail_to_allocate(op, elements * element_bytes, device);
   }
   Tensor tensor(handle);
   if (device.is_host()) {
@@ -107,24 +119,34 @@ Tensor allocate(const char* op, std::span<const int64_t> sizes, DType dtype, Dev
 }
 
 IndexArgument::IndexArgument(const char* op, const char* name, const std::optional<Tensor>& tensor,
-                             const std::optional<IntList>& list, int64_t columns) {
+                             const std::optional<IntList>& list,
+                             std::initializer_list<int64_t> list_shape)
+    : op_(op), name_(name) {
   if (tensor && list) reject(op, name, "must come as a tensor or as a list, but came as both");
   if (tensor) view_ = view_of(op, name, *tensor);
   if (!list) return;
   const auto count = static_cast<int64_t>(list->size());
-  if (count % columns != 0) {
+  int64_t multiple = 1;
+  for (const int64_t size : list_shape) multiple *= size == kRest ? 1 : size;
+  const int64_t rest = count / std::max<int64_t>(multiple, 1);
+  if (rest * multiple != count) {
     reject(op, name,
-           "must have " + std::to_string(columns) + " numbers a level, but has " +
-               std::to_string(count) + " in all");
+           "must have a multiple of " + std::to_string(multiple) + " numbers, but has " +
+               std::to_string(count));
   }
-  sizes_ = {count / columns, columns};
-  strides_ = {columns, 1};
-  const size_t rank = columns > 1 ? 2 : 1;
+  const size_t rank = list_shape.size();
+  std::ranges::replace_copy(list_shape, sizes_.begin(), kRest, rest);
+  fill_dense_strides({sizes_.data(), rank}, strides_);
   view_ = TensorView{.data = list->data(),
                      .dtype = DType::int64,
                      .device = {},
                      .sizes = {sizes_.data(), rank},
                      .strides = {strides_.data(), rank}};
+}
+
+const TensorView& IndexArgument::required_view() const {
+  if (!view_) reject(op_, name_, "must be a tensor or a list, but got None");
+  return *view_;
 }
 
 }  // namespace warpgather::binding

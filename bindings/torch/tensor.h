@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <initializer_list>
 #include <optional>
 #include <span>
 #include <stdexcept>
@@ -24,25 +25,32 @@ TensorView view_of(const char* op, const char* name, const Tensor& tensor);
 
 // The tensor itself, or a dense copy.
 Tensor dense(const Tensor& tensor);
+std::optional<Tensor> dense(const std::optional<Tensor>& tensor);
 
 [[noreturn]] void fail_to_allocate(const char* op, size_t bytes, Device device);
 
 // Dense and uninitialised.
 Tensor allocate(const char* op, std::span<const int64_t> sizes, DType dtype, Device device);
 
-// An integer argument that comes as a tensor, or as a flat list with `columns` numbers a row.
+// The one size of a shape that follows from the others.
+inline constexpr int64_t kRest = -1;
+
+// An integer argument that comes as a tensor, or as a flat list that is given a shape.
 class IndexArgument {
  public:
   IndexArgument(const char* op, const char* name, const std::optional<Tensor>& tensor,
-                const std::optional<IntList>& list, int64_t columns);
+                const std::optional<IntList>& list, std::initializer_list<int64_t> list_shape);
   IndexArgument(const IndexArgument&) = delete;
   IndexArgument& operator=(const IndexArgument&) = delete;
 
   [[nodiscard]] const std::optional<TensorView>& view() const { return view_; }
+  [[nodiscard]] const TensorView& required_view() const;
 
  private:
-  std::array<int64_t, 2> sizes_{};
-  std::array<int64_t, 2> strides_{};
+  const char* op_;
+  const char* name_;
+  std::array<int64_t, 3> sizes_{};
+  std::array<int64_t, 3> strides_{};
   std::optional<TensorView> view_;
 };
 

@@ -4,8 +4,18 @@ from importlib.metadata import version as _version
 
 from warpgather import nn, reference
 from warpgather._accelerate import accelerate
+from warpgather._deformable_aggregation import deformable_aggregation
+from warpgather._feature_maps import feature_maps_format
 from warpgather._geometric_kernel_attn import geometric_kernel_attn
 from warpgather._ms_deform_attn import ms_deform_attn
 
-__all__ = ["accelerate", "geometric_kernel_attn", "ms_deform_attn", "nn", "reference"]
+__all__ = [
+    "accelerate",
+    "deformable_aggregation",
+    "feature_maps_format",
+    "geometric_kernel_attn",
+    "ms_deform_attn",
+    "nn",
+    "reference",
+]
 __version__ = _version("warpgather")

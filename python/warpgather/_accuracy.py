@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from warpgather._geometry import CameraShapes
+
 # For `relative_error`, by the dtype of the result.
 TOLERANCES = {torch.float64: 1e-12, torch.float32: 2e-5, torch.float16: 1e-3, torch.bfloat16: 6e-3}
 
@@ -34,3 +36,10 @@ def away_from_borders(locations: Tensor, shapes: Sequence[Sequence[int]] | Tenso
     pixels = locations.double() * sides - 0.5
     margin = 2 * torch.finfo(torch.promote_types(locations.dtype, torch.float32)).eps * (sides + 1)
     return ~((pixels - pixels.round()).abs() <= margin).any(-1, keepdim=True)
+
+
+def away_from_camera_borders(locations: Tensor, shapes: CameraShapes) -> Tensor:
+    """Likewise for `[..., N, 2]` on all scales of N cameras. The mask is `[..., N, 1]`."""
+    scales = torch.as_tensor(shapes).unbind(1)
+    masks = [away_from_borders(locations[..., None, :], scale)[..., 0, :] for scale in scales]
+    return torch.stack(masks).all(0)

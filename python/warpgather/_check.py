@@ -12,6 +12,7 @@ from warpgather import _native
 from warpgather._accuracy import (
     TOLERANCES,
     away_from_borders,
+    away_from_camera_borders,
     output_and_gradients,
     relative_error,
 )
@@ -61,14 +62,37 @@ def _geometric_kernel_attn_error(device: str, dtype: torch.dtype) -> float:
     return max(map(relative_error, got, want))
 
 
+def _deformable_aggregation_error(device: str, dtype: torch.dtype) -> float:
+    """The largest error of the output and the three gradients, with two cameras."""
+    value, locations, weights, grad_output = _random_inputs(dtype)
+    features, shapes = value.flatten(2).repeat(1, 2, 1), [_SHAPES] * 2
+    locations, weights = (
+        locations[:, :, :, :2, 0],
+        weights.unflatten(2, (2, 2)).repeat(1, 1, 2, 1, 1, 1),
+    )
+
+    def results(function: Callable[..., Tensor], *tensors: Tensor) -> list[Tensor]:
+        found = output_and_gradients(
+            lambda features, *samples: function(features, shapes, *samples), tensors, grad_output
+        )
+        found[2] = found[2].cpu() * away_from_camera_borders(locations, shapes)
+        return found
+
+    inputs = features, locations, weights
+    got = results(warpgather.deformable_aggregation, *(tensor.to(device) for tensor in inputs))
+    want = results(warpgather.reference.deformable_aggregation, *(t.double() for t in inputs))
+    return max(map(relative_error, got, want))
+
+
 _OPERATORS = {
     "ms_deform_attn": _ms_deform_attn_error,
     "geometric_kernel_attn": _geometric_kernel_attn_error,
+    "deformable_aggregation": _deformable_aggregation_error,
 }
 
 
 def _show(label: str, text: object) -> None:
-    print(f"{label:<23}{text}", flush=True)
+    print(f"{label:<24}{text}", flush=True)
 
 
 def _describe_cpu(problems: list[str]) -> list[str]:

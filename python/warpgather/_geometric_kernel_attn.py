@@ -2,11 +2,11 @@
 
 from torch import Tensor
 
-from warpgather import _attention, _dispatch, reference
+from warpgather import _dispatch, _sampling, reference
 from warpgather._geometry import Shapes, Starts, split_shapes, split_starts
 
 _OP = "geometric_kernel_attn"
-_call = _attention.register(_OP, {"wants_value": 0, "wants_weights": 2}, lambda *inputs: (4, 6))
+_call = _sampling.register(_OP, {"wants_value": 0, "wants_weights": 2}, lambda *inputs: (4, 6))
 
 
 def geometric_kernel_attn(

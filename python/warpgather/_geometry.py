@@ -7,8 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from warpgather._dispatch import is_jit_tracing
+
 Shapes = Tensor | Sequence[Sequence[int]]
 Starts = Tensor | Sequence[int]
+CameraShapes = Tensor | Sequence[Shapes]
+CameraStarts = Tensor | Sequence[Starts]
 # An operator's two arguments for one of them: the tensor, or else the flat list.
 TensorOrList = tuple[Tensor | None, list[int] | None]
 
@@ -27,17 +31,52 @@ def split_shapes(op: str, shapes: Any) -> TensorOrList:
     return None if tensor is None else tensor.view(-1, 2), numbers
 
 
-def split_starts(op: str, starts: Any) -> TensorOrList:
+def split_starts(op: str, starts: Any, name: str = "level_start_index") -> TensorOrList:
     if starts is None or isinstance(starts, Tensor):
         return starts, None
     try:
         flat = list(starts)
     except TypeError:
         raise TypeError(
-            f"{op}: level_start_index must be a tensor or a sequence of integers, "
-            f"but got {starts!r}"
+            f"{op}: {name} must be a tensor or a sequence of integers, but got {starts!r}"
         ) from None
-    return _split(op, "level_start_index", flat)
+    return _split(op, name, flat)
+
+
+def split_camera_shapes(op: str, shapes: Any, locations: Tensor) -> TensorOrList:
+    if isinstance(shapes, Tensor):
+        return shapes, None
+    tensor, numbers = split_shapes(op, _joined(op, "spatial_shapes", shapes, locations))
+    return None if tensor is None else tensor.view(len(shapes), -1, 2), numbers
+
+
+def split_camera_starts(op: str, starts: Any, locations: Tensor) -> TensorOrList:
+    if starts is None or isinstance(starts, Tensor):
+        return starts, None
+    tensor, numbers = split_starts(op, _joined(op, "start_index", starts, locations), "start_index")
+    return None if tensor is None else tensor.view(len(starts), -1), numbers
+
+
+def _joined(op: str, name: str, cameras: Any, locations: Tensor) -> list[Any]:
+    """The scales of all cameras. The kernel gets a flat list, so the nesting is checked here."""
+    try:
+        counts = [len(scales) for scales in cameras]
+    except TypeError:
+        raise TypeError(
+            f"{op}: {name} must be a tensor, or a sequence of scales for each camera, "
+            f"but got {cameras!r}"
+        ) from None
+    if len(set(counts)) > 1:
+        raise RuntimeError(
+            f"{op}: {name} must have as many scales in each camera, but has {counts}"
+        )
+    # Under torch.jit.trace a size is a tensor, which must not be read.
+    if not is_jit_tracing() and locations.dim() == 5 and locations.shape[3] != len(counts):
+        raise RuntimeError(
+            f"{op}: {name} must have the {locations.shape[3]} cameras of locations, "
+            f"but has {len(counts)}"
+        )
+    return [scale for scales in cameras for scale in scales]
 
 
 def point_counts(op: str, counts: Any) -> list[int] | None:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from warpgather import _attention, _dispatch, _native, reference
+from warpgather import _dispatch, _native, _sampling, reference
 from warpgather._geometry import Shapes, Starts, point_counts, split_shapes, split_starts
 
 _OP = "ms_deform_attn"
@@ -22,13 +22,13 @@ def _has_gradient(slot: int, *inputs: Any) -> bool:
     return not (slot == _LOCATIONS and len(inputs) > _DISCRETE and inputs[_DISCRETE])
 
 
-_call = _attention.register(
+_call = _sampling.register(
     _OP,
     {
         "wants_value": 0,
         "wants_locations": _LOCATIONS,
         "wants_weights": 2,
-        "wants_reference_points": _attention.LAST_TENSOR,
+        "wants_reference_points": _sampling.LAST_TENSOR,
     },
     _ranks,
     _has_gradient,

@@ -9,9 +9,9 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from warpgather._geometry import Shapes, Starts
+from warpgather._geometry import CameraShapes, CameraStarts, Shapes, Starts
 
-__all__ = ["geometric_kernel_attn", "ms_deform_attn"]
+__all__ = ["deformable_aggregation", "geometric_kernel_attn", "ms_deform_attn"]
 
 
 def ms_deform_attn(
@@ -75,6 +75,49 @@ def geometric_kernel_attn(
     )
     row = start + _clamped(y.detach(), height) * width + _clamped(x.detach(), width)
     return _weighted_sum(value, [(row, weight, fits)], fits)
+
+
+def deformable_aggregation(
+    features: Tensor,
+    spatial_shapes: CameraShapes,
+    locations: Tensor,
+    weights: Tensor,
+    *,
+    start_index: CameraStarts | None = None,
+) -> Tensor:
+    """What `warpgather.deformable_aggregation` computes, with the same arguments.
+
+    It is deformable attention with a head for each group and a level for each scale of each camera,
+    in which a point that a camera does not see is skipped.
+    """
+    shapes = torch.as_tensor(spatial_shapes, dtype=torch.int64, device=features.device)
+    found = (features.dim(), locations.shape, shapes.shape)
+    if weights.dim() != 6 or found != (3, (*weights.shape[:4], 2), (*weights.shape[3:5], 2)):
+        raise RuntimeError(
+            "deformable_aggregation: features, spatial_shapes, locations and weights must have "
+            "shapes [B, S, C], [N, L, 2], [B, A, P, N, 2] and [B, A, P, N, L, G], but got "
+            f"{[*features.shape]}, {[*shapes.shape]}, {[*locations.shape]} and {[*weights.shape]}"
+        )
+    groups = weights.shape[-1]
+    if groups == 0 or features.shape[2] % groups:
+        raise RuntimeError(
+            "deformable_aggregation: weights must have a number of groups that divides the "
+            f"{features.shape[2]} channels of features, but has {groups}"
+        )
+    if start_index is not None:
+        start_index = torch.as_tensor(start_index, device=features.device).flatten()
+
+    in_view = ((locations > 0) & (locations < 1)).all(-1, keepdim=True)
+    locations = locations.to(torch.promote_types(locations.dtype, torch.float32))
+    locations = torch.where(in_view, locations, torch.nan)
+    locations = locations[..., None, None, :].expand(*weights.shape, 2)
+    return ms_deform_attn(
+        features.unflatten(2, (groups, features.shape[2] // groups)),
+        shapes.flatten(0, 1),
+        locations.flatten(3, 4).transpose(2, 4),
+        weights.flatten(3, 4).transpose(2, 4),
+        level_start_index=start_index,
+    )
 
 
 def _locations(spatial_shapes: Shapes, reference_points: Tensor, offsets: Tensor) -> Tensor:

@@ -33,4 +33,18 @@ class Arena {
   int64_t used_ = 0;
 };
 
+// Equal buffers in a workspace, no two in one cache line.
+class Buffers {
+ public:
+  Buffers(Arena& arena, int64_t count, int64_t bytes)
+      : stride_(round_up(bytes, Arena::kAlignment)),
+        first_(arena.take<std::byte>(count * stride_)) {}
+
+  std::byte* operator[](int64_t index) const { return first_ + index * stride_; }
+
+ private:
+  int64_t stride_;
+  std::byte* first_;
+};
+
 }  // namespace warpgather

@@ -61,6 +61,13 @@ WARPGATHER_INLINE constexpr int32_t corner_row(int32_t top_left, int32_t width, 
                               (corner >= 2 ? width : 0));
 }
 
+// Negative if that corner is off the map.
+template <class Real>
+WARPGATHER_INLINE int32_t corner_row_or_none(const Cell<Real>& cell, int32_t width, int corner) {
+  const int32_t row = corner_row(cell.row, width, corner);
+  return (cell.inside & (1U << corner)) != 0 ? row : -1;
+}
+
 template <class Bits>
 WARPGATHER_INLINE constexpr Bits bits_if(bool condition, Bits bits) {
 #ifdef __CUDA_ARCH__

@@ -4,6 +4,8 @@
 #include <array>
 #include <string>
 
+#include "common/dtype.h"
+
 namespace warpgather {
 namespace {
 
@@ -39,6 +41,10 @@ bool has_no_elements(const TensorView& view) {
   return std::find(view.sizes.begin(), view.sizes.end(), 0) != view.sizes.end();
 }
 
+Result optional_result(void* data, int64_t elements, DType dtype) {
+  return {.data = data, .bytes = data == nullptr ? 0 : elements * size_of(dtype)};
+}
+
 void Checker::shape(Argument argument, std::initializer_list<Axis> axes) const {
   const auto& [name, view] = argument;
   const auto matches = [](int64_t size, const Axis& axis) {
@@ -60,9 +66,10 @@ void Checker::shape(Argument argument, std::initializer_list<Axis> axes) const {
 }
 
 void Checker::dtype(Argument argument, std::initializer_list<DType> allowed,
-                    const char* why) const {
+                    const char* relation) const {
   if (std::find(allowed.begin(), allowed.end(), argument.view.dtype) == allowed.end()) {
-    fail(argument.name, " must be ", joined(allowed, " or "), why, ", but got ",
+    fail(argument.name, " must be ", joined(allowed, " or "),
+         relation == nullptr ? "" : std::string(relation) + table_name_, ", but got ",
          argument.view.dtype);
   }
 }
@@ -82,17 +89,47 @@ void Checker::dense(Argument argument) const {
 
 void Checker::same_device(Argument argument, Device device) const {
   if (argument.view.device != device) {
-    fail(argument.name, " must be on ", device, " like value, but is on ", argument.view.device);
+    fail(argument.name, " must be on ", device, " like ", table_name_, ", but is on ",
+         argument.view.device);
   }
 }
 
+void Checker::samples(Argument argument, const TensorView& table, bool may_be_integers) const {
+  using enum DType;
+  const bool is_wide = table.dtype == float64;
+  const char* relation = is_wide ? " beside float64 " : " beside 16-bit or float32 ";
+  const auto allow = [&](auto... floats) {
+    if (may_be_integers) return dtype(argument, {int32, int64, floats...}, relation);
+    dtype(argument, {floats...}, relation);
+  };
+  is_wide ? allow(float64) : allow(float16, bfloat16, float32);
+  same_device(argument, table.device);
+  dense(argument);
+}
+
+void Checker::grad_output(const TensorView& view, std::initializer_list<Axis> axes,
+                          DType table_dtype, Device device) const {
+  const Argument argument{"grad_output", view};
+  shape(argument, axes);
+  dtype(argument, {table_dtype}, " like ");
+  same_device(argument, device);
+  dense(argument);
+}
+
+Result Checker::output(void* data, int64_t bytes) const {
+  if (data == nullptr && bytes > 0) fail("output must point to ", bytes, " bytes, but is null");
+  return {.data = data, .bytes = bytes};
+}
+
 void Checker::runs_on(Device device, const CpuContext& context) const {
-  if (!device.is_host()) fail("value must be on cpu for a CpuContext, but is on ", device);
+  if (!device.is_host()) fail(table_name_, " must be on cpu for a CpuContext, but is on ", device);
   if (context.threads < 1) fail("threads must be at least 1, but got ", context.threads);
 }
 
 void Checker::runs_on(Device device, const CudaContext& /*context*/) const {
-  if (device.is_host()) fail("value must be on a CUDA device for a CudaContext, but is on cpu");
+  if (device.is_host()) {
+    fail(table_name_, " must be on a CUDA device for a CudaContext, but is on cpu");
+  }
 }
 
 void Checker::workspace(Workspace workspace, size_t needed_bytes) const {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <cstring>
 #include <initializer_list>
 #include <sstream>
 #include <stdexcept>
@@ -30,9 +31,26 @@ struct Axis {
   int64_t size = kAnySize;
 };
 
+// Memory that a call fills.
+struct Result {
+  void* data;
+  int64_t bytes;
+
+  void clear_on_host() const {
+    if (bytes > 0) std::memset(data, 0, bytes);
+  }
+};
+
+// No bytes if it is null, as a gradient that is not wanted is.
+Result optional_result(void* data, int64_t elements, DType dtype);
+
 class Checker {
  public:
-  explicit constexpr Checker(const char* operator_name) : operator_name_(operator_name) {}
+  // The table is the argument whose rows are read. The others follow its device and dtype.
+  explicit constexpr Checker(const char* operator_name, const char* table_name = "value")
+      : operator_name_(operator_name), table_name_(table_name) {}
+
+  [[nodiscard]] const char* table_name() const { return table_name_; }
 
   template <class... Parts>
   [[noreturn]] void fail(const Parts&... parts) const {
@@ -43,16 +61,23 @@ class Checker {
   }
 
   void shape(Argument argument, std::initializer_list<Axis> axes) const;
-  void dtype(Argument argument, std::initializer_list<DType> allowed, const char* why = "") const;
+  // The table's name follows any `relation`, such as " like ", in the message.
+  void dtype(Argument argument, std::initializer_list<DType> allowed,
+             const char* relation = nullptr) const;
   void dense(Argument argument) const;
-  // `device` is that of the argument called value, which the others follow.
   void same_device(Argument argument, Device device) const;
+  // Locations or weights, but for their shape.
+  void samples(Argument argument, const TensorView& table, bool may_be_integers = false) const;
+  void grad_output(const TensorView& view, std::initializer_list<Axis> axes, DType table_dtype,
+                   Device device) const;
+  [[nodiscard]] Result output(void* data, int64_t bytes) const;
   void runs_on(Device device, const CpuContext& context) const;
   void runs_on(Device device, const CudaContext& context) const;
   void workspace(Workspace workspace, size_t needed_bytes) const;
 
  private:
   const char* operator_name_;
+  const char* table_name_;
 };
 
 }  // namespace warpgather

@@ -43,4 +43,12 @@ inline __attribute__((always_inline)) void dispatch_float(DType dtype, const Bod
   }
 }
 
+// Likewise, for a dtype that is known to be computed in `Real`.
+template <class Real, class Body>
+inline __attribute__((always_inline)) void dispatch_computed_in(DType dtype, const Body& body) {
+  dispatch_float(dtype, [&]<class T>() {
+    if constexpr (std::is_same_v<RealFor<T>, Real>) body.template operator()<T>();
+  });
+}
+
 }  // namespace warpgather

@@ -43,6 +43,10 @@ struct Geometry {
 Geometry checked_geometry(const Checker& check, const TensorView& spatial_shapes,
                           const std::optional<TensorView>& level_start_index, Argument table);
 
+// Likewise for dense [cameras, scales, 2] and [cameras, scales]. Each scale of a camera is a level.
+Geometry checked_camera_geometry(const Checker& check, const TensorView& spatial_shapes,
+                                 const std::optional<TensorView>& start_index, Argument table);
+
 // Fills in `geometry.levels` levels, from a geometry that is all on the host.
 void read_levels(const Geometry& geometry, Level* levels);
 

@@ -14,6 +14,11 @@ struct alignas(16) Level {
   int32_t sample_end;  // How many of a query's samples are on this level and those before it.
 };
 
+WARPGATHER_INLINE bool is_on(const Level& level, int32_t row) {
+  return static_cast<uint32_t>(row - level.start) <
+         static_cast<uint32_t>(level.height * level.width);
+}
+
 struct SampleRange {
   int32_t first;
   int32_t count;

@@ -18,20 +18,6 @@ const CpuKernels& active_kernels() {
   return dispatch_isa([]<Isa kIsa>() -> const CpuKernels& { return cpu_kernels<kIsa>(); });
 }
 
-// Equal buffers in a workspace, no two in one cache line.
-class Buffers {
- public:
-  Buffers(Arena& arena, int64_t count, int64_t bytes)
-      : stride_(round_up(bytes, Arena::kAlignment)),
-        first_(arena.take<std::byte>(count * stride_)) {}
-
-  std::byte* operator[](int64_t index) const { return first_ + index * stride_; }
-
- private:
-  int64_t stride_;
-  std::byte* first_;
-};
-
 int64_t sample_block_bytes(const Problem& problem) {
   Arena arena;
   dispatch_float(problem.value_dtype, [&]<class T>() {
@@ -207,10 +193,6 @@ void sample_gradients(const Problem& problem, const CpuKernels& kernels, const C
   sum(problem, context, pass.reference_terms(), gradients.reference_points);
 }
 
-void clear(const Result& result) {
-  if (result.bytes > 0) std::memset(result.data, 0, result.bytes);
-}
-
 }  // namespace
 
 size_t forward_workspace_bytes(const Problem& problem, const CpuContext& context) {
@@ -222,7 +204,7 @@ void forward(const Problem& problem, void* output, Workspace workspace, const Cp
   problem.check.workspace(workspace, forward_workspace_bytes(problem, context));
   const CpuKernels& kernels = active_kernels();
   const Result result = checked_output(problem, output);
-  if (problem.is_empty()) return clear(result);
+  if (problem.is_empty()) return result.clear_on_host();
   gather(problem, kernels, gather_pass(problem, context, {}, workspace),
          [&](const CpuTask& task) { kernels.forward(problem, task, output); });
 }
@@ -244,7 +226,7 @@ void backward(const Problem& problem, const TensorView& grad_output, const Gradi
   problem.check.workspace(workspace, backward_workspace_bytes(problem, gradients, context));
   const CpuKernels& kernels = active_kernels();
   if (problem.is_empty()) {
-    for (const Result& result : gradient_results(problem, gradients)) clear(result);
+    for (const Result& result : gradient_results(problem, gradients)) result.clear_on_host();
     return;
   }
   if (wants_sample_gradients(gradients)) {

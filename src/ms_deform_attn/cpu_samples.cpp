@@ -97,11 +97,9 @@ WARPGATHER_INLINE void SampleWalk<Real>::read_field(const From* source, int64_t 
 template <class Real>
 void SampleWalk<Real>::read_reals(const void* source, DType dtype, int64_t width,
                                   Real* target) const {
-  dispatch_float(dtype, [&]<class T>() {
-    if constexpr (std::is_same_v<RealFor<T>, Real>) {
-      read_field(static_cast<const T*>(source), width, target,
-                 [](const T* from, Real* to, int64_t count) { convert(from, to, count); });
-    }
+  dispatch_computed_in<Real>(dtype, [&]<class T>() {
+    read_field(static_cast<const T*>(source), width, target,
+               [](const T* from, Real* to, int64_t count) { convert(from, to, count); });
   });
 }
 
@@ -110,13 +108,11 @@ void SampleWalk<Real>::write_reals(const Real* source, int64_t width, void* targ
                                    DType dtype) const {
   const int64_t count = samples_ * width;
   const int64_t step = problem_.heads * count;
-  dispatch_float(dtype, [&]<class T>() {
-    if constexpr (std::is_same_v<RealFor<T>, Real>) {
-      for (int64_t query = 0; query < queries; ++query) {
-        T* numbers = static_cast<T*>(target) + row(query) * count;
-        prefetch(numbers, queries * step, count);
-        convert(source + query * slots * width, numbers, count);
-      }
+  dispatch_computed_in<Real>(dtype, [&]<class T>() {
+    for (int64_t query = 0; query < queries; ++query) {
+      T* numbers = static_cast<T*>(target) + row(query) * count;
+      prefetch(numbers, queries * step, count);
+      convert(source + query * slots * width, numbers, count);
     }
   });
 }
@@ -127,13 +123,11 @@ void SampleWalk<Real>::read_weights() {
     return read_reals(problem_.weights, problem_.weights_dtype, 1, block.weights);
   }
   const int64_t count = problem_.samples;
-  dispatch_float(problem_.weights_dtype, [&]<class T>() {
-    if constexpr (std::is_same_v<RealFor<T>, Real>) {
-      for (int64_t query = 0; query < queries; ++query) {
-        const T* logits = static_cast<const T*>(problem_.weights) + row(query) * count;
-        prefetch(logits, queries * problem_.heads * count, count);
-        convert(logits, block.logits + query * count, count);
-      }
+  dispatch_computed_in<Real>(problem_.weights_dtype, [&]<class T>() {
+    for (int64_t query = 0; query < queries; ++query) {
+      const T* logits = static_cast<const T*>(problem_.weights) + row(query) * count;
+      prefetch(logits, queries * problem_.heads * count, count);
+      convert(logits, block.logits + query * count, count);
     }
   });
   softmax_rows(block.logits, queries, count);
@@ -209,9 +203,8 @@ void SampleWalk<Real>::locate_corners() {
     b.fy[i] = cell.fy;
     b.inside[i] = cell.inside;
     for (int corner = 0; corner < kCorners; ++corner) {
-      const int32_t row = corner_row(cell.row, width, corner);
       b.coefficients[corner * b.capacity + i] = coefficients.at[corner];
-      b.rows[corner * b.capacity + i] = (cell.inside & (1U << corner)) != 0 ? row : -1;
+      b.rows[corner * b.capacity + i] = corner_row_or_none(cell, width, corner);
     }
   }
 }

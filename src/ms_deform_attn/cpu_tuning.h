@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "common/bilinear.h"
+#include "common/cpu/schedule.h"
 #include "common/dtype.h"
 #include "ms_deform_attn/problem.h"
 
@@ -33,14 +34,11 @@ inline bool cpu_packs_value(const Problem& problem) {
   return !problem.reads_in_place || (!is_packed && reuses_rows(problem));
 }
 
-// Waking a thread costs about as much as this many multiply-adds' worth of work.
-inline constexpr double kCpuWorkPerWorker = 1 << 16;
-
 inline int cpu_workers(const Problem& problem, int threads, bool has_tables) {
   const double work = static_cast<double>(problem.rows()) * problem.samples *
                           (problem.taps() * (problem.channels + 16.0)) +
                       (has_tables ? static_cast<double>(problem.value_elements()) : 0);
-  return static_cast<int>(smaller<double>(threads, 1 + work / kCpuWorkPerWorker));
+  return workers_for(work, threads);
 }
 
 }  // namespace warpgather::ms_deform_attn

@@ -15,7 +15,8 @@ struct Scratch {
   std::optional<std::byte*> packed_value;
   std::optional<int32_t*> sorted_queries;
   SampleResults sample_results;
-  // At most one of these two is used for the value's gradient.
+  // At most one of these three is used for the value's gradient.
+  std::optional<BandShape> bands;
   std::optional<sorted_scatter::Plan> sorted_plan;
   Result atomic_sums;  // The gradient itself, unless it has only 16 bits.
   sorted_scatter::Buffers sorted_buffers;
@@ -50,8 +51,10 @@ Scratch lay_out(const Problem& problem, const CudaContext& context, const Gradie
   if (gradients != nullptr && gradients->value != nullptr && elements > 0) {
     if (problem.softmax)
       scratch.sample_results.softmax_rows = take(problem.rows() * 2 * real_bytes);
-    scratch.sorted_plan = sorted_scatter_plan(problem, context.repeatable);
-    if (scratch.sorted_plan) {
+    scratch.bands = band_shape(problem, context.repeatable);
+    if (!scratch.bands) scratch.sorted_plan = sorted_scatter_plan(problem, context.repeatable);
+    if (scratch.bands) {
+    } else if (scratch.sorted_plan) {
       scratch.sorted_buffers = take_buffers(arena, *scratch.sorted_plan);
     } else {
       if (sorts_queries(problem)) {
@@ -111,13 +114,16 @@ void gather_and_scatter(const Launch& launch, const Scratch& scratch, const void
   const ScatterInputs inputs{grad_output, results.softmax_rows};
   // A sort often leaves multiprocessors idle. It goes first, unless it needs the first pass's
   // softmax.
-  const bool sorts_first = scratch.sorted_plan && !problem.softmax;
+  const bool sorts_first = (scratch.sorted_plan || (scratch.bands && knob("BO", 0) == 0)) && !problem.softmax;
   if (!sorts_first) first_pass(false);
   if (scratch.sorted_plan) {
     launch_sorted_scatter(launch, *scratch.sorted_plan, scratch.sorted_buffers, inputs,
                           gradients.value, [&] {
                             if (sorts_first) first_pass(true);
                           });
+  } else if (scratch.bands) {
+    launch_band_scatter(launch, *scratch.bands, inputs, gradients.value, !sorts_first && has_first_pass);
+    if (sorts_first) first_pass(true);
   } else if (sums.bytes > 0) {
     launch_atomic_scatter(launch, inputs, sums.data, has_first_pass);
   }

@@ -146,17 +146,16 @@ void launch_as(const Launch& launch, const ScatterInputs& inputs, void* sums, bo
   const int query_bytes = Tile<Real>::bytes(1) - Tile<Real>::bytes(0);
   const ScatterShape shape = scatter_shape(problem, Sort<Real>::kCapacity,
                                            (most_bytes - Tile<Real>::bytes(0)) / query_bytes);
-  const ScatterParams params{
-      .problem = problem,
-      .levels = launch.levels,
-      .sorted_queries = launch.sorted_queries,
-      .inputs = inputs,
-      .shape = shape,
-      .points = Divisor(problem.points),
-      .level_groups = Divisor(ceil_div(problem.levels, shape.block_levels)),
-      .slices = Divisor(ceil_div(problem.channels, kSliceChannels)),
-      .tiles = Divisor(ceil_div(problem.queries, shape.tile_queries)),
-      .heads = Divisor(problem.heads)};
+  const ScatterParams params{.problem = problem,
+                             .levels = launch.levels,
+                             .sorted_queries = launch.sorted_queries,
+                             .inputs = inputs,
+                             .shape = shape,
+                             .points = Divisor(problem.points),
+                             .level_groups = Divisor(ceil_div(problem.levels, shape.block_levels)),
+                             .slices = Divisor(ceil_div(problem.channels, kSliceChannels)),
+                             .tiles = Divisor(ceil_div(problem.queries, shape.tile_queries)),
+                             .heads = Divisor(problem.heads)};
   const unsigned blocks =
       checked_grid(problem.check, int64_t{problem.batch} * problem.heads * params.tiles.value() *
                                       params.slices.value() * params.level_groups.value());

@@ -45,8 +45,7 @@ struct TapRows {
     TapRows rows;
 #pragma unroll
     for (int tap = 0; tap < kTaps; ++tap) {
-      const int32_t row = corner_row(sample.cell.row, sample.level.width, tap);
-      rows.at[tap] = (sample.cell.inside & (1 << tap)) != 0 ? row : -1;
+      rows.at[tap] = corner_row_or_none(sample.cell, sample.level.width, tap);
     }
     return rows;
   }

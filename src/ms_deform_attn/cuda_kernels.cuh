@@ -53,7 +53,11 @@ void launch_atomic_scatter(const Launch& launch, const ScatterInputs& inputs, vo
 void launch_small_map(const Launch& launch, const void* grad_output, void* sums,
                       void* grad_weights);
 
-// Writes all of the value's gradient, in its own dtype. `beside_the_sort` is called once, to queue
+// Writes all of the value's gradient, in its own dtype.
+void launch_band_scatter(const Launch& launch, const BandShape& shape, const ScatterInputs& inputs,
+                         void* grad_value, bool follows_first_pass);
+
+// Likewise. `beside_the_sort` is called once, to queue
 // work that needs nothing from the sort.
 void launch_sorted_scatter(const Launch& launch, const sorted_scatter::Plan& plan,
                            const sorted_scatter::Buffers& buffers, const ScatterInputs& inputs,

@@ -61,17 +61,6 @@ struct alignas(2 * sizeof(Real)) Softmax {
 };
 
 template <class Real>
-struct Pair {
-  Real x;
-  Real y;
-};
-
-template <class T>
-__device__ __forceinline__ RealFor<T> read_element(const void* data, int64_t index) {
-  return Packet<T, 1>::read(static_cast<const T*>(data) + index)[0];
-}
-
-template <class Real>
 __device__ __forceinline__ Real read_weight(const Problem& problem, int64_t index) {
   Real weight;
   with_stored_type<Real>(problem.weights_dtype,
@@ -81,12 +70,7 @@ __device__ __forceinline__ Real read_weight(const Problem& problem, int64_t inde
 
 template <class Real>
 __device__ __forceinline__ Pair<Real> read_location(const Problem& problem, int64_t index) {
-  Pair<Real> pair;
-  with_stored_type<Real>(problem.locations_dtype, [&]<class T>() {
-    pair = {read_element<T>(problem.locations, 2 * index),
-            read_element<T>(problem.locations, 2 * index + 1)};
-  });
-  return pair;
+  return read_pair<Real>(problem.locations, problem.locations_dtype, index);
 }
 
 template <class Real>

@@ -1,5 +1,6 @@
 // The value's gradient by the sorted scatter: its sources are the rows of the output's gradient.
 #include "common/cuda/sorted_scatter/launch.cuh"
+#include "common/cuda/sorted_scatter/row_sums.cuh"
 #include "ms_deform_attn/cuda_forms.cuh"
 #include "ms_deform_attn/cuda_kernels.cuh"
 #include "ms_deform_attn/cuda_samples.cuh"
@@ -42,8 +43,11 @@ void launch_sorted_scatter(const Launch& launch, const sorted_scatter::Plan& pla
   const auto launch_as = [&]<class Real, bool kIsPlain = false>() {
     const LevelSampler<Real, kIsPlain> sampler{problem, inputs.softmax_rows,
                                                Divisor(problem.points)};
-    sorted_scatter::launch<Real>(problem.check, plan, buffers, launch.levels, sampler,
-                                 inputs.grad_output, grad_value, launch.stream, beside_the_sort);
+    sorted_scatter::launch<Real>(plan, buffers, launch.levels, sampler, launch.stream,
+                                 beside_the_sort, [&](const sorted_scatter::Turn& turn) {
+                                   launch_row_sums(problem.check, turn, inputs.grad_output,
+                                                   grad_value, launch.stream);
+                                 });
   };
   if (problem.value_dtype == DType::float64) return launch_as.operator()<double>();
   if (problem.taps() == kCorners && form_of(problem) == Form::plain) {

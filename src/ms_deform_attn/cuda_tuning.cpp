@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstdlib>
 #include <string_view>
 
 #include "common/cuda/runtime.h"
@@ -115,16 +114,6 @@ bool is_small_map(const Problem& problem) {
          reuses_rows(problem);
 }
 
-// Lets the tests take small inputs through each scatter.
-std::string_view forced_scatter(const Problem& problem) {
-  const char* text = std::getenv("WARPGATHER_CUDA_SCATTER");
-  const std::string_view name = text == nullptr ? "" : text;
-  if (!name.empty() && name != "atomic" && name != "sorted" && name != "global") {
-    problem.check.fail("WARPGATHER_CUDA_SCATTER must be atomic, sorted or global, but is ", name);
-  }
-  return name;
-}
-
 }  // namespace
 
 Form form_of(const Problem& problem) {
@@ -201,18 +190,42 @@ std::optional<sorted_scatter::Plan> sorted_scatter_plan(const Problem& problem, 
   const sorted_scatter::Sizes sizes{.images = problem.batch,
                                     .heads = problem.heads,
                                     .channels = problem.channels,
+                                    .slice_channels = std::min(problem.channels, kSliceChannels),
                                     .sources = problem.queries,
                                     .rows = problem.pixels,
                                     .levels = problem.levels,
                                     .level_samples = problem.queries * problem.points,
                                     .taps = problem.taps(),
                                     .dtype = problem.value_dtype};
-  const std::string_view forced = forced_scatter(problem);
+  const std::string_view forced = sorted_scatter::forced_scatter(problem.check);
   const bool is_preferred = forced.empty()
                                 ? !is_small_map(problem) && sorting_is_faster(problem, sizes)
                                 : forced != "atomic";
   if (!repeatable && !is_preferred) return std::nullopt;
   return make_plan(sizes, forced == "global");
+}
+
+int knob(const char* name, int otherwise) {
+  const char* text = std::getenv(name);
+  return text ? std::atoi(text) : otherwise;
+}
+
+std::optional<BandShape> band_shape(const Problem& problem, bool repeatable) {
+  const int64_t level_samples = int64_t{problem.queries} * problem.points;
+  if (repeatable || !sorted_scatter::forced_scatter(problem.check).empty() || is_small_map(problem) ||
+      problem.value_dtype == DType::float64 || problem.channels % kLaneChannels != 0 ||
+      level_samples > 16384 || knob("NB", 0)) {
+    return std::nullopt;
+  }
+  const int capacity = std::max<int>(level_samples, knob("BC", 8192));
+  const int64_t tables = int64_t{problem.batch} * problem.heads;
+  const int64_t terms = level_samples * problem.levels * problem.taps();
+  int64_t bands = std::max<int64_t>({problem.levels, 2 * multiprocessors() / tables,
+       problem.levels + problem.pixels / kMaxBandRows + terms / capacity});
+  bands = std::max(knob("BB", bands), problem.levels);
+  const double level_cost = level_samples * knob("BW", 10) * 0.1;
+  const double spare = (bands - problem.levels) / (problem.pixels + problem.levels * level_cost);
+  return BandShape{static_cast<int>(bands), capacity, static_cast<float>(spare), static_cast<float>(spare * level_cost)};
 }
 
 // Halving the tile costs an encoder 12%, in atomics; it pays only while multiprocessors are idle.
@@ -251,7 +264,8 @@ bool scatters_vectors(const Problem& problem, const void* grad_output, const voi
 }
 
 bool takes_small_map(const Problem& problem, const void* grad_output, const void* sums) {
-  if (!is_small_map(problem) || !problem.reads_in_place || !forced_scatter(problem).empty() ||
+  if (!is_small_map(problem) || !problem.reads_in_place ||
+      !sorted_scatter::forced_scatter(problem.check).empty() ||
       device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) < kSmallMapSharedBytes) {
     return false;
   }

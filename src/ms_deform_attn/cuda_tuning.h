@@ -95,6 +95,26 @@ bool sorts_queries(const Problem& problem);
 // Whether the atomic scatter moves four channels at a time.
 bool scatters_vectors(const Problem& problem, const void* grad_output, const void* sums);
 
+// See cuda_band_scatter.cu.
+inline constexpr int kBandThreads = 512;
+inline constexpr int kBandBlocksPerSm = 2;
+inline constexpr int kMaxBandRows = 4096;
+inline constexpr int kBandFixedBytes = 25 << 10;  // Of shared memory, before the terms.
+inline constexpr int kBandTermBytes = 8;
+
+struct BandShape {
+  int bands;     // In a table; at least one for each level.
+  int capacity;  // Terms that are sorted at once; at least the samples of a level.
+  // How the bands beyond each level's first are shared out.
+  float bands_per_row;
+  float bands_per_level;
+};
+
+// Nothing if the value's gradient is better summed in another way.
+std::optional<BandShape> band_shape(const Problem& problem, bool repeatable);
+
+int knob(const char* name, int otherwise);
+
 // What cuda_small_map.cu has room for.
 inline constexpr int kSmallMapPixels = 512;
 inline constexpr int kSmallMapChannels = 64;

@@ -27,20 +27,6 @@ void check_value(const Checker& check, Argument value) {
   }
 }
 
-void check_sample_tensor(const Checker& check, Argument argument, Argument value,
-                         bool may_be_integers) {
-  using enum DType;
-  const bool is_wide = value.view.dtype == float64;
-  const char* why = is_wide ? " beside a float64 value" : " beside a value of at most 32 bits";
-  const auto allow = [&](auto... floats) {
-    if (may_be_integers) return check.dtype(argument, {int32, int64, floats...}, why);
-    check.dtype(argument, {floats...}, why);
-  };
-  is_wide ? allow(float64) : allow(float16, bfloat16, float32);
-  check.same_device(argument, value.view.device);
-  check.dense(argument);
-}
-
 struct SampleCounts {
   int64_t points;  // The most on a level.
   int64_t samples;
@@ -104,7 +90,7 @@ References checked_references(const Checker& check, const Inputs& inputs, int64_
                          {"queries", inputs.locations.sizes[1]},
                          {"1 or levels", has(2, 1) ? 1 : levels},
                          has(3, 4) ? Axis{"xywh", 4} : Axis{"xywh=4 or xy", 2}});
-  check.dtype(argument, {real_dtype_for(inputs.value.dtype)}, " beside this value");
+  check.dtype(argument, {real_dtype_for(inputs.value.dtype)}, " beside this ");
   check.same_device(argument, inputs.value.device);
   check.dense(argument);
   const double box_step = 0.5 / static_cast<double>(std::max<int64_t>(points, 1));
@@ -134,8 +120,8 @@ Problem checked_problem(const Checker& check, const Inputs& inputs, Sampler samp
   const SampleCounts counts = checked_sample_shapes(check, inputs, {"levels", geometry.levels});
   geometry.point_list = inputs.points_per_level ? inputs.points_per_level->data() : nullptr;
   geometry.points = counts.points;
-  check_sample_tensor(check, locations, value, sampler == Sampler::pixel);
-  check_sample_tensor(check, {"weights", inputs.weights}, value, false);
+  check.samples(locations, value.view, sampler == Sampler::pixel);
+  check.samples({"weights", inputs.weights}, value.view);
 
   const int64_t location_bytes = 2 * size_of(locations.view.dtype);
   return {.check = check,
@@ -176,13 +162,11 @@ Problem checked_problem(const Inputs& inputs) {
 }
 
 void check_grad_output(const Problem& problem, const TensorView& grad_output) {
-  const Argument argument{"grad_output", grad_output};
-  problem.check.shape(argument, {{"batch", problem.batch},
-                                 {"queries", problem.queries},
-                                 {"heads*channels", int64_t{problem.heads} * problem.channels}});
-  problem.check.dtype(argument, {problem.value_dtype}, " like value");
-  problem.check.same_device(argument, problem.device);
-  problem.check.dense(argument);
+  problem.check.grad_output(grad_output,
+                            {{"batch", problem.batch},
+                             {"queries", problem.queries},
+                             {"heads*channels", int64_t{problem.heads} * problem.channels}},
+                            problem.value_dtype, problem.device);
 }
 
 void check_gradients(const Problem& problem, const Gradients& gradients) {
@@ -195,23 +179,17 @@ void check_gradients(const Problem& problem, const Gradients& gradients) {
 }
 
 Result checked_output(const Problem& problem, void* output) {
-  const int64_t bytes = problem.rows() * problem.channels * size_of(problem.value_dtype);
-  if (output == nullptr && bytes > 0) {
-    problem.check.fail("output must point to ", bytes, " bytes, but is null");
-  }
-  return {.data = output, .bytes = bytes};
+  return problem.check.output(output,
+                              problem.rows() * problem.channels * size_of(problem.value_dtype));
 }
 
 std::array<Result, 4> gradient_results(const Problem& problem, const Gradients& gradients) {
-  const auto result = [](void* data, int64_t elements, DType dtype) {
-    return Result{.data = data, .bytes = data == nullptr ? 0 : elements * size_of(dtype)};
-  };
   const int64_t samples = problem.rows() * problem.samples;
-  return {result(gradients.value, problem.value_elements(), problem.value_dtype),
-          result(gradients.locations, 2 * samples, problem.locations_dtype),
-          result(gradients.weights, samples, problem.weights_dtype),
-          result(gradients.reference_points, problem.reference_elements(),
-                 real_dtype_for(problem.value_dtype))};
+  return {optional_result(gradients.value, problem.value_elements(), problem.value_dtype),
+          optional_result(gradients.locations, 2 * samples, problem.locations_dtype),
+          optional_result(gradients.weights, samples, problem.weights_dtype),
+          optional_result(gradients.reference_points, problem.reference_elements(),
+                          real_dtype_for(problem.value_dtype))};
 }
 
 int64_t reference_term_bytes(const Problem& problem, const Gradients& gradients) {

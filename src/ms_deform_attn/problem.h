@@ -112,12 +112,6 @@ Problem checked_problem(const Inputs& inputs);
 void check_grad_output(const Problem& problem, const TensorView& grad_output);
 void check_gradients(const Problem& problem, const Gradients& gradients);
 
-// The memory that a call fills; no bytes for a gradient that is not wanted.
-struct Result {
-  void* data;
-  int64_t bytes;
-};
-
 Result checked_output(const Problem& problem, void* output);
 std::array<Result, 4> gradient_results(const Problem& problem, const Gradients& gradients);
 

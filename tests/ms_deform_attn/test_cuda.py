@@ -2,7 +2,13 @@
 
 import pytest
 import torch
-from msda_cases import LEVELS, assert_matches_reference, make_case, make_geometric_case
+from msda_cases import (
+    LEVELS,
+    assert_matches_reference,
+    bytes_beyond_results,
+    make_case,
+    make_geometric_case,
+)
 
 
 def test_work_is_queued_on_the_current_stream(gpu_backend):
@@ -20,7 +26,7 @@ def test_work_is_queued_on_the_current_stream(gpu_backend):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("shapes", [LEVELS, [(2, 3)] * 20], ids=["few levels", "many levels"])
+@pytest.mark.parametrize("shapes", [LEVELS, [(2, 3)] * 40], ids=["few levels", "many levels"])
 @pytest.mark.parametrize("where", ["list", "cpu", "cuda"])
 def test_a_captured_graph_replays_on_new_inputs(gpu_backend, dtype, shapes, where):
     case, later = (make_case(gpu_backend, dtype, shapes=shapes) for _ in range(2))
@@ -68,14 +74,6 @@ def test_a_gpu_that_is_not_the_current_one(gpu):
         RuntimeError, match="weights must be on cuda:1 like value, but is on cuda:0"
     ):
         make_case("cuda:1").but(weights=make_case(gpu).weights).forward()
-
-
-def bytes_beyond_results(compute):
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
-    results = compute()
-    peak = torch.cuda.memory_stats()["requested_bytes.all.peak"]
-    return peak - before - sum(result.nbytes for result in results)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

@@ -41,7 +41,7 @@ def test_levels_may_be_reordered_apart_or_overlapping(backend, form, starts):
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize("form", ["list", "int64", "strided int32"])
-@pytest.mark.parametrize("count", [16, 17, 70])
+@pytest.mark.parametrize("count", [32, 33, 70])
 @pytest.mark.parametrize("with_starts", [False, True])
 def test_many_levels(backend, form, count, with_starts):
     shapes = [(1 + level % 3, 1 + level % 5) for level in range(count)]

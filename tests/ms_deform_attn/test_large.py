@@ -1,20 +1,8 @@
 """Offsets past 2^31 elements. Each test compares a small part with the same part run alone."""
 
-import os
-
 import pytest
 import torch
-from msda_cases import assert_matches_reference, make_case, make_geometric_case
-
-
-def require_memory(device, gigabytes):
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-        available = torch.cuda.mem_get_info(device)[0]
-    else:
-        available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") - (6 << 30)
-    if available < gigabytes << 30:
-        pytest.skip(f"needs {gigabytes} GB")
+from msda_cases import assert_matches_reference, make_case, make_geometric_case, require_memory
 
 
 @pytest.mark.parametrize(

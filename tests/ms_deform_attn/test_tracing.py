@@ -193,11 +193,9 @@ def test_meta_tensors_get_a_shape():
     assert (output.shape, output.dtype, output.is_meta) == ((2, 11, 96), torch.bfloat16, True)
 
 
-def test_a_device_without_a_kernel_uses_the_reference_and_warns_once():
-    backend = pytest.importorskip("torch._lazy.ts_backend")
-    backend.init()
+def test_a_device_without_a_kernel_uses_the_reference_and_warns_once(lazy_device):
     case = make_case("cpu")
-    lazy = [tensor.to("lazy") for tensor in case.inputs]
+    lazy = [tensor.to(lazy_device) for tensor in case.inputs]
     with pytest.warns(UserWarning, match="no ms_deform_attn kernel for lazy tensors"):
         first = case.attend(*lazy).cpu()
     with warnings.catch_warnings():

@@ -142,7 +142,7 @@ def test_equal_counts_are_the_plain_operator(device):
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize("mode", ["bilinear", "discrete"])
-@pytest.mark.parametrize("points", [[0, 0, 1], [300, 1, 0], [*range(20)]], ids=str)
+@pytest.mark.parametrize("points", [[0, 0, 1], [300, 1, 0], [*range(10)] * 4], ids=str)
 def test_lopsided_counts(backend, mode, points):
     shapes = [(3 + level % 3, 4) for level in range(len(points))]
     assert_matches_reference(make_case(backend, shapes=shapes, points=points, mode=mode))

@@ -12,6 +12,11 @@ void on_each_worker(const CpuContext& context, int workers, const std::function<
 
 }  // namespace
 
+int workers_for(double work, int threads) {
+  constexpr double kCostOfWaking = 1 << 16;
+  return static_cast<int>(std::min<double>(threads, 1 + work / kCostOfWaking));
+}
+
 void run_jobs(const CpuContext& context, int workers, int64_t jobs,
               std::initializer_list<Phase> phases) {
   const int64_t jobs_each = jobs / workers;

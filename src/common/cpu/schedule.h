@@ -25,6 +25,9 @@ struct Phase {
   std::function<void(const Share&)> run;
 };
 
+// How many of the threads are worth waking for about so many multiply-adds.
+int workers_for(double work, int threads);
+
 // Runs the phases of each job in order. Workers take whole jobs while there are enough for all,
 // which needs no barrier and keeps a job in one core's cache; they split the rest by units.
 void run_jobs(const CpuContext& context, int workers, int64_t jobs,

@@ -57,6 +57,10 @@ struct Slab {
     return slab;
   }
 
+  WARPGATHER_INLINE void write_sums(Real* sums) const {
+    for (int part = 0; part < kParts; ++part) store<kLanes>(sums + part * kLanes, parts[part]);
+  }
+
   // Adds a multiple of the slab to each of `kRows` rows of sums. All are read before any is
   // written, so that no load waits to learn whether it overlaps a store; of a repeated row, one sum
   // is lost.

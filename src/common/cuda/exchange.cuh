@@ -8,6 +8,11 @@
 
 namespace warpgather {
 
+// Unlike a division, this tells the compiler that all lanes agree, and so that they stay together.
+__device__ __forceinline__ int warp_in_block() {
+  return __shfl_sync(kWholeWarp, threadIdx.x / kWarpSize, 0);
+}
+
 // Each lane posts an item in shared memory, for its group of `kLanes` lanes to read in turn. That
 // moves 16 bytes in an instruction, where a shuffle moves 4.
 template <class Item, int kLanes>
@@ -19,7 +24,7 @@ class Board {
   static constexpr int kSlots = kWarpSize + kWarpSize / 8;
 
  public:
-  static constexpr int bytes(int threads) { return threads / kWarpSize * kSlots * sizeof(Item); }
+  __host__ __device__ static constexpr int bytes(int threads) { return threads / kWarpSize * kSlots * sizeof(Item); }
 
   __device__ __forceinline__ explicit Board(void* shared) {
     const uint32_t first = threadIdx.x % kWarpSize / kLanes * kLanes;

@@ -133,4 +133,28 @@ __device__ __forceinline__ void with_stored_type(DType dtype, const Body& body) 
   }
 }
 
+template <class T>
+__device__ __forceinline__ RealFor<T> read_element(const void* data, int64_t index) {
+  return Packet<T, 1>::read(static_cast<const T*>(data) + index)[0];
+}
+
+template <class Real>
+struct Pair {
+  Real x;
+  Real y;
+};
+
+// At any alignment.
+template <class T>
+__device__ __forceinline__ Pair<RealFor<T>> read_pair(const void* data, int64_t index) {
+  return {read_element<T>(data, 2 * index), read_element<T>(data, 2 * index + 1)};
+}
+
+template <class Real>
+__device__ __forceinline__ Pair<Real> read_pair(const void* data, DType dtype, int64_t index) {
+  Pair<Real> pair;
+  with_stored_type<Real>(dtype, [&]<class T>() { pair = read_pair<T>(data, index); });
+  return pair;
+}
+
 }  // namespace warpgather

@@ -66,7 +66,8 @@ void check_current_device(const Checker& check, Device device) {
   Device current;
   check_cuda(cudaGetDevice(&current.ordinal));
   if (device != current) {
-    check.fail("value must be on the current device, ", current, ", but is on ", device);
+    check.fail(check.table_name(), " must be on the current device, ", current, ", but is on ",
+               device);
   }
 }
 

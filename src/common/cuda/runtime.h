@@ -15,7 +15,7 @@ inline constexpr int kPacketBytes = 16;  // The widest load.
 
 // Up to this many levels travel with a kernel, whose blocks each check them. More are put in the
 // workspace by launches of their own.
-inline constexpr int kInlineLevels = 16;
+inline constexpr int kInlineLevels = kWarpSize;
 
 // See slice.cuh.
 inline constexpr int kSliceLanes = 8;

@@ -3,7 +3,8 @@
 //   read(table, levels, level, indices, samples)  fills an array with some of a level's Samples
 //   source(index)                                 the row of the source that one of them adds
 //
-// `beside_the_sort` may queue a kernel of the operator's as early (see overlap.cuh).
+// `beside_the_sort` may queue a kernel of the operator's as early (see overlap.cuh). `sum` queues
+// the kernel that writes a turn's tables, such as that of row_sums.cuh.
 #pragma once
 
 #include <functional>
@@ -11,14 +12,14 @@
 
 #include "common/cuda/sorted_scatter/chunk_sort.cuh"
 #include "common/cuda/sorted_scatter/global_sort.cuh"
-#include "common/cuda/sorted_scatter/row_sums.cuh"
 
 namespace warpgather::sorted_scatter {
 
 template <class Real, class Sampler>
-void launch(const Checker& check, const Plan& plan, const Buffers& buffers,
-            const LevelSource& levels, const Sampler& sampler, const void* source, void* target,
-            cudaStream_t stream, const std::function<void()>& beside_the_sort) {
+void launch(const Plan& plan, const Buffers& buffers, const LevelSource& levels,
+            const Sampler& sampler, cudaStream_t stream,
+            const std::function<void()>& beside_the_sort,
+            const std::function<void(const Turn&)>& sum) {
   const int32_t heads = plan.sizes.heads;
   const int64_t tables = int64_t{plan.sizes.images} * heads;
   for (int64_t first = 0; first < tables; first += plan.tables_at_once) {
@@ -37,7 +38,7 @@ void launch(const Checker& check, const Plan& plan, const Buffers& buffers,
       sort_chunks(turn, sampler, stream);
     }
     if (first == 0) beside_the_sort();
-    launch_row_sums(check, turn, source, target, stream);
+    sum(turn);
   }
 }
 

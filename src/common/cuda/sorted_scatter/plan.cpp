@@ -1,6 +1,7 @@
 #include "common/cuda/sorted_scatter/plan.h"
 
 #include <algorithm>
+#include <cstdlib>
 
 #include "common/cuda/runtime.h"
 #include "common/cuda/sorted_scatter/radix_sort.h"
@@ -29,7 +30,7 @@ bool chunks_pay(const Sizes& sizes) {
   if (!chunks_are_possible(sizes)) return false;
   const int64_t chunks = ceil_div(sizes.level_samples, kMaxChunkSamples);
   const int64_t samples = int64_t{sizes.levels} * sizes.level_samples;
-  const int64_t slice = int64_t{sizes.rows} * std::min(sizes.channels, kSliceChannels);
+  const int64_t slice = int64_t{sizes.rows} * sizes.slice_channels;
   return chunks == 1 ||
          2 * offsets_in_chunk(sizes) * chunks * sizes.levels <= 4 * slice + 8 * samples;
 }
@@ -38,6 +39,15 @@ bool chunks_pay(const Sizes& sizes) {
 
 bool has_one_chunk(const Sizes& sizes) {
   return chunks_are_possible(sizes) && sizes.level_samples <= kMaxChunkSamples;
+}
+
+std::string_view forced_scatter(const Checker& check) {
+  const char* text = std::getenv("WARPGATHER_CUDA_SCATTER");
+  const std::string_view name = text == nullptr ? "" : text;
+  if (!name.empty() && name != "atomic" && name != "sorted" && name != "global") {
+    check.fail("WARPGATHER_CUDA_SCATTER must be atomic, sorted or global, but is ", name);
+  }
+  return name;
 }
 
 Plan make_plan(const Sizes& sizes, bool prefers_global) {

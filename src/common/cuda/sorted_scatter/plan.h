@@ -9,9 +9,11 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <string_view>
 
 #include "common/arena.h"
 #include "common/bilinear.h"
+#include "common/check.h"
 #include "warpgather/tensor.h"
 
 namespace warpgather::sorted_scatter {
@@ -20,8 +22,9 @@ struct Sizes {
   int32_t images;
   int32_t heads;
   int32_t channels;
-  int32_t sources;  // Rows of the source in one table.
-  int32_t rows;     // Rows of the target in one table.
+  int32_t slice_channels;  // That are summed together.
+  int32_t sources;         // Rows of the source in one table.
+  int32_t rows;            // Rows of the target in one table.
   int32_t levels;
   int32_t level_samples;  // In one table.
   int32_t taps;           // 4, or 1 if only a cell's top left corner counts.
@@ -60,6 +63,9 @@ struct Plan {
 
 // Whether a level is sorted whole by one block, which is when this scatter is at its best.
 bool has_one_chunk(const Sizes& sizes);
+
+// Lets the tests take small inputs through each scatter: "atomic", "sorted", "global" or nothing.
+std::string_view forced_scatter(const Checker& check);
 
 // With `prefers_global`, chunks are not used even where they could be.
 Plan make_plan(const Sizes& sizes, bool prefers_global);

@@ -3,6 +3,7 @@
 #include "common/cuda/sorted_scatter/row_sums.cuh"
 
 #include "common/cuda/exchange.cuh"
+#include "common/cuda/slice.cuh"
 #include "common/cuda/sorted_scatter/term_list.cuh"
 
 namespace warpgather::sorted_scatter {
@@ -10,6 +11,9 @@ namespace {
 
 constexpr int kWarps = 8;
 constexpr int kThreads = kWarps * kWarpSize;
+constexpr int kWarpRows = kWarpSize / 2;
+// In a step, each group of lanes adds one term of the same row.
+constexpr int kGroups = kWarpSize / kSliceLanes;
 constexpr int kSteps = kWarpSize / kGroups;
 static_assert(kGroups == kLaneChannels);
 
@@ -76,8 +80,10 @@ __device__ __forceinline__ Real sum_over_groups(const LaneChannels<Real>& sums) 
 template <bool kVector, class T, class Real>
 __device__ __forceinline__ void add_runs(Real* rows, const Record<Real>* records, const Run& run,
                                          const SourceSlice<T>& source) {
-  if (!__any_sync(kWholeWarp, run.end > run.begin)) return;
-  const TermList<Real> terms(records, run);
+  if (!__any_sync(kWholeWarp, run.length() > 0)) return;
+  // Each row gets whole steps.
+  const int row_terms = run.length() + __shfl_up_sync(kWholeWarp, run.length(), 1);
+  const TermList<Real> terms(records, run, threadIdx.x % 2 == 1 ? -row_terms & (kGroups - 1) : 0);
   // A group holds the terms that it adds, one step's in each lane.
   const int group = threadIdx.x % kWarpSize / kSliceLanes;
   const int place = threadIdx.x % kSliceLanes * kGroups + group;
@@ -93,7 +99,7 @@ __device__ __forceinline__ void add_runs(Real* rows, const Record<Real>* records
     }
     const Real own_factor = term.factor();
     const int own_row = term.run / 2 * kSliceChannels;
-    const uint32_t last_steps = __ballot_sync(kWholeWarp, term.ends_row) >> (kWarpSize - kSteps);
+    const uint32_t last_steps = __ballot_sync(kWholeWarp, term.ends_lines) >> (kWarpSize - kSteps);
     __syncwarp();
     if (first + kWarpSize < terms.size) term = terms.at(first + kWarpSize + place);
 #pragma unroll
@@ -123,21 +129,13 @@ __device__ __forceinline__ void sum_rows(Real* rows, const Turn& turn, int table
 #pragma unroll 1
     for (; index < sizes.levels; ++index) {
       level = levels[index];
-      if (row >= level.start && row - level.start < level.height * level.width) break;
+      if (is_on(level, row)) break;
     }
     const bool has_level = index < sizes.levels;
     if (!__any_sync(kWholeWarp, has_level)) return;
-    const uint32_t pixel = row - level.start;
-    const uint32_t y = has_level ? pixel / level.width : 0;
-    int64_t offset = int64_t{(table * sizes.levels + index) * plan.chunks} * plan.chunk_offsets +
-                     cell_number(pixel - y * level.width - 1, y + threadIdx.x % 2 - 1, level);
-    for (int chunk = 0; chunk < plan.chunks; ++chunk, offset += plan.chunk_offsets) {
-      Run run;
-      if (has_level) {
-        const int first_record = index * sizes.level_samples + chunk * plan.chunk_samples;
-        run = plan.sort == Sort::global ? read_run<int32_t>(turn.offsets, offset, first_record)
-                                        : read_run<uint16_t>(turn.offsets, offset, first_record);
-      }
+    const RunFinder finder(turn, table, index, has_level ? level : Level{.width = 1}, row);
+    for (int chunk = 0; chunk < plan.chunks; ++chunk) {
+      Run run = has_level ? finder.in_chunk(chunk) : Run{};
       // Then a row is a corner only of its own cell: the second on its own line.
       if (sizes.taps == 1) run.begin = threadIdx.x % 2 == 0 ? run.end : run.middle;
       add_runs<kVector>(rows, records, run, source);

@@ -5,30 +5,53 @@
 // and not the longest.
 #pragma once
 
-#include "common/cuda/slice.cuh"
 #include "common/cuda/sorted_scatter/turn.cuh"
 
 namespace warpgather::sorted_scatter {
-
-inline constexpr int kWarpRows = kWarpSize / 2;
-// In a step, each group of lanes adds one term of the same row.
-inline constexpr int kGroups = kWarpSize / kSliceLanes;
 
 // The records that a row takes from one line of cells: as their right corner, and then their left.
 struct Run {
   int begin = 0;
   int middle = 0;
   int end = 0;
+
+  __device__ __forceinline__ int length() const { return end - begin; }
 };
 
-template <class Offset>
-__device__ __forceinline__ Run read_run(const void* offsets, int64_t index, int first_record) {
-  const Offset* at = static_cast<const Offset*>(offsets) + index;
-  return {first_record + __ldg(at), first_record + __ldg(at + 1), first_record + __ldg(at + 2)};
-}
+// Where a row of a level finds its runs. Even lanes look on the line above it, odd lanes on its
+// own.
+class RunFinder {
+ public:
+  __device__ __forceinline__ RunFinder(const Turn& turn, int table, int level_index,
+                                       const Level& level, int row)
+      : turn_(turn), first_record_(level_index * turn.plan.sizes.level_samples) {
+    const Plan& plan = turn.plan;
+    const uint32_t pixel = row - level.start;
+    const uint32_t y = pixel / level.width;
+    first_offset_ =
+        int64_t{(table * plan.sizes.levels + level_index) * plan.chunks} * plan.chunk_offsets +
+        cell_number(pixel - y * level.width - 1, y + threadIdx.x % 2 - 1, level);
+  }
 
-// The warp's runs, end to end. Even lanes have the line above their row, odd lanes its own, which
-// is padded so that the row has whole steps.
+  __device__ __forceinline__ Run in_chunk(int chunk) const {
+    return turn_.plan.sort == Sort::global ? read<int32_t>(0) : read<uint16_t>(chunk);
+  }
+
+ private:
+  template <class Offset>
+  __device__ __forceinline__ Run read(int chunk) const {
+    const Offset* at = static_cast<const Offset*>(turn_.offsets) + first_offset_ +
+                       int64_t{chunk} * turn_.plan.chunk_offsets;
+    const int first = first_record_ + chunk * turn_.plan.chunk_samples;
+    return {first + __ldg(at), first + __ldg(at + 1), first + __ldg(at + 2)};
+  }
+
+  const Turn& turn_;
+  int first_record_;
+  int64_t first_offset_;
+};
+
+// The warp's runs, end to end, each followed by its lane's `padding`.
 template <class Real>
 class TermList {
  public:
@@ -37,7 +60,7 @@ class TermList {
     int run;
     bool is_right;
     bool is_padding;
-    bool ends_row;
+    bool ends_lines;  // It is the last of an odd lane and the lane before.
 
     __device__ __forceinline__ int source() const { return is_padding ? -1 : record.source; }
 
@@ -47,11 +70,9 @@ class TermList {
     }
   };
 
-  __device__ __forceinline__ TermList(const Record<Real>* records, const Run& run)
+  __device__ __forceinline__ TermList(const Record<Real>* records, const Run& run, int padding)
       : records_(records), run_(run) {
-    int length = run.end - run.begin;
-    const int above = __shfl_up_sync(kWholeWarp, length, 1);
-    if (threadIdx.x % 2 == 1) length += -(above + length) & (kGroups - 1);
+    const int length = run.length() + padding;
     end_ = length;
 #pragma unroll
     for (int distance = 1; distance < kWarpSize; distance *= 2) {
@@ -72,7 +93,7 @@ class TermList {
     const int record = place + __shfl_sync(kWholeWarp, run_.begin, term.run);
     term.is_right = record < __shfl_sync(kWholeWarp, run_.middle, term.run);
     term.is_padding = record >= __shfl_sync(kWholeWarp, run_.end, term.run);
-    term.ends_row = place + 1 == __shfl_sync(kWholeWarp, end_, term.run | 1);
+    term.ends_lines = place + 1 == __shfl_sync(kWholeWarp, end_, term.run | 1);
     if (!term.is_padding) term.record = records_[record];
     return term;
   }

@@ -1,0 +1,108 @@
+// The operator's schemas, and its glue for either backend.
+#pragma once
+
+#include <string>
+#include <tuple>
+
+#include <torch/csrc/stable/library.h>
+
+#include "passes.h"
+#include "warpgather/deformable_aggregation.h"
+
+namespace warpgather::binding::aggregation {
+
+namespace core = warpgather::deformable_aggregation;
+
+inline constexpr const char* kOp = "deformable_aggregation";
+
+// Keeps alive any dense copies.
+class Arguments {
+ public:
+  Arguments(const Tensor& features, const Tensor& locations, const Tensor& weights,
+            const std::optional<Tensor>& spatial_shapes, const std::optional<Tensor>& start_index,
+            const std::optional<IntList>& shape_list, const std::optional<IntList>& start_list)
+      : features_(dense(features)),
+        locations_(dense(locations)),
+        weights_(dense(weights)),
+        shape_tensor_(dense(spatial_shapes)),
+        start_tensor_(dense(start_index)),
+        shapes_(kOp, "spatial_shapes", shape_tensor_, shape_list, {cameras(), kRest, 2}),
+        starts_(kOp, "start_index", start_tensor_, start_list, {cameras(), kRest}) {}
+
+  [[nodiscard]] core::Inputs inputs() const {
+    return {.features = view_of(kOp, "features", features_),
+            .spatial_shapes = shapes_.required_view(),
+            .start_index = starts_.view(),
+            .locations = view_of(kOp, "locations", locations_),
+            .weights = view_of(kOp, "weights", weights_)};
+  }
+
+ private:
+  // Flat lists take their number of cameras from the locations, whose rank the core checks.
+  [[nodiscard]] int64_t cameras() const { return locations_.dim() == 5 ? locations_.size(3) : 1; }
+
+  Tensor features_;
+  Tensor locations_;
+  Tensor weights_;
+  std::optional<Tensor> shape_tensor_;
+  std::optional<Tensor> start_tensor_;
+  IndexArgument shapes_;
+  IndexArgument starts_;
+};
+
+template <class Backend>
+Tensor forward(const Tensor& features, const Tensor& locations, const Tensor& weights,
+               const std::optional<Tensor>& spatial_shapes,
+               const std::optional<Tensor>& start_index, const std::optional<IntList>& shape_list,
+               const std::optional<IntList>& start_list) {
+  const Arguments arguments(features, locations, weights, spatial_shapes, start_index, shape_list,
+                            start_list);
+  const core::Inputs inputs = arguments.inputs();
+  return run_forward<Backend>(kOp, inputs, inputs.features);
+}
+
+template <class Backend>
+std::tuple<Tensor, Tensor, Tensor> backward(const Tensor& grad_output, const Tensor& features,
+                                            const Tensor& locations, const Tensor& weights,
+                                            const std::optional<Tensor>& spatial_shapes,
+                                            const std::optional<Tensor>& start_index,
+                                            const std::optional<IntList>& shape_list,
+                                            const std::optional<IntList>& start_list,
+                                            bool wants_features, bool wants_locations,
+                                            bool wants_weights, bool repeatable) {
+  const Arguments arguments(features, locations, weights, spatial_shapes, start_index, shape_list,
+                            start_list);
+  const core::Inputs inputs = arguments.inputs();
+  core::output_shape(inputs);  // Checks the inputs before anything is allocated for them.
+  core::Gradients gradients;
+  std::tuple results{allocate_gradient(kOp, inputs.features, wants_features, gradients.features),
+                     allocate_gradient(kOp, inputs.locations, wants_locations, gradients.locations),
+                     allocate_gradient(kOp, inputs.weights, wants_weights, gradients.weights)};
+  run_backward<Backend>(kOp, inputs, inputs.features.device, grad_output, gradients, repeatable);
+  return results;
+}
+
+// Three names, for the reasons given in ms_deform_attn.h.
+template <class Library>
+void define(Library& library) {
+  const std::string inputs =
+      "Tensor features, Tensor locations, Tensor weights, Tensor? spatial_shapes, "
+      "Tensor? start_index, SymInt[]? shape_list, SymInt[]? start_list";
+  library.def(("deformable_aggregation(" + inputs + ") -> Tensor").c_str());
+  library.def(("_deformable_aggregation_forward(" + inputs + ") -> Tensor").c_str());
+  library.def(("_deformable_aggregation_gradients(Tensor grad_output, " + inputs +
+               ", bool wants_features, bool wants_locations, bool wants_weights, bool repeatable)"
+               " -> (Tensor, Tensor, Tensor)")
+                  .c_str());
+}
+
+template <class Backend, class Library>
+void implement(Library& library) {
+  library.impl("deformable_aggregation", with_runtime_errors<TORCH_BOX(&forward<Backend>)>);
+  library.impl("_deformable_aggregation_forward",
+               with_runtime_errors<TORCH_BOX(&forward<Backend>)>);
+  library.impl("_deformable_aggregation_gradients",
+               with_runtime_errors<TORCH_BOX(&backward<Backend>)>);
+}
+
+}  // namespace warpgather::binding::aggregation

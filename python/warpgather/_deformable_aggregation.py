@@ -1,0 +1,61 @@
+"""Deformable aggregation."""
+
+from torch import Tensor
+
+from warpgather import _dispatch, _sampling, reference
+from warpgather._geometry import (
+    CameraShapes,
+    CameraStarts,
+    split_camera_shapes,
+    split_camera_starts,
+)
+
+_OP = "deformable_aggregation"
+_call = _sampling.register(
+    _OP, {"wants_features": 0, "wants_locations": 1, "wants_weights": 2}, lambda *inputs: (3, 5)
+)
+
+
+def deformable_aggregation(
+    features: Tensor,
+    spatial_shapes: CameraShapes,
+    locations: Tensor,
+    weights: Tensor,
+    *,
+    start_index: CameraStarts | None = None,
+) -> Tensor:
+    """Samples the cameras that see an anchor's points, and returns a weighted sum for each anchor.
+
+    `features`, `locations` and `weights` are each float32, float16 or bfloat16, or all float64,
+    with any strides, and each may require a gradient. Sums are never kept in 16 bits, and all
+    results have the same bits on every run.
+
+    Args:
+        features: `[B, S, C]`: the S pixels of all cameras and scales, as `feature_maps_format`
+            gives them.
+        spatial_shapes: `[N, L, 2]`: the `(height, width)` of each camera's scales. Nested
+            sequences, or an int32 or int64 tensor on the CPU or on the features' device.
+        locations: `[B, A, P, N, 2]`: where each anchor's points are in each camera, as `(x, y)`.
+            It counts only if both are strictly between 0 and 1, an image's outer edges.
+        weights: `[B, A, P, N, L, G]`, for G equal groups of adjacent channels. Used as given.
+        start_index: `[N, L]`: each map's first pixel in `features`, in the same forms as the
+            shapes. By default each map follows the one before.
+
+    Returns:
+        `[B, A, C]`, contiguous, in the features' dtype.
+    """
+    if not (
+        isinstance(features, Tensor)
+        and isinstance(locations, Tensor)
+        and isinstance(weights, Tensor)
+    ):
+        _dispatch.reject_non_tensors(_OP, features=features, locations=locations, weights=weights)
+    if not (features.is_cuda or features.is_cpu or features.is_meta):
+        _dispatch.warn_once_of_reference(_OP, features.device)
+        return reference.deformable_aggregation(
+            features, spatial_shapes, locations, weights, start_index=start_index
+        )
+
+    shapes, shape_list = split_camera_shapes(_OP, spatial_shapes, locations)
+    starts, start_list = split_camera_starts(_OP, start_index, locations)
+    return _call(features, locations, weights, shapes, starts, shape_list, start_list)

@@ -1,0 +1,317 @@
+// The features' gradient by the sorted scatter. All groups share one sort, whose records hold no
+// weight. A warp then sums some pixels, a whole slice of channels at a time, and writes each once.
+#include "common/cuda/exchange.cuh"
+#include "common/cuda/sorted_scatter/launch.cuh"
+#include "common/cuda/sorted_scatter/term_list.cuh"
+#include "deformable_aggregation/cuda_tuning.h"
+#include "deformable_aggregation/cuda_walk.cuh"
+
+namespace warpgather::deformable_aggregation {
+namespace {
+
+using sorted_scatter::Record;
+using sorted_scatter::Run;
+using sorted_scatter::Turn;
+
+constexpr int kWarps = 4;
+constexpr int kThreads = kWarps * kWarpSize;
+
+// A level's samples are its camera's points, counted through the image. So are the sources.
+template <class Real>
+struct CameraSampler {
+  Problem problem;
+  Divisor scales;
+
+  template <int kCount>
+  __device__ __forceinline__ void read(Turn::Table table, const Level* levels, int level_index,
+                                       const int (&indices)[kCount],
+                                       Sample<Real> (&samples)[kCount]) const {
+    const Level level = levels[level_index];
+    const int64_t first_pair =
+        table.image * problem.anchors * problem.pairs() + scales.quotient(level_index);
+    Pair<Real> locations[kCount];
+    with_stored_type<Real>(problem.locations_dtype, [&]<class T>() {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        locations[i] = read_pair<T>(problem.locations, first_pair + indices[i] * problem.cameras);
+      }
+    });
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const auto [u, v] = locations[i];
+      samples[i] = {locate(u, v, level.height, level.width, level.start), 1};
+      if (!is_in_view(u, v)) samples[i].cell.inside = 0;
+    }
+  }
+
+  __device__ __forceinline__ int source(int index) const { return index; }
+};
+
+struct SumParams {
+  Problem problem;
+  Turn turn;
+  const void* grad_output;
+  void* grad_features;
+  int warp_pixels;  // At most 32.
+  int adjacent_log2;
+  int skew;
+  Divisor image_warps;
+  Divisor image_blocks;
+  Divisor slices;
+  Divisor chunks;
+  Divisor points;
+  Divisor group_channels;
+};
+
+template <class Real>
+struct alignas(16) PostedTerm {
+  int32_t anchor;  // Negative for padding, as is the next.
+  int32_t sample;  // Counted through the image.
+  Real factor;
+  int32_t pixel;
+};
+
+template <class Real>
+using TermBoard = Board<PostedTerm<Real>, kWarpSize>;
+
+// The terms of a warp's pixels, in the order of their slots. A pixel has a run of records for each
+// level that it is on, each chunk and two lines of cells.
+template <class Real>
+class PixelTerms {
+ public:
+  // Each lane brings the pixel of one slot; past the last pixel if there is none.
+  __device__ __forceinline__ PixelTerms(const SumParams& params, int table, const Level* levels,
+                                        int pixel)
+      : params_(params), table_(table), levels_(levels), pixel_(pixel) {
+    int count = 0;
+#pragma unroll 4
+    for (int index = params.problem.levels() - 1; index >= 0; --index) {
+      if (!is_on(levels[index], pixel)) continue;
+      first_level_ = index;
+      ++count;
+    }
+    // One, unless levels overlap.
+    while (__any_sync(kWholeWarp, count > most_levels_)) ++most_levels_;
+  }
+
+  // Posts up to 32 terms at a time, and calls `body(count, ends)`, with a bit for each term that is
+  // the last of its pixel. Every pixel has one, if only as padding.
+  template <class Body>
+  __device__ __forceinline__ void for_each_batch(const TermBoard<Real>& board,
+                                                 const Body& body) const {
+    const sorted_scatter::Plan& plan = params_.turn.plan;
+    const int levels = plan.sizes.levels;
+    const auto* records = static_cast<const Record<Real>*>(params_.turn.records) +
+                          int64_t{table_} * levels * plan.sizes.level_samples;
+    const int lane = threadIdx.x % kWarpSize;
+    for (int first = 0; first < 2 * plan.chunks * most_levels_ * params_.warp_pixels;
+         first += kWarpSize) {
+      int slot = (first + lane) / 2;
+      const int chunk = params_.chunks.take_remainder(slot);
+      int skipped_levels = 0;
+      if (most_levels_ > 1) {
+        skipped_levels = slot % most_levels_;
+        slot /= most_levels_;
+      }
+      const int pixel = __shfl_sync(kWholeWarp, pixel_, slot);
+      int level = __shfl_sync(kWholeWarp, first_level_, slot);
+#pragma unroll 1
+      for (int i = 0; i < skipped_levels; ++i) level = next_level(level, pixel);
+      const bool exists = slot < params_.warp_pixels && pixel < plan.sizes.rows;
+      Run run;
+      if (exists && level < levels) {
+        run = sorted_scatter::RunFinder(params_.turn, table_, level, levels_[level], pixel)
+                  .in_chunk(chunk);
+      }
+      const bool is_last = exists && chunk + 1 == plan.chunks && skipped_levels + 1 == most_levels_;
+      const uint32_t last_runs = __ballot_sync(kWholeWarp, is_last);
+      const int both_lines = run.length() + __shfl_xor_sync(kWholeWarp, run.length(), 1);
+      const sorted_scatter::TermList<Real> terms(records, run,
+                                                 is_last && both_lines == 0 ? lane % 2 : 0);
+      auto term = terms.at(lane);
+      for (int place = 0; place < terms.size; place += kWarpSize) {
+        const int point = term.record.source;
+        const int sample = point * levels + __shfl_sync(kWholeWarp, level, term.run);
+        board.post({.anchor = term.is_padding ? -1 : params_.points.quotient(point),
+                    .sample = term.is_padding ? -1 : sample,
+                    .factor = term.factor(),
+                    .pixel = __shfl_sync(kWholeWarp, pixel, term.run)});
+        const uint32_t ends =
+            __ballot_sync(kWholeWarp, term.ends_lines && (last_runs >> term.run & 1) != 0);
+        if (place + kWarpSize < terms.size) term = terms.at(place + kWarpSize + lane);
+        body(min(terms.size - place, kWarpSize), ends);
+      }
+    }
+  }
+
+ private:
+  __device__ __forceinline__ int next_level(int index, int pixel) const {
+    do {
+      ++index;
+    } while (index < params_.problem.levels() && !is_on(levels_[index], pixel));
+    return index;
+  }
+
+  const SumParams& params_;
+  int table_;
+  const Level* levels_;
+  int pixel_;
+  int first_level_ = params_.problem.levels();
+  int most_levels_ = 1;
+};
+
+// A lane has `kPieces` pieces of `kWidth` channels, and the loads of `kTurns` terms in flight.
+template <class T, class W, int kWidth, int kPieces, int kTurns>
+__device__ __forceinline__ void sum_pixels(const SumParams& params, int table, int first_channel,
+                                           const Level* levels, int pixel,
+                                           const TermBoard<RealFor<T>>& board) {
+  using Real = RealFor<T>;
+  using Piece = Packet<T, kWidth>;
+  const Problem& problem = params.problem;
+  const int64_t image = params.turn.first_image + table;
+  const int32_t row_bytes = problem.channels * sizeof(T);
+  const auto channel_of = [&](int piece) -> int {
+    return first_channel + (piece * kWarpSize + threadIdx.x % kWarpSize) * kWidth;
+  };
+  const T* sources[kPieces];
+  const W* weights[kPieces];
+#pragma unroll
+  for (int piece = 0; piece < kPieces; ++piece) {
+    // A lane past the last channel works on that one, in vain.
+    const int channel = min(channel_of(piece), problem.channels - kWidth);
+    sources[piece] = static_cast<const T*>(params.grad_output) +
+                     image * problem.anchors * problem.channels + channel;
+    weights[piece] = static_cast<const W*>(problem.weights) +
+                     image * problem.anchors * problem.samples() * problem.groups +
+                     params.group_channels.quotient(channel);
+  }
+  T* target =
+      static_cast<T*>(params.grad_features) + image * problem.image_elements() + channel_of(0);
+
+  Real sums[kPieces][kWidth] = {};
+  PixelTerms<Real>(params, table, levels, pixel).for_each_batch(board, [&](int count, uint32_t ends) {
+#pragma unroll 1
+    for (int place = 0; place < count; place += kTurns, ends >>= kTurns) {
+      Piece rows[kTurns][kPieces];
+      Packet<W, 1> factors[kTurns][kPieces];
+#pragma unroll
+      for (int turn = 0; turn < kTurns; ++turn) {
+        const PostedTerm<Real> term = board.read(place + turn);
+#pragma unroll
+        for (int piece = 0; piece < kPieces; ++piece) {
+          rows[turn][piece] = read_row<Piece>(sources[piece], term.anchor, row_bytes);
+          factors[turn][piece] =
+              read_row<Packet<W, 1>>(weights[piece], term.sample, problem.groups * sizeof(W));
+        }
+      }
+      __syncwarp();
+#pragma unroll
+      for (int turn = 0; turn < kTurns; ++turn) {
+        const PostedTerm<Real> term = board.read(place + turn);
+#pragma unroll
+        for (int piece = 0; piece < kPieces; ++piece) {
+          const Real factor = term.factor * factors[turn][piece][0];
+#pragma unroll
+          for (int i = 0; i < kWidth; ++i) sums[piece][i] += factor * rows[turn][piece][i];
+        }
+        if ((ends >> turn & 1) == 0) continue;
+        T* row = offset_by(target, term.pixel, row_bytes);
+        __builtin_assume(__isGlobal(row));
+#pragma unroll
+        for (int piece = 0; piece < kPieces; ++piece) {
+          if (channel_of(piece) < problem.channels) {
+            Piece::write(row + piece * kWarpSize * kWidth, sums[piece]);
+          }
+#pragma unroll
+          for (Real& sum : sums[piece]) sum = 0;
+        }
+      }
+    }
+  });
+}
+
+template <class T, int kWidth, int kPieces, int kTurns, int kBlocks>
+__global__ __launch_bounds__(kThreads, kBlocks) void sum_pixels_kernel(
+    const __grid_constant__ SumParams params) {
+  using Real = RealFor<T>;
+  __shared__ uint4 shared[TermBoard<Real>::bytes(kThreads) / sizeof(uint4)];
+  int table = blockIdx.x;
+  const int first_channel = params.slices.take_remainder(table) * kWarpSize * kPieces * kWidth;
+  const int warp = params.image_blocks.take_remainder(table) * kWarps + warp_in_block();
+  const Level* levels = stage_levels(params.turn.levels);
+
+  // A warp's pixels are spread over the image, so that all get a share of the coarse scales, where
+  // a pixel has many terms. The skew keeps them from falling on the same place in each camera.
+  const int slot = threadIdx.x % kWarpSize;
+  const int stretch = slot >> params.adjacent_log2;
+  int skewed = warp + stretch * params.skew;
+  const int place =
+      stretch * params.image_warps.value() + params.image_warps.take_remainder(skewed);
+  const int pixel = slot < params.warp_pixels ? (place << params.adjacent_log2) +
+                                                    (slot & ((1 << params.adjacent_log2) - 1))
+                                              : params.problem.pixels;
+  with_stored_type<Real>(params.problem.weights_dtype, [&]<class W>() {
+    sum_pixels<T, W, kWidth, kPieces, kTurns>(params, table, first_channel, levels, pixel,
+                                              TermBoard<Real>(shared));
+  });
+}
+
+template <class T, int kWidth, int kPieces, int kTurns, int kBlocks>
+void launch_sums(const Launch& launch, const Turn& turn, const void* grad_output,
+                 void* grad_features) {
+  const Problem& problem = launch.problem;
+  const int warp_pixels = knob("SP", 16);
+  const int64_t image_blocks = ceil_div(problem.pixels, kWarps * warp_pixels);
+  const SumParams params{
+      .problem = problem,
+      .turn = turn,
+      .grad_output = grad_output,
+      .grad_features = grad_features,
+      .warp_pixels = warp_pixels,
+      .adjacent_log2 = knob("SA", 0),
+      .skew = static_cast<int>(image_blocks * 3 / 32 * kWarps) * knob("SK", 1),
+      .image_warps = Divisor(image_blocks * kWarps),
+      .image_blocks = Divisor(image_blocks),
+      .slices = Divisor(ceil_div(problem.channels, kWarpSize * kPieces * kWidth)),
+      .chunks = Divisor(turn.plan.chunks),
+.points = Divisor(problem.points),
+      .group_channels = Divisor(problem.group_channels)};
+  const unsigned blocks = checked_grid(kCheck, turn.tables * image_blocks * params.slices.value());
+  sum_pixels_kernel<T, kWidth, kPieces, kTurns, kBlocks>
+      <<<blocks, kThreads, 0, launch.stream>>>(params);
+  check_launch();
+}
+
+}  // namespace
+
+void launch_feature_gradient(const Launch& launch, const sorted_scatter::Plan& plan,
+                             const sorted_scatter::Buffers& buffers, const void* grad_output,
+                             void* grad_features, const std::function<void()>& beside_the_sort) {
+  const Problem& problem = launch.problem;
+  dispatch_float(problem.features_dtype, [&]<class T>() {
+    using Real = RealFor<T>;
+    auto sum = launch_sums<T, 1, 1, 4, 4>;
+    if constexpr (!std::is_same_v<T, double>) {
+      constexpr int kWidth = kPacketBytes / sizeof(T);
+      if (moves_packets(problem, {grad_output, grad_features})) {
+        sum = launch_sums<T, kWidth, 1, 4, 8>;
+        const int v = knob("SV", 0);
+        if constexpr (!std::is_same_v<T, Float16>) {
+          if (v == 1) sum = launch_sums<T, kWidth, 1, 8, 6>;
+          if constexpr (sizeof(T) == 4) {
+            if (v == 2) sum = launch_sums<T, kWidth, 2, 4, 5>;
+            if (v == 3) sum = launch_sums<T, kWidth, 2, 2, 7>;
+          }
+        }
+      }
+    }
+    sorted_scatter::launch<Real>(plan, buffers, launch.levels,
+                                 CameraSampler<Real>{problem, Divisor(problem.scales)},
+                                 launch.stream, beside_the_sort, [&](const Turn& turn) {
+                                   if (knob("NS", 0) == 0)
+                                     sum(launch, turn, grad_output, grad_features);
+                                 });
+  });
+}
+
+}  // namespace warpgather::deformable_aggregation

@@ -1,0 +1,35 @@
+// Launch shapes, chosen from sizes and alignment alone. Measurements are from an H100.
+#pragma once
+
+#include <initializer_list>
+
+#include "common/cuda/sorted_scatter/plan.h"
+#include "deformable_aggregation/problem.h"
+
+namespace warpgather::deformable_aggregation {
+
+int knob(const char* name, int otherwise);
+
+// Whether lanes can move 16 bytes of these tensors at a time, all of one group.
+bool moves_packets(const Problem& problem, std::initializer_list<const void*> tensors);
+
+inline constexpr int kMaxForwardThreads = 512;
+
+// A block takes a slice of one anchor's channels. Its warps share out the pairs, and a warp's teams
+// the samples.
+struct ForwardShape {
+  int lanes;  // In a team; a power of two from 4.
+  int warps;
+};
+
+// `pieces` is how many loads of a lane cover a pixel.
+ForwardShape forward_shape(const Problem& problem, int pieces);
+
+inline constexpr int kSampleGradientThreads = 128;
+
+// How many of an anchor's pairs a warp takes in the backward pass.
+int sample_gradient_pairs(const Problem& problem);
+
+sorted_scatter::Plan scatter_plan(const Problem& problem);
+
+}  // namespace warpgather::deformable_aggregation

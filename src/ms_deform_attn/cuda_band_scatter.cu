@@ -1,0 +1,383 @@
+// The value's gradient where a level has few samples, as in a decoder. A block owns a band of one
+// head's rows. It looks at all samples of the band's level, sorts the corners that fall in the band
+// by row in shared memory, and writes each row once: no zero fill, no global atomics, no workspace.
+#include <cub/block/block_scan.cuh>
+
+#include "common/cuda/overlap.cuh"
+#include "common/cuda/slice.cuh"
+#include "ms_deform_attn/cuda_forms.cuh"
+#include "ms_deform_attn/cuda_kernels.cuh"
+#include "ms_deform_attn/cuda_samples.cuh"
+
+namespace warpgather::ms_deform_attn {
+namespace {
+
+constexpr int kGroups = kBandThreads / kSliceLanes;
+constexpr int kRowsEach = kMaxBandRows / kBandThreads;
+constexpr int kSamplesInFlight = 3;
+constexpr int kTermsInFlight = 8;
+
+struct BandParams {
+  Problem problem;
+  LevelSource levels;
+  ScatterInputs inputs;
+  void* grad_value;
+  BandShape shape;
+  Divisor points;
+  Divisor heads;
+  Divisor bands;
+};
+
+struct alignas(8) Term {
+  uint16_t query;
+  uint16_t row;  // Within the band.
+  float factor;
+};
+
+using Scan = cub::BlockScan<int, kBandThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+
+struct alignas(16) Shared {
+  // Each row's count, then its first term, and after the terms are placed its end.
+  int places[kMaxBandRows + 4];
+  // What a group has summed of a row that an earlier group began.
+  LaneChannels<float> continued[kGroups][kSliceLanes];
+  Scan::TempStorage scan;
+};
+static_assert(sizeof(Shared) <= kBandFixedBytes && sizeof(Term) == kBandTermBytes);
+
+struct Rows {
+  int first;
+  int end;
+};
+
+// Levels that follow each other and fill the table get bands of their own, as many as their share
+// of the work. Any others are covered by equal bands.
+__device__ __forceinline__ Rows rows_of_band(const BandParams& params, const Level* levels,
+                                             int band) {
+  const Problem& problem = params.problem;
+  const int bands = params.bands.value();
+  Rows rows{0, problem.pixels};
+  Rows shared_by{0, bands};
+  bool is_tiled = true;
+  int end = 0;
+#pragma unroll 1
+  for (int index = 0, first_band = 0; index < problem.levels; ++index) {
+    const Level level = levels[index];
+    is_tiled &= level.start == end;
+    end = level.start + level.height * level.width;
+    const int spare = end * params.shape.bands_per_row + (index + 1) * params.shape.bands_per_level;
+    const int end_band =
+        index + 1 + (index + 1 == problem.levels ? bands - problem.levels
+                                                 : min(spare, bands - problem.levels));
+    if (band >= first_band) {
+      rows = {level.start, end};
+      shared_by = {first_band, end_band};
+    }
+    first_band = end_band;
+  }
+  if (!is_tiled || end != problem.pixels) {
+    rows = {0, problem.pixels};
+    shared_by = {0, bands};
+  }
+  const uint32_t count = rows.end - rows.first;
+  const uint32_t each = count / (shared_by.end - shared_by.first) + 1;
+  const uint32_t first = min(each * (band - shared_by.first), count);
+  return {rows.first + static_cast<int>(first), rows.first + static_cast<int>(min(first + each, count))};
+}
+
+template <class T>
+class Band {
+  using Sums = LaneChannels<float>;
+
+ public:
+  // At most kMaxBandRows.
+  __device__ __forceinline__ Band(const BandParams& params, const Problem& problem,
+                                  const Level* levels, int image, int head, Rows rows, void* memory)
+      : params_(params),
+        problem_(problem),
+        levels_(levels),
+        image_(image),
+        head_(head),
+        first_row_(rows.first),
+        rows_(rows.end - rows.first),
+        row_bytes_(problem.heads * problem.channels * sizeof(T)),
+        shared_(*static_cast<Shared*>(memory)),
+        terms_(reinterpret_cast<Term*>(&shared_ + 1)) {}
+
+  __device__ __forceinline__ void write() const {
+    count_terms();
+    clear_empty_rows();
+    find_places();
+    // All rows at once, unless their terms do not fit.
+    for (int first = 0, end; first < rows_; first = end) {
+      const int base = shared_.places[first];
+      end = end_of_rows_that_fit(first);
+      const int count = shared_.places[max(end, first + 1)] - base;
+      __syncthreads();
+      if (end == first) {
+        for (int slice = 0; slice < problem_.channels; slice += kSliceChannels) {
+          sum_crowded_row(first, slice);
+        }
+        ++end;
+      } else if (count > 0) {
+        for_each_term({first, end}, [&](const Term& term) {
+          terms_[atomicAdd(&shared_.places[term.row], 1) - base] = term;
+        });
+        __syncthreads();
+        for (int slice = 0; slice < problem_.channels; slice += kSliceChannels) {
+          sum_terms(count, slice);
+        }
+      }
+    }
+  }
+
+ private:
+  __device__ __forceinline__ static int group() { return threadIdx.x / kSliceLanes; }
+  __device__ __forceinline__ static int lane() { return threadIdx.x % kSliceLanes; }
+
+  // Calls `body(term)` for the corners in some of the band's rows. Of each level's samples a thread
+  // takes every `step`-th, from `own`.
+  template <int kAtOnce = kSamplesInFlight, class Body>
+  __device__ __forceinline__ void for_each_term(Rows rows, const Body& body, int own = threadIdx.x,
+                                                int step = kBandThreads) const {
+    const int count = problem_.queries * problem_.points;
+    for (int index = 0; index < problem_.levels; ++index) {
+      const Level level = levels_[index];
+      const int start = level.start - first_row_;
+      if (start >= rows.end || start + level.height * level.width <= rows.first) continue;
+#pragma unroll 1
+      for (int first = own; first < count; first += kAtOnce * step) {
+        int queries[kAtOnce];
+        LevelPoint points[kAtOnce];
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) {
+          queries[i] = min(first + i * step, count - 1);
+          const int point = params_.points.take_remainder(queries[i]);
+          points[i] = {int64_t{image_} * problem_.queries + queries[i], point};
+        }
+        Sample<float> samples[kAtOnce];
+        read_level_samples(problem_, params_.inputs.softmax_rows, levels_, index, head_, points,
+                           samples);
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) {
+          const auto& [cell, weight] = samples[i];
+          const uint32_t inside = first + i * step < count ? cell.inside : 0;
+          const auto factors = corner_coefficients(line_weights(cell.fx, cell.fy, weight));
+#pragma unroll
+          for (int corner = 0; corner < kCorners; ++corner) {
+            const uint32_t row = corner_row(cell.row, level.width, corner) - uint32_t(first_row_);
+            if ((inside >> corner & 1) != 0 && row - rows.first < uint32_t(rows.end - rows.first)) {
+              body(Term{static_cast<uint16_t>(queries[i]), static_cast<uint16_t>(row),
+                        factors.at[corner]});
+            }
+          }
+        }
+      }
+    }
+  }
+
+  __device__ __forceinline__ void count_terms() const {
+#pragma unroll
+    for (int i = 0; i < kRowsEach; ++i) shared_.places[threadIdx.x * kRowsEach + i] = 0;
+    __syncthreads();
+    for_each_term({0, rows_}, [&](const Term& term) { atomicAdd(&shared_.places[term.row], 1); });
+    __syncthreads();
+  }
+
+  __device__ __forceinline__ void find_places() const {
+    int counts[kRowsEach];
+#pragma unroll
+    for (int i = 0; i < kRowsEach; ++i) counts[i] = shared_.places[threadIdx.x * kRowsEach + i];
+    __syncthreads();
+    int total = 0;
+    Scan(shared_.scan).ExclusiveSum(counts, counts, total);
+#pragma unroll
+    for (int i = 0; i < kRowsEach; ++i) shared_.places[threadIdx.x * kRowsEach + i] = counts[i];
+    if (threadIdx.x == 0) shared_.places[kMaxBandRows] = total;
+    __syncthreads();
+  }
+
+  __device__ __forceinline__ int end_of_rows_that_fit(int first) const {
+    const int limit = shared_.places[first] + params_.shape.capacity;
+    if (shared_.places[rows_] <= limit) return rows_;
+    int end = first;
+#pragma unroll 1
+    for (int step = kMaxBandRows; step > 0; step /= 2) {
+      if (end + step < rows_ && shared_.places[end + step] <= limit) end += step;
+    }
+    return end;
+  }
+
+  // This lane's channels of a slice, in the band's first row.
+  __device__ __forceinline__ T* target_of(int slice) const {
+    const int channel = slice + slice_channel<true>(0);
+    return static_cast<T*>(params_.grad_value) +
+           ((int64_t{image_} * problem_.pixels + first_row_) * problem_.heads + head_) *
+               problem_.channels + channel;
+  }
+
+  __device__ __forceinline__ const T* source_of(int slice) const {
+    return static_cast<const T*>(params_.inputs.grad_output) +
+           problem_.row(image_, 0, head_) * problem_.channels + slice + slice_channel<true>(0);
+  }
+
+  __device__ __forceinline__ bool has_channels(int slice) const {
+    return slice + slice_channel<true>(0) < problem_.channels;
+  }
+
+  __device__ __forceinline__ void write_row(T* target, int row, const Sums& sums) const {
+    T* first = offset_by(target, row, row_bytes_);
+    __builtin_assume(__isGlobal(first));
+    Packet<T, kLaneChannels>::write(first, sums.at);
+  }
+
+  __device__ __forceinline__ void clear_empty_rows() const {
+    for (int slice = 0; has_channels(slice); slice += kSliceChannels) {
+      T* target = target_of(slice);
+#pragma unroll 4
+      for (int row = group(); row < rows_; row += kGroups) {
+        if (shared_.places[row] == 0) write_row(target, row, {});
+      }
+    }
+  }
+
+  __device__ __forceinline__ void add_continued(Sums& sums, int other_group) const {
+    const Sums more = shared_.continued[other_group][lane()];
+#pragma unroll
+    for (int i = 0; i < kLaneChannels; ++i) sums.at[i] += more.at[i];
+  }
+
+  // Groups take equal runs of the terms, however they fall on rows. A row is written by the group
+  // that has its first term.
+  __device__ __forceinline__ void sum_terms(int count, int slice) const {
+    // An odd length puts the groups of a warp in different banks.
+    const int run = (count + kGroups - 1) / kGroups | 1;
+    const int begin = group() * run;
+    const int length = has_channels(slice) ? min(run, count - begin) : 0;
+    const Term* terms = terms_ + begin;
+    const T* source = source_of(slice);
+    T* target = target_of(slice);
+    int row = length > 0 ? terms[0].row : -1;
+    const int earlier_row = length > 0 && begin > 0 ? terms[-1].row : -1;
+    Sums sums{};
+#pragma unroll 1
+    for (int first = 0; first < run; first += kTermsInFlight) {
+      Packet<T, kLaneChannels> gradients[kTermsInFlight];
+#pragma unroll
+      for (int i = 0; i < kTermsInFlight; ++i) {
+        if (first + i >= length) continue;
+        gradients[i] = Packet<T, kLaneChannels>::read_now(
+            offset_by(source, terms[first + i].query, row_bytes_));
+      }
+      __syncwarp();
+#pragma unroll
+      for (int i = 0; i < kTermsInFlight; ++i) {
+        if (first + i >= length) continue;
+        const Term term = terms[first + i];
+        if (term.row != row) {
+          if (row == earlier_row) {
+            shared_.continued[group()][lane()] = sums;
+          } else {
+            write_row(target, row, sums);
+          }
+          sums = {};
+          row = term.row;
+        }
+#pragma unroll
+        for (int c = 0; c < kLaneChannels; ++c) sums.at[c] += term.factor * gradients[i][c];
+      }
+    }
+    if (row == earlier_row) shared_.continued[group()][lane()] = sums;
+    __syncthreads();
+    if (row != earlier_row) {
+#pragma unroll 1
+      for (int other = group() + 1; other * run < count && terms_[other * run].row == row; ++other) {
+        add_continued(sums, other);
+      }
+      write_row(target, row, sums);
+    }
+    __syncthreads();
+  }
+
+  // There is room for a term from each sample of a level, so only levels that overlap come here.
+  __device__ __forceinline__ void sum_crowded_row(int row, int slice) const {
+    Sums sums{};
+    const auto add = [&](const Term& term) {
+      const auto gradient =
+          Packet<T, kLaneChannels>::read(offset_by(source_of(slice), term.query, row_bytes_));
+#pragma unroll
+      for (int c = 0; c < kLaneChannels; ++c) sums.at[c] += term.factor * gradient[c];
+    };
+    if (has_channels(slice)) for_each_term<1>({row, row + 1}, add, group(), kGroups);
+    shared_.continued[group()][lane()] = sums;
+    __syncthreads();
+    if (group() == 0 && has_channels(slice)) {
+#pragma unroll 1
+      for (int other = 1; other < kGroups; ++other) add_continued(sums, other);
+      write_row(target_of(slice), row, sums);
+    }
+    __syncthreads();
+  }
+
+  const BandParams& params_;
+  const Problem& problem_;
+  const Level* levels_;
+  int image_;
+  int head_;
+  int first_row_;
+  int rows_;
+  int32_t row_bytes_;
+  Shared& shared_;
+  Term* terms_;
+};
+
+template <class T, Form kForm>
+__global__ __launch_bounds__(kBandThreads, kBandBlocksPerSm) void band_kernel(
+    const __grid_constant__ BandParams params) {
+  const Problem problem = in_form<kForm, T, kCorners>(params.problem);
+  extern __shared__ uint4 memory[];
+  allow_next_kernel();
+  int image = blockIdx.x;
+  const int head = params.heads.take_remainder(image);
+  const int band = params.bands.take_remainder(image);
+  const Level* levels = stage_levels<kForm != Form::general>(params.levels);
+  const Rows rows = rows_of_band(params, levels, band);
+  if (problem.softmax) wait_for_kernel_before();
+  for (int first = rows.first, end; first < rows.end; first = end) {
+    end = first + min(rows.end - first, kMaxBandRows);
+    Band<T>(params, problem, levels, image, head, {first, end}, memory).write();
+  }
+  if (blockIdx.x + 1 == gridDim.x) wait_for_kernel_before();
+}
+
+}  // namespace
+
+void launch_band_scatter(const Launch& launch, const BandShape& shape, const ScatterInputs& inputs,
+                         void* grad_value, bool follows_first_pass) {
+  const Problem& problem = launch.problem;
+  const BandParams params{.problem = problem,
+                          .levels = launch.levels,
+                          .inputs = inputs,
+                          .grad_value = grad_value,
+                          .shape = shape,
+                          .points = Divisor(problem.points),
+                          .heads = Divisor(problem.heads),
+                          .bands = Divisor(shape.bands)};
+  const Grid grid{checked_grid(problem.check, int64_t{problem.batch} * problem.heads * shape.bands),
+                  kBandThreads, static_cast<int>(sizeof(Shared) + shape.capacity * sizeof(Term)),
+                  launch.stream, follows_first_pass};
+  dispatch_float(problem.value_dtype, [&]<class T>() {
+    if constexpr (!std::is_same_v<T, double>) {
+      const Form form = problem.taps() == kCorners ? form_of(problem) : Form::general;
+      const auto kernel = form == Form::layer   ? band_kernel<T, Form::layer>
+                          : form == Form::plain ? band_kernel<T, Form::plain>
+                                                : band_kernel<T, Form::general>;
+      // Always the most that any shape needs: another thread may be about to launch a larger one.
+      check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                      most_dynamic_shared_bytes()));
+      launch_kernel(kernel, grid, params);
+    }
+  });
+}
+
+}  // namespace warpgather::ms_deform_attn

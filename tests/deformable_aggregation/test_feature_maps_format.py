@@ -1,0 +1,93 @@
+import itertools
+
+import pytest
+import torch
+
+import warpgather as wg
+
+
+def maps(cameras, shapes, device="cpu", **options):
+    return [torch.randn(2, cameras, 3, *shape, device=device, **options) for shape in shapes]
+
+
+@pytest.mark.parametrize("layout", ["dense", "channels last"])
+def test_each_pixel_is_at_its_start_also_in_later_groups(device, layout):
+    groups = [maps(2, [(4, 6), (2, 3)], device), tuple(maps(1, [(3, 2), (1, 1)], device))]
+    if layout == "channels last":
+        groups = [[m.movedim(2, 4).contiguous().movedim(4, 2) for m in group] for group in groups]
+    features, shapes, starts = wg.feature_maps_format(groups)
+    assert (features.shape, features.is_contiguous()) == ((2, 67, 3), True)
+    assert shapes.tolist() == [[[4, 6], [2, 3]], [[4, 6], [2, 3]], [[3, 2], [1, 1]]]
+    assert starts.tolist() == [[0, 24], [30, 54], [60, 66]]
+    assert {(t.dtype, t.device) for t in (shapes, starts)} == {(torch.int64, features.device)}
+    for camera, (group, within) in enumerate([(0, 0), (0, 1), (1, 0)]):
+        for scale, (height, width) in enumerate(shapes[camera].tolist()):
+            for y, x in itertools.product(range(height), range(width)):
+                pixel = features[:, starts[camera, scale] + y * width + x]
+                assert torch.equal(pixel, groups[group][scale][:, within, :, y, x])
+
+
+def test_the_inverse_is_nested_even_for_one_group(device):
+    scales = maps(3, [(4, 6), (2, 3)], device, dtype=torch.bfloat16)
+    formatted = wg.feature_maps_format(scales)
+    assert isinstance(formatted, list)
+    torch.testing.assert_close(wg.feature_maps_format(formatted, True), [scales], rtol=0, atol=0)
+
+
+def test_the_inverse_joins_only_consecutive_cameras_of_equal_sizes_and_ignores_the_starts():
+    wide, tall = [(2, 6), (1, 3)], [(6, 2), (3, 1)]
+    groups = [maps(1, wide), maps(2, wide), maps(1, tall), maps(2, wide)]
+    features, shapes, starts = wg.feature_maps_format(groups)
+    joined = [torch.cat(pair, 1) for pair in zip(*groups[:2], strict=True)]
+    found = wg.feature_maps_format([features, shapes.int(), starts * 0], inverse=True)
+    torch.testing.assert_close(found, [joined, *groups[2:]], rtol=0, atol=0)
+
+
+def test_both_ways_are_differentiable():
+    scales = maps(2, [(2, 3), (1, 2)], dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(lambda *given: wg.feature_maps_format(given)[0], scales)
+    features, *geometry = wg.feature_maps_format(scales)
+    assert torch.autograd.gradcheck(
+        lambda table: tuple(wg.feature_maps_format([table, *geometry], inverse=True)[0]), features
+    )
+
+
+@pytest.mark.parametrize(
+    ("given", "error", "message"),
+    [
+        (torch.ones(2, 3), TypeError, r"feature_maps must be a list .* got torch.float32 \[2, 3\]"),
+        ([], TypeError, "feature_maps must be a list .* got a list of 0"),
+        ([[]], TypeError, r"feature_maps\[0\] must be a list .* got a list of 0"),
+        ([None], TypeError, r"feature_maps\[0\] must be a tensor .* got NoneType"),
+        ([torch.ones(2, 3, 4, 5)], RuntimeError, r"feature_maps\[0\] must .* \[2, 3, 4, 5\]"),
+        (
+            maps(2, [(4, 6)]) + maps(1, [(2, 3)]),
+            RuntimeError,
+            r"feature_maps\[1\] must have .* \[2, 2, 3\] on cpu, but got .* \[2, 1, 3, 2, 3\]",
+        ),
+        (
+            maps(1, [(4, 6)]) + maps(1, [(2, 3)], "meta"),
+            RuntimeError,
+            r"feature_maps\[1\] must have .* on cpu, but got .* on meta",
+        ),
+        (
+            [maps(1, [(4, 6), (2, 3)]), maps(1, [(2, 3)])],
+            TypeError,
+            r"feature_maps\[1\] must be .* of 2 scales, but got a list of 1",
+        ),
+    ],
+)
+def test_bad_maps(given, error, message):
+    with pytest.raises(error, match=f"^feature_maps_format: {message}"):
+        wg.feature_maps_format(given)
+
+
+def test_bad_triples():
+    features, shapes, starts = wg.feature_maps_format(maps(2, [(4, 6)]))
+    with pytest.raises(RuntimeError, match=r"must describe the 47 pixels .* describes 48"):
+        wg.feature_maps_format([features[:, 1:], shapes, starts], inverse=True)
+    for triple in ([features, shapes], [features, shapes[0], starts], [features, shapes / 1, 0]):
+        with pytest.raises(
+            TypeError, match=r"with inverse=True, .* got torch.float32 \[2, 48, 3\]"
+        ):
+            wg.feature_maps_format(triple, inverse=True)
