@@ -13,8 +13,8 @@ using sorted_scatter::Record;
 using sorted_scatter::Run;
 using sorted_scatter::Turn;
 
-constexpr int kWarps = 4;
-constexpr int kThreads = kWarps * kWarpSize;
+constexpr int kThreads = kSumThreads;
+constexpr int kWarps = kThreads / kWarpSize;
 
 // A level's samples are its camera's points, counted through the image. So are the sources.
 template <class Real>
@@ -53,7 +53,6 @@ struct SumParams {
   const void* grad_output;
   void* grad_features;
   int warp_pixels;  // At most 32.
-  int adjacent_log2;
   int skew;
   Divisor image_warps;
   Divisor image_blocks;
@@ -160,13 +159,14 @@ class PixelTerms {
   int most_levels_ = 1;
 };
 
-// A lane has `kPieces` pieces of `kWidth` channels, and the loads of `kTurns` terms in flight.
-template <class T, class W, int kWidth, int kPieces, int kTurns>
+// A lane has `kPieces` pieces of `kWidth` channels.
+template <class T, class W, int kWidth, int kPieces>
 __device__ __forceinline__ void sum_pixels(const SumParams& params, int table, int first_channel,
                                            const Level* levels, int pixel,
                                            const TermBoard<RealFor<T>>& board) {
   using Real = RealFor<T>;
   using Piece = Packet<T, kWidth>;
+  constexpr int kTurns = kSumLoadsInFlight / kPieces;
   const Problem& problem = params.problem;
   const int64_t image = params.turn.first_image + table;
   const int32_t row_bytes = problem.channels * sizeof(T);
@@ -230,8 +230,8 @@ __device__ __forceinline__ void sum_pixels(const SumParams& params, int table, i
   });
 }
 
-template <class T, int kWidth, int kPieces, int kTurns, int kBlocks>
-__global__ __launch_bounds__(kThreads, kBlocks) void sum_pixels_kernel(
+template <class T, int kWidth, int kPieces>
+__global__ __launch_bounds__(kThreads, sum_blocks(kWidth, kPieces)) void sum_pixels_kernel(
     const __grid_constant__ SumParams params) {
   using Real = RealFor<T>;
   __shared__ uint4 shared[TermBoard<Real>::bytes(kThreads) / sizeof(uint4)];
@@ -243,24 +243,21 @@ __global__ __launch_bounds__(kThreads, kBlocks) void sum_pixels_kernel(
   // A warp's pixels are spread over the image, so that all get a share of the coarse scales, where
   // a pixel has many terms. The skew keeps them from falling on the same place in each camera.
   const int slot = threadIdx.x % kWarpSize;
-  const int stretch = slot >> params.adjacent_log2;
-  int skewed = warp + stretch * params.skew;
-  const int place =
-      stretch * params.image_warps.value() + params.image_warps.take_remainder(skewed);
-  const int pixel = slot < params.warp_pixels ? (place << params.adjacent_log2) +
-                                                    (slot & ((1 << params.adjacent_log2) - 1))
-                                              : params.problem.pixels;
+  int skewed = warp + slot * params.skew;
+  const int pixel = slot < params.warp_pixels
+                        ? slot * params.image_warps.value() + params.image_warps.take_remainder(skewed)
+                        : params.problem.pixels;
   with_stored_type<Real>(params.problem.weights_dtype, [&]<class W>() {
-    sum_pixels<T, W, kWidth, kPieces, kTurns>(params, table, first_channel, levels, pixel,
+    sum_pixels<T, W, kWidth, kPieces>(params, table, first_channel, levels, pixel,
                                               TermBoard<Real>(shared));
   });
 }
 
-template <class T, int kWidth, int kPieces, int kTurns, int kBlocks>
+template <class T, int kWidth, int kPieces>
 void launch_sums(const Launch& launch, const Turn& turn, const void* grad_output,
                  void* grad_features) {
   const Problem& problem = launch.problem;
-  const int warp_pixels = knob("SP", 16);
+  const int warp_pixels = sum_pixels_in_a_warp(problem);
   const int64_t image_blocks = ceil_div(problem.pixels, kWarps * warp_pixels);
   const SumParams params{
       .problem = problem,
@@ -268,8 +265,8 @@ void launch_sums(const Launch& launch, const Turn& turn, const void* grad_output
       .grad_output = grad_output,
       .grad_features = grad_features,
       .warp_pixels = warp_pixels,
-      .adjacent_log2 = knob("SA", 0),
-      .skew = static_cast<int>(image_blocks * 3 / 32 * kWarps) * knob("SK", 1),
+      
+      .skew = static_cast<int>(image_blocks * 3 / 32 * kWarps),
       .image_warps = Divisor(image_blocks * kWarps),
       .image_blocks = Divisor(image_blocks),
       .slices = Divisor(ceil_div(problem.channels, kWarpSize * kPieces * kWidth)),
@@ -277,7 +274,7 @@ void launch_sums(const Launch& launch, const Turn& turn, const void* grad_output
 .points = Divisor(problem.points),
       .group_channels = Divisor(problem.group_channels)};
   const unsigned blocks = checked_grid(kCheck, turn.tables * image_blocks * params.slices.value());
-  sum_pixels_kernel<T, kWidth, kPieces, kTurns, kBlocks>
+  sum_pixels_kernel<T, kWidth, kPieces>
       <<<blocks, kThreads, 0, launch.stream>>>(params);
   check_launch();
 }
@@ -290,26 +287,19 @@ void launch_feature_gradient(const Launch& launch, const sorted_scatter::Plan& p
   const Problem& problem = launch.problem;
   dispatch_float(problem.features_dtype, [&]<class T>() {
     using Real = RealFor<T>;
-    auto sum = launch_sums<T, 1, 1, 4, 4>;
+    auto sum = launch_sums<T, 1, 1>;
     if constexpr (!std::is_same_v<T, double>) {
       constexpr int kWidth = kPacketBytes / sizeof(T);
       if (moves_packets(problem, {grad_output, grad_features})) {
-        sum = launch_sums<T, kWidth, 1, 4, 8>;
-        const int v = knob("SV", 0);
-        if constexpr (!std::is_same_v<T, Float16>) {
-          if (v == 1) sum = launch_sums<T, kWidth, 1, 8, 6>;
-          if constexpr (sizeof(T) == 4) {
-            if (v == 2) sum = launch_sums<T, kWidth, 2, 4, 5>;
-            if (v == 3) sum = launch_sums<T, kWidth, 2, 2, 7>;
-          }
+        sum = launch_sums<T, kWidth, 1>;
+        if constexpr (sizeof(T) == sizeof(float)) {
+          if (problem.channels % (2 * kWarpSize * kWidth) == 0) sum = launch_sums<T, kWidth, 2>;
         }
       }
     }
     sorted_scatter::launch<Real>(plan, buffers, launch.levels,
                                  CameraSampler<Real>{problem, Divisor(problem.scales)},
-                                 launch.stream, beside_the_sort, [&](const Turn& turn) {
-                                   if (knob("NS", 0) == 0)
-                                     sum(launch, turn, grad_output, grad_features);
+                                 launch.stream, beside_the_sort, [&](const Turn& turn) { sum(launch, turn, grad_output, grad_features);
                                  });
   });
 }

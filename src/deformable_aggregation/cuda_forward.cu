@@ -12,77 +12,54 @@ struct ForwardParams {
   int lanes_log2;
   Divisor slices;
   Divisor group_channels;
-  int prefetch_from;
-  int prefetch_mode;
 };
 
-// A lane reads `kPieces` pieces of `kWidth` channels from each row, for `kTurns` samples at once.
-template <class T, class W, int kWidth, int kPieces, int kTurns>
+// A lane reads `kWidth` channels of each row.
+template <class T, class W, int kWidth, int kTurns, int kHint>
 __device__ __forceinline__ void sum_samples(const ForwardParams& params, PairWalk<RealFor<T>>& walk,
-                                            int anchor, int first_channel,
-                                            RealFor<T> (&sums)[kPieces][kWidth]) {
+                                            int anchor, int channel, RealFor<T> (&sums)[kWidth]) {
   using Real = RealFor<T>;
   using Piece = Packet<T, kWidth>;
   const Problem& problem = params.walk.problem;
-  const int lanes = 1 << params.lanes_log2;
   const int teams = kWarpSize >> params.lanes_log2;
   const int team = threadIdx.x % kWarpSize >> params.lanes_log2;
-  const T* features[kPieces];
-  const W* weights[kPieces];
-  const T* image = static_cast<const T*>(problem.features) +
-                   params.walk.anchors.quotient(anchor) * problem.image_elements();
-#pragma unroll
-  for (int piece = 0; piece < kPieces; ++piece) {
-    // A lane past the last channel works on that one, in vain.
-    const int channel = min(first_channel + (piece * lanes + (threadIdx.x & (lanes - 1))) * kWidth,
-                            problem.channels - kWidth);
-    features[piece] = image + channel;
-    weights[piece] = static_cast<const W*>(problem.weights) +
+  const T* features = static_cast<const T*>(problem.features) +
+                      params.walk.anchors.quotient(anchor) * problem.image_elements() + channel;
+  const W* weights = static_cast<const W*>(problem.weights) +
                      int64_t{anchor} * problem.samples() * problem.groups +
                      params.group_channels.quotient(channel);
-  }
-
   while (walk.advance()) {
     for (int first = 0; first < walk.round_samples; first += kWarpSize) {
-      const int count = walk.post(first, [&](const auto& sample, const Level& level) {
-        if (level.height * level.width >= params.prefetch_from)
-          prefetch_corners(sample, image + first_channel, problem.channels * sizeof(T),
-                           lanes * kPieces * 16, params.prefetch_mode);
-      });
+      const int count = walk.post(first);
 #pragma unroll 1
       for (int place = 0; place < count; place += kTurns * teams) {
-        Piece corners[kTurns][kPieces][kCorners];
-        Packet<W, 1> factors[kTurns][kPieces];
+        Piece corners[kTurns][kCorners];
+        Packet<W, 1> factors[kTurns];
 #pragma unroll
         for (int turn = 0; turn < kTurns; ++turn) {
           const PostedSample<Real> sample = walk.posted(place + turn * teams + team);
 #pragma unroll
-          for (int piece = 0; piece < kPieces; ++piece) {
-#pragma unroll
-            for (int corner = 0; corner < kCorners; ++corner) {
-              corners[turn][piece][corner] = read_row<Piece>(
-                  features[piece], sample.rows[corner], problem.channels * sizeof(T));
-            }
-            factors[turn][piece] = read_row<Packet<W, 1>>(weights[piece], sample.number,
-                                                          problem.groups * sizeof(W));
+          for (int corner = 0; corner < kCorners; ++corner) {
+            if constexpr (kHint) { if (kHint == 1 || (turn == 0 && team == 0)) {
+              if (sample.rows[corner] >= 0) corners[turn][corner].words = __ldcs((const uint4*)offset_by(features, sample.rows[corner], problem.channels * sizeof(T)));
+              continue;
+            } }
+            corners[turn][corner] =
+                read_row<Piece>(features, sample.rows[corner], problem.channels * sizeof(T));
           }
+          factors[turn] = read_row<Packet<W, 1>>(weights, sample.number, problem.groups * sizeof(W));
         }
         __syncwarp();
 #pragma unroll
         for (int turn = 0; turn < kTurns; ++turn) {
           // Read again, or the compiler would start these sums before the last loads.
           const PostedSample<Real> sample = walk.posted(place + turn * teams + team);
+          const CornerValues<Real> shares =
+              corner_coefficients(line_weights(sample.fx, sample.fy, factors[turn][0]));
 #pragma unroll
-          for (int piece = 0; piece < kPieces; ++piece) {
-            const CornerValues<Real> shares = corner_coefficients(
-                line_weights(sample.fx, sample.fy, factors[turn][piece][0]));
+          for (int corner = 0; corner < kCorners; ++corner) {
 #pragma unroll
-            for (int corner = 0; corner < kCorners; ++corner) {
-#pragma unroll
-              for (int i = 0; i < kWidth; ++i) {
-                sums[piece][i] += shares.at[corner] * corners[turn][piece][corner][i];
-              }
-            }
+            for (int i = 0; i < kWidth; ++i) sums[i] += shares.at[corner] * corners[turn][corner][i];
           }
         }
       }
@@ -90,23 +67,25 @@ __device__ __forceinline__ void sum_samples(const ForwardParams& params, PairWal
   }
 }
 
-template <class T, int kWidth, int kPieces, int kTurns, int kBlocks>
-__global__ __launch_bounds__(kMaxForwardThreads, kBlocks) void forward_kernel(
+template <class T, int kWidth, int kTurns, int kHint>
+__global__ __launch_bounds__(kMaxForwardThreads, kWidth == 1 || kTurns == 4 ? 1 : 2) void forward_kernel(
     const __grid_constant__ ForwardParams params, T* output) {
   using Real = RealFor<T>;
   const Problem& problem = params.walk.problem;
   extern __shared__ uint4 shared[];
   const int lanes = 1 << params.lanes_log2;
-  const int slice_channels = lanes * kPieces * kWidth;
+  const int slice_channels = lanes * kWidth;
   int anchor = blockIdx.x;
   const int first_channel = params.slices.take_remainder(anchor) * slice_channels;
   const int warp = warp_in_block();
   const int lane = threadIdx.x % kWarpSize;
 
   PairWalk<Real> walk(params.walk, anchor, warp, shared);
-  Real sums[kPieces][kWidth] = {};
+  Real sums[kWidth] = {};
   with_stored_type<Real>(problem.weights_dtype, [&]<class W>() {
-    sum_samples<T, W, kWidth, kPieces, kTurns>(params, walk, anchor, first_channel, sums);
+    // A lane past the last channel works on that one, in vain.
+    const int channel = min(first_channel + (lane & (lanes - 1)) * kWidth, problem.channels - kWidth);
+    sum_samples<T, W, kWidth, kTurns, kHint>(params, walk, anchor, channel, sums);
   });
 
   // Geometry on the device cannot raise an error, but it must not give a plausible number.
@@ -115,51 +94,46 @@ __global__ __launch_bounds__(kMaxForwardThreads, kBlocks) void forward_kernel(
   for (int level = threadIdx.x; level < problem.levels(); level += blockDim.x) {
     has_bad_level |= is_bad(walk.levels[level]);
   }
+#pragma unroll 1
+  for (int apart = lanes; apart < kWarpSize; apart *= 2) {
+#pragma unroll
+    for (Real& sum : sums) sum += __shfl_xor_sync(kWholeWarp, sum, apart);
+  }
   has_bad_level = __syncthreads_or(has_bad_level);
 
-  Real* warp_sums = reinterpret_cast<Real*>(shared);
-#pragma unroll
-  for (int piece = 0; piece < kPieces; ++piece) {
-#pragma unroll 1
-    for (int apart = lanes; apart < kWarpSize; apart *= 2) {
-#pragma unroll
-      for (Real& sum : sums[piece]) sum += __shfl_xor_sync(kWholeWarp, sum, apart);
-    }
-    if (lane >= lanes) continue;
-    constexpr int kAtOnce = smaller<int>(kWidth, kPacketBytes / sizeof(Real));
-#pragma unroll
-    for (int first = 0; first < kWidth; first += kAtOnce) {
-      Packet<Real, kAtOnce>::write(
-          warp_sums + warp * slice_channels + (piece * lanes + lane) * kWidth + first,
-          reinterpret_cast<const Real(&)[kAtOnce]>(sums[piece][first]));
-    }
+  struct alignas(sizeof(sums) < 16 ? sizeof(sums) : 16) LaneSums {
+    Real at[kWidth];
+  };
+  static_assert(sizeof(LaneSums) * kWarpSize <= PairWalk<Real>::shared_bytes(kWarpSize));
+  if (lane < lanes) {
+    LaneSums own;
+    memcpy(own.at, sums, sizeof(sums));
+    reinterpret_cast<LaneSums*>(shared)[warp * lanes + lane] = own;
   }
   __syncthreads();
   const int channels = min(slice_channels, problem.channels - first_channel);
   for (int channel = threadIdx.x; channel < channels; channel += blockDim.x) {
     Real sum = has_bad_level ? Real{NAN} : Real{0};
     for (int other = 0; other < blockDim.x / kWarpSize; ++other) {
-      sum += warp_sums[other * slice_channels + channel];
+      sum += reinterpret_cast<const Real*>(shared)[other * slice_channels + channel];
     }
     output[int64_t{anchor} * problem.channels + first_channel + channel] = narrow<T>(sum);
   }
 }
 
-template <class T, int kWidth, int kPieces, int kTurns, int kBlocks>
+template <class T, int kWidth, int kTurns, int kHint>
 void launch_as(const Launch& launch, void* output) {
   const Problem& problem = launch.problem;
-  const auto pieces = static_cast<int>(ceil_div(problem.channels, kWidth * kPieces));
+  const int pieces = problem.channels / kWidth;
   const ForwardShape shape = forward_shape(problem, pieces);
   const ForwardParams params{
-      .walk = {launch, static_cast<int>(ceil_div(problem.pairs(), shape.warps))},
+      .walk = {launch, static_cast<int>(round_up(ceil_div(problem.pairs(), shape.warps), knob("AL", 1)))},
       .lanes_log2 = std::countr_zero<unsigned>(shape.lanes),
       .slices = Divisor(ceil_div(pieces, shape.lanes)),
-      .group_channels = Divisor(problem.group_channels),
-      .prefetch_from = knob("PF", 1 << 30),
-      .prefetch_mode = knob("PM", 0)};
+      .group_channels = Divisor(problem.group_channels)};
   const unsigned blocks = checked_grid(kCheck, problem.all_anchors() * params.slices.value());
   const int threads = shape.warps * kWarpSize;
-  forward_kernel<T, kWidth, kPieces, kTurns, kBlocks>
+  forward_kernel<T, kWidth, kTurns, kHint>
       <<<blocks, threads, PairWalk<RealFor<T>>::shared_bytes(threads), launch.stream>>>(
           params, static_cast<T*>(output));
   check_launch();
@@ -169,21 +143,15 @@ void launch_as(const Launch& launch, void* output) {
 
 void launch_forward(const Launch& launch, void* output) {
   dispatch_float(launch.problem.features_dtype, [&]<class T>() {
+    auto run = launch_as<T, 1, 2, 0>;
     if constexpr (!std::is_same_v<T, double>) {
       if (moves_packets(launch.problem, {launch.problem.features})) {
-        constexpr int kWidth = kPacketBytes / sizeof(T);
-        if constexpr (!std::is_same_v<T, Float16>) {
-          const int v = knob("FV", 0);
-          if (v == 1) return launch_as<T, kWidth, 1, 1, 2>(launch, output);
-          if (v == 2) return launch_as<T, kWidth, 1, 4, 1>(launch, output);
-          if (v == 3) return launch_as<T, kWidth, 1, 1, 3>(launch, output);
-          if constexpr (sizeof(T) == 4)
-            if (v == 4) return launch_as<T, kWidth, 2, 1, 2>(launch, output);
-        }
-        return launch_as<T, kWidth, 1, 2, 2>(launch, output);
+        run = launch_as<T, kPacketBytes / sizeof(T), 2, 0>;
+        if (knob("FV", 0) == 1) run = launch_as<T, kPacketBytes / sizeof(T), 2, 1>;
+        if (knob("FV", 0) == 2) run = launch_as<T, kPacketBytes / sizeof(T), 2, 2>;
       }
     }
-    launch_as<T, 1, 1, 2, 1>(launch, output);
+    run(launch, output);
   });
 }
 

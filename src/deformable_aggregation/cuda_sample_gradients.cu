@@ -13,6 +13,7 @@ namespace {
 constexpr int kWarps = kSampleGradientThreads / kWarpSize;
 // Samples that are worked on together. Each lane ends up with the dot products of one.
 constexpr int kTurns = 4;
+constexpr int kTurnsInFlight = 2;
 
 struct GradientParams {
   WalkParams walk;
@@ -21,8 +22,6 @@ struct GradientParams {
   int group_lanes_log2;  // A group of channels has from 4 to 32 lanes.
   int warps;
   Divisor parts;  // Of an anchor.
-  int prefetch_from;
-  int prefetch_mode;
 };
 
 // Called by the whole warp.
@@ -40,7 +39,7 @@ __device__ __forceinline__ void clear(W* first, int64_t count) {
   }
 }
 
-template <class T, class W, int kWidth, int kTurnsInFlight>
+template <class T, class W, int kWidth>
 class WarpGradients {
   using Real = RealFor<T>;
   using Piece = Packet<T, kWidth>;
@@ -68,11 +67,7 @@ class WarpGradients {
       }
       Pair<Real> location{0, 0};
       for (int first = 0; first < walk_.round_samples; first += kWarpSize) {
-        const int count = walk_.post(first, [&](const auto& sample, const Level& level) {
-          if (level.height * level.width >= params_.prefetch_from)
-            prefetch_corners(sample, features_, problem_.channels * sizeof(T),
-                             problem_.channels * sizeof(T), params_.prefetch_mode);
-        });
+        const int count = walk_.post(first);
 #pragma unroll 1
         for (int group = 0; group < problem_.groups;
              group += kWarpSize >> params_.group_lanes_log2) {
@@ -206,8 +201,8 @@ class WarpGradients {
   Real* location_sums_;
 };
 
-template <class T, int kWidth, int kTurnsInFlight, int kBlocks>
-__global__ __launch_bounds__(kSampleGradientThreads, kBlocks) void sample_gradients_kernel(
+template <class T, int kWidth>
+__global__ __launch_bounds__(kSampleGradientThreads, sample_gradient_blocks(sizeof(T), kWidth)) void sample_gradients_kernel(
     const __grid_constant__ GradientParams params) {
   using Real = RealFor<T>;
   extern __shared__ uint4 shared[];
@@ -219,13 +214,13 @@ __global__ __launch_bounds__(kSampleGradientThreads, kBlocks) void sample_gradie
   PairWalk<Real> walk(params.walk, anchor, part, shared);
   if (has_work) {
     with_stored_type<Real>(params.walk.problem.weights_dtype, [&]<class W>() {
-      WarpGradients<T, W, kWidth, kTurnsInFlight>(params, walk, anchor, location_sums[warp]).write();
+      WarpGradients<T, W, kWidth>(params, walk, anchor, location_sums[warp]).write();
     });
   }
   if (blockIdx.x + 1 == gridDim.x) wait_for_kernel_before();
 }
 
-template <class T, int kWidth, int kTurnsInFlight, int kBlocks>
+template <class T, int kWidth>
 void launch_as(const Launch& launch, const void* grad_output, const Gradients& gradients,
                bool is_early) {
   const Problem& problem = launch.problem;
@@ -238,13 +233,11 @@ void launch_as(const Launch& launch, const void* grad_output, const Gradients& g
       .gradients = gradients,
       .group_lanes_log2 = std::countr_zero(std::bit_ceil(group_lanes)),
       .warps = static_cast<int>(checked_grid(kCheck, problem.all_anchors() * parts.value())),
-      .parts = parts,
-      .prefetch_from = knob("PF", 1 << 30),
-      .prefetch_mode = knob("PM", 0)};
+      .parts = parts};
   const Grid grid{static_cast<unsigned>(ceil_div(params.warps, kWarps)), kSampleGradientThreads,
                   PairWalk<RealFor<T>>::shared_bytes(kSampleGradientThreads), launch.stream,
                   is_early};
-  launch_kernel(sample_gradients_kernel<T, kWidth, kTurnsInFlight, kBlocks>, grid, params);
+  launch_kernel(sample_gradients_kernel<T, kWidth>, grid, params);
 }
 
 }  // namespace
@@ -252,15 +245,10 @@ void launch_as(const Launch& launch, const void* grad_output, const Gradients& g
 void launch_sample_gradients(const Launch& launch, const void* grad_output,
                              const Gradients& gradients, bool is_early) {
   dispatch_float(launch.problem.features_dtype, [&]<class T>() {
-    auto run = launch_as<T, 1, 2, 4>;
+    auto run = launch_as<T, 1>;
     if constexpr (!std::is_same_v<T, double>) {
       if (moves_packets(launch.problem, {launch.problem.features, grad_output})) {
-        run = launch_as<T, kPacketBytes / sizeof(T), 2, 6>;
-        if constexpr (!std::is_same_v<T, Float16>) {
-          if (knob("GV", 0) == 1) run = launch_as<T, kPacketBytes / sizeof(T), 4, 4>;
-if (knob("GV", 0) == 2) run = launch_as<T, kPacketBytes / sizeof(T), 1, 8>;
-if (knob("GV", 0) == 3) run = launch_as<T, kPacketBytes / sizeof(T), 2, 5>;
-        }
+        run = launch_as<T, kPacketBytes / sizeof(T)>;
       }
     }
     run(launch, grad_output, gradients, is_early);

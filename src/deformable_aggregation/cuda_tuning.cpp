@@ -21,16 +21,28 @@ bool moves_packets(const Problem& problem, std::initializer_list<const void*> te
                              [](const void* data) { return is_aligned(data, kPacketBytes); });
 }
 
+// Short slices and many warps keep an anchor's rows in L1 while they are needed. Slices are halved
+// again where the anchors would not fill the GPU: up to 15% at 100 anchors of 300 points.
 ForwardShape forward_shape(const Problem& problem, int pieces) {
-  const int lanes = static_cast<int>(std::bit_ceil<unsigned>(std::clamp(pieces, 4, kWarpSize)));
+  constexpr int kPairsInAWarp = 20;
   const int warps = static_cast<int>(
-      std::min<int64_t>(ceil_div(problem.pairs(), 24), kMaxForwardThreads / kWarpSize));
-  return {.lanes = knob("LN", lanes), .warps = knob("WP", warps)};
+      std::min<int64_t>(ceil_div(problem.pairs(), kPairsInAWarp), kMaxForwardThreads / kWarpSize));
+  const bool is_small = problem.all_anchors() * ceil_div(pieces, 16) * warps < 48 * multiprocessors();
+  const unsigned lanes = std::clamp(pieces, 4, is_small ? 8 : 16);
+  return {.lanes = knob("LN", static_cast<int>(std::bit_ceil(lanes))), .warps = knob("WP", warps)};
 }
 
+// A whole round of pairs is cheapest, but smaller inputs gain up to 12% from more warps.
 int sample_gradient_pairs(const Problem& problem) {
-  const int64_t parts = ceil_div(problem.pairs(), knob("GP", 32));
-  return static_cast<int>(ceil_div(problem.pairs(), parts));
+  const int64_t wanted_warps = 200 * multiprocessors();
+  const int64_t most =
+      std::clamp<int64_t>(problem.all_anchors() * problem.pairs() / wanted_warps, 14, kWarpSize);
+  return static_cast<int>(ceil_div(problem.pairs(), ceil_div(problem.pairs(), most)));
+}
+
+// Likewise, by up to 8%.
+int sum_pixels_in_a_warp(const Problem& problem) {
+  return int64_t{problem.batch} * problem.pixels < 1500 * multiprocessors() ? 8 : 16;
 }
 
 sorted_scatter::Plan scatter_plan(const Problem& problem) {

@@ -27,8 +27,24 @@ ForwardShape forward_shape(const Problem& problem, int pieces);
 
 inline constexpr int kSampleGradientThreads = 128;
 
-// How many of an anchor's pairs a warp takes in the backward pass.
+// On a multiprocessor: the most at which the inner loop spills no registers.
+constexpr int sample_gradient_blocks(int element_bytes, int width) {
+  return width == 1 ? 4 : element_bytes == 2 ? 6 : 5;
+}
+
+// How many of an anchor's pairs a warp takes.
 int sample_gradient_pairs(const Problem& problem);
+
+inline constexpr int kSumThreads = 128;
+// Eight cost 3 to 7%, through fewer warps.
+inline constexpr int kSumLoadsInFlight = 4;
+
+// On a multiprocessor. Two pieces a lane gain 5% on float32 rows that fill them.
+constexpr int sum_blocks(int width, int pieces) {
+  return width == 1 ? 4 : pieces == 2 ? 7 : 8;
+}
+
+int sum_pixels_in_a_warp(const Problem& problem);
 
 sorted_scatter::Plan scatter_plan(const Problem& problem);
 

@@ -53,7 +53,7 @@ class PairWalk {
   using Lanes = Board<int, kWarpSize>;
 
  public:
-  static constexpr int shared_bytes(int threads) {
+  __host__ __device__ static constexpr int shared_bytes(int threads) {
     return Samples::bytes(threads) + Lanes::bytes(threads);
   }
 
@@ -85,8 +85,7 @@ class PairWalk {
   }
 
   // Posts the round's samples from `first` on, and returns how many.
-  template <class Prefetch>
-  __device__ __forceinline__ int post(int first, const Prefetch& prefetch_rows) const {
+  __device__ __forceinline__ int post(int first) const {
     const Problem& problem = params_.problem;
     const bool exists = first + lane() < round_samples;
     int nth = exists ? first + lane() : 0;
@@ -109,7 +108,6 @@ class PairWalk {
     prefetch(static_cast<const std::byte*>(problem.weights) +
              (anchor_ * problem.samples() + number) * problem.groups *
                  size_of(problem.weights_dtype));
-    prefetch_rows(sample, level);
     samples_.post(sample);
     return min(round_samples - first, kWarpSize);
   }
@@ -151,25 +149,5 @@ class PairWalk {
   Pair<Real> location_;
   Pair<Real> upcoming_;
 };
-
-template <class Real>
-__device__ __forceinline__ void prefetch_corners(const PostedSample<Real>& sample,
-                                                 const void* first, int row_bytes, int bytes,
-                                                 int mode) {
-#if __CUDA_ARCH__ >= 900
-#pragma unroll
-  for (int corner = 0; corner < kCorners; ++corner) {
-    if (sample.rows[corner] < 0) continue;
-    const auto* address =
-        offset_by(static_cast<const std::byte*>(first), sample.rows[corner], row_bytes);
-    if (mode == 0) {
-      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" : : "l"(address), "r"(bytes));
-    } else {
-#pragma unroll 1
-      for (int i = 0; i < bytes; i += mode) prefetch(address + i);
-    }
-  }
-#endif
-}
 
 }  // namespace warpgather::deformable_aggregation

@@ -15,7 +15,8 @@ namespace {
 constexpr int kGroups = kBandThreads / kSliceLanes;
 constexpr int kRowsEach = kMaxBandRows / kBandThreads;
 constexpr int kSamplesInFlight = 3;
-constexpr int kTermsInFlight = 8;
+constexpr int kTermsInFlight = 6;
+constexpr uint16_t kNoRow = kMaxBandRows;
 
 struct BandParams {
   Problem problem;
@@ -43,7 +44,63 @@ struct alignas(16) Shared {
   LaneChannels<float> continued[kGroups][kSliceLanes];
   Scan::TempStorage scan;
 };
-static_assert(sizeof(Shared) <= kBandFixedBytes && sizeof(Term) == kBandTermBytes);
+
+// The terms follow in shared memory, with room to pad the groups' runs.
+constexpr int shared_bytes(int capacity) {
+  return sizeof(Shared) + (capacity + 2 * kTermsInFlight * kGroups) * sizeof(Term);
+}
+static_assert(shared_bytes(1) <= kBandFixedBytes + kBandTermBytes);
+
+// One lane's channels of a slice, in any row of one head. They move together if `kVector`.
+template <class T, bool kVector>
+class LaneSlice {
+  static constexpr int kWidth = kVector ? kLaneChannels : 1;
+
+ public:
+  struct Stored {
+    Packet<T, kWidth> packets[kLaneChannels / kWidth];
+
+    __device__ __forceinline__ void add_to(LaneChannels<float>& sums, float factor) const {
+#pragma unroll
+      for (int i = 0; i < kLaneChannels; ++i) sums.at[i] += factor * packets[i / kWidth][i % kWidth];
+    }
+  };
+
+  __device__ __forceinline__ LaneSlice(const Problem& problem, int slice)
+      : channels_(problem.channels - slice - slice_channel<true>(0)),
+        first_(channels_ > 0 ? problem.channels - channels_ : 0),
+        row_bytes_(problem.heads * problem.channels * sizeof(T)) {}
+
+  // Past the last channel it reads others.
+  __device__ __forceinline__ Stored read(const T* head, int row) const {
+    const T* source = offset_by(head + first_, row, row_bytes_);
+    Stored stored;
+#pragma unroll
+    for (int i = 0; i < kLaneChannels / kWidth; ++i) {
+      stored.packets[i] = Packet<T, kWidth>::read_now(source + (i < channels_ ? i : 0));
+    }
+    return stored;
+  }
+
+  __device__ __forceinline__ void write_if(bool is_wanted, T* head, int row,
+                                           const LaneChannels<float>& sums) const {
+    T* target = offset_by(head + first_, row, row_bytes_);
+    __builtin_assume(__isGlobal(target));
+    if constexpr (kVector) {
+      if (is_wanted & (channels_ > 0)) Packet<T, kWidth>::write(target, sums.at);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kLaneChannels; ++i) {
+        if (is_wanted && i < channels_) target[i] = narrow<T>(sums.at[i]);
+      }
+    }
+  }
+
+ private:
+  int channels_;  // From this lane's first on.
+  int first_;
+  int32_t row_bytes_;
+};
 
 struct Rows {
   int first;
@@ -85,9 +142,10 @@ __device__ __forceinline__ Rows rows_of_band(const BandParams& params, const Lev
   return {rows.first + static_cast<int>(first), rows.first + static_cast<int>(min(first + each, count))};
 }
 
-template <class T>
+template <class T, bool kVector>
 class Band {
   using Sums = LaneChannels<float>;
+  using Slice = LaneSlice<T, kVector>;
 
  public:
   // At most kMaxBandRows.
@@ -100,7 +158,6 @@ class Band {
         head_(head),
         first_row_(rows.first),
         rows_(rows.end - rows.first),
-        row_bytes_(problem.heads * problem.channels * sizeof(T)),
         shared_(*static_cast<Shared*>(memory)),
         terms_(reinterpret_cast<Term*>(&shared_ + 1)) {}
 
@@ -116,16 +173,21 @@ class Band {
       __syncthreads();
       if (end == first) {
         for (int slice = 0; slice < problem_.channels; slice += kSliceChannels) {
-          sum_crowded_row(first, slice);
+          sum_crowded_row(first, Slice(problem_, slice));
         }
         ++end;
       } else if (count > 0) {
         for_each_term({first, end}, [&](const Term& term) {
           terms_[atomicAdd(&shared_.places[term.row], 1) - base] = term;
         });
+        // An odd number of steps puts the groups of a warp in different banks.
+        const int run = ((count - 1) / (kGroups * kTermsInFlight) + 1 | 1) * kTermsInFlight;
+        for (int place = count + threadIdx.x; place < run * kGroups; place += kBandThreads) {
+          terms_[place] = {.query = 0, .row = kNoRow, .factor = 0};
+        }
         __syncthreads();
         for (int slice = 0; slice < problem_.channels; slice += kSliceChannels) {
-          sum_terms(count, slice);
+          sum_terms(run, Slice(problem_, slice));
         }
       }
     }
@@ -208,35 +270,23 @@ class Band {
     return end;
   }
 
-  // This lane's channels of a slice, in the band's first row.
-  __device__ __forceinline__ T* target_of(int slice) const {
-    const int channel = slice + slice_channel<true>(0);
+  __device__ __forceinline__ T* target() const {
     return static_cast<T*>(params_.grad_value) +
            ((int64_t{image_} * problem_.pixels + first_row_) * problem_.heads + head_) *
-               problem_.channels + channel;
+               problem_.channels;
   }
 
-  __device__ __forceinline__ const T* source_of(int slice) const {
+  __device__ __forceinline__ const T* source() const {
     return static_cast<const T*>(params_.inputs.grad_output) +
-           problem_.row(image_, 0, head_) * problem_.channels + slice + slice_channel<true>(0);
-  }
-
-  __device__ __forceinline__ bool has_channels(int slice) const {
-    return slice + slice_channel<true>(0) < problem_.channels;
-  }
-
-  __device__ __forceinline__ void write_row(T* target, int row, const Sums& sums) const {
-    T* first = offset_by(target, row, row_bytes_);
-    __builtin_assume(__isGlobal(first));
-    Packet<T, kLaneChannels>::write(first, sums.at);
+           problem_.row(image_, 0, head_) * problem_.channels;
   }
 
   __device__ __forceinline__ void clear_empty_rows() const {
-    for (int slice = 0; has_channels(slice); slice += kSliceChannels) {
-      T* target = target_of(slice);
+    for (int first = 0; first < problem_.channels; first += kSliceChannels) {
+      const Slice slice(problem_, first);
 #pragma unroll 4
       for (int row = group(); row < rows_; row += kGroups) {
-        if (shared_.places[row] == 0) write_row(target, row, {});
+        slice.write_if(shared_.places[row] == 0, target(), row, {});
       }
     }
   }
@@ -249,72 +299,57 @@ class Band {
 
   // Groups take equal runs of the terms, however they fall on rows. A row is written by the group
   // that has its first term.
-  __device__ __forceinline__ void sum_terms(int count, int slice) const {
-    // An odd length puts the groups of a warp in different banks.
-    const int run = (count + kGroups - 1) / kGroups | 1;
-    const int begin = group() * run;
-    const int length = has_channels(slice) ? min(run, count - begin) : 0;
-    const Term* terms = terms_ + begin;
-    const T* source = source_of(slice);
-    T* target = target_of(slice);
-    int row = length > 0 ? terms[0].row : -1;
-    const int earlier_row = length > 0 && begin > 0 ? terms[-1].row : -1;
+  __device__ __forceinline__ void sum_terms(int run, const Slice& slice) const {
+    struct alignas(16) Step {
+      Term terms[kTermsInFlight];
+    };
+    const Term* own = terms_ + group() * run;
+    const int earlier_row = group() > 0 ? own[-1].row : -1;
+    int row = own->row;
     Sums sums{};
 #pragma unroll 1
     for (int first = 0; first < run; first += kTermsInFlight) {
-      Packet<T, kLaneChannels> gradients[kTermsInFlight];
+      const Step step = *reinterpret_cast<const Step*>(own + first);
+      typename Slice::Stored gradients[kTermsInFlight];
+#pragma unroll
+      for (int i = 0; i < kTermsInFlight; ++i) gradients[i] = slice.read(source(), step.terms[i].query);
 #pragma unroll
       for (int i = 0; i < kTermsInFlight; ++i) {
-        if (first + i >= length) continue;
-        gradients[i] = Packet<T, kLaneChannels>::read_now(
-            offset_by(source, terms[first + i].query, row_bytes_));
-      }
-      __syncwarp();
+        const Term term = step.terms[i];
+        const bool is_new = term.row != row;
+        if (is_new & (row == earlier_row)) shared_.continued[group()][lane()] = sums;
+        slice.write_if(is_new & (row != earlier_row), target(), row, sums);
 #pragma unroll
-      for (int i = 0; i < kTermsInFlight; ++i) {
-        if (first + i >= length) continue;
-        const Term term = terms[first + i];
-        if (term.row != row) {
-          if (row == earlier_row) {
-            shared_.continued[group()][lane()] = sums;
-          } else {
-            write_row(target, row, sums);
-          }
-          sums = {};
-          row = term.row;
-        }
-#pragma unroll
-        for (int c = 0; c < kLaneChannels; ++c) sums.at[c] += term.factor * gradients[i][c];
+        for (float& sum : sums.at) sum = is_new ? 0 : sum;
+        row = term.row;
+        gradients[i].add_to(sums, term.factor);
       }
     }
     if (row == earlier_row) shared_.continued[group()][lane()] = sums;
     __syncthreads();
-    if (row != earlier_row) {
+    if (row != earlier_row && row != kNoRow) {
 #pragma unroll 1
-      for (int other = group() + 1; other * run < count && terms_[other * run].row == row; ++other) {
+      for (int other = group() + 1; other < kGroups && terms_[other * run].row == row; ++other) {
         add_continued(sums, other);
       }
-      write_row(target, row, sums);
+      slice.write_if(true, target(), row, sums);
     }
     __syncthreads();
   }
 
   // There is room for a term from each sample of a level, so only levels that overlap come here.
-  __device__ __forceinline__ void sum_crowded_row(int row, int slice) const {
+  __device__ __forceinline__ void sum_crowded_row(int row, const Slice& slice) const {
     Sums sums{};
     const auto add = [&](const Term& term) {
-      const auto gradient =
-          Packet<T, kLaneChannels>::read(offset_by(source_of(slice), term.query, row_bytes_));
-#pragma unroll
-      for (int c = 0; c < kLaneChannels; ++c) sums.at[c] += term.factor * gradient[c];
+      slice.read(source(), term.query).add_to(sums, term.factor);
     };
-    if (has_channels(slice)) for_each_term<1>({row, row + 1}, add, group(), kGroups);
+    for_each_term<1>({row, row + 1}, add, group(), kGroups);
     shared_.continued[group()][lane()] = sums;
     __syncthreads();
-    if (group() == 0 && has_channels(slice)) {
+    if (group() == 0) {
 #pragma unroll 1
       for (int other = 1; other < kGroups; ++other) add_continued(sums, other);
-      write_row(target_of(slice), row, sums);
+      slice.write_if(true, target(), row, sums);
     }
     __syncthreads();
   }
@@ -326,12 +361,11 @@ class Band {
   int head_;
   int first_row_;
   int rows_;
-  int32_t row_bytes_;
   Shared& shared_;
   Term* terms_;
 };
 
-template <class T, Form kForm>
+template <class T, bool kVector, Form kForm>
 __global__ __launch_bounds__(kBandThreads, kBandBlocksPerSm) void band_kernel(
     const __grid_constant__ BandParams params) {
   const Problem problem = in_form<kForm, T, kCorners>(params.problem);
@@ -345,7 +379,7 @@ __global__ __launch_bounds__(kBandThreads, kBandBlocksPerSm) void band_kernel(
   if (problem.softmax) wait_for_kernel_before();
   for (int first = rows.first, end; first < rows.end; first = end) {
     end = first + min(rows.end - first, kMaxBandRows);
-    Band<T>(params, problem, levels, image, head, {first, end}, memory).write();
+    Band<T, kVector>(params, problem, levels, image, head, {first, end}, memory).write();
   }
   if (blockIdx.x + 1 == gridDim.x) wait_for_kernel_before();
 }
@@ -364,14 +398,19 @@ void launch_band_scatter(const Launch& launch, const BandShape& shape, const Sca
                           .heads = Divisor(problem.heads),
                           .bands = Divisor(shape.bands)};
   const Grid grid{checked_grid(problem.check, int64_t{problem.batch} * problem.heads * shape.bands),
-                  kBandThreads, static_cast<int>(sizeof(Shared) + shape.capacity * sizeof(Term)),
+                  kBandThreads, shared_bytes(shape.capacity),
                   launch.stream, follows_first_pass};
   dispatch_float(problem.value_dtype, [&]<class T>() {
     if constexpr (!std::is_same_v<T, double>) {
-      const Form form = problem.taps() == kCorners ? form_of(problem) : Form::general;
-      const auto kernel = form == Form::layer   ? band_kernel<T, Form::layer>
-                          : form == Form::plain ? band_kernel<T, Form::plain>
-                                                : band_kernel<T, Form::general>;
+      constexpr int kBytes = kLaneChannels * sizeof(T);
+      auto kernel = band_kernel<T, false, Form::general>;
+      if (problem.channels % kLaneChannels == 0 && is_aligned(inputs.grad_output, kBytes) &&
+          is_aligned(grad_value, kBytes)) {
+        const Form form = problem.taps() == kCorners ? form_of(problem) : Form::general;
+        kernel = form == Form::layer   ? band_kernel<T, true, Form::layer>
+                 : form == Form::plain ? band_kernel<T, true, Form::plain>
+                                       : band_kernel<T, true, Form::general>;
+      }
       // Always the most that any shape needs: another thread may be about to launch a larger one.
       check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                       most_dynamic_shared_bytes()));

@@ -5,7 +5,6 @@
 // pixel's sum, which stay in registers. That leaves about one atomic for each pixel and tile.
 //
 // Some warps read and sort the next tile while the others add up this one.
-#include <cuda_awbarrier_primitives.h>
 #include <cuda_pipeline_primitives.h>
 
 #include "common/cuda/counting_sort.cuh"
@@ -34,7 +33,6 @@ struct SmallMapParams {
   const void* grad_output;
   float* sums;
   void* grad_weights;
-  int mode;
   int tile_queries;
   int tiles;  // Of all heads and images.
   Divisor points;
@@ -71,7 +69,6 @@ struct alignas(16) Bundles {
 
 struct Shared {
   Bundles bundles[2];
-  uint64_t meeting;
   CountingSort<kSorters, kSmallMapPixels> sort;
 };
 
@@ -329,25 +326,12 @@ __global__ __launch_bounds__(kThreads, 1) void small_map_kernel(
   for (int i = threadIdx.x; i < 2 * tile_bytes / kPacketBytes; i += kThreads) {
     reinterpret_cast<uint4*>(tiles)[i] = {};
   }
-#if __CUDA_ARCH__ >= 800
-  if (threadIdx.x == 0) __mbarrier_init(&shared.meeting, kThreads);
-#endif
   const Level* levels = stage_levels<kForm != Form::general>(params.levels);
   __syncthreads();
 
   const int turns = (params.tiles - 1 - blockIdx.x) / gridDim.x + 1;
   // Sorters and adders meet once before each tile is added up, and once after the last.
-  const auto meet = [&] {
-#if __CUDA_ARCH__ >= 800
-    if (params.mode == 2) {
-      const auto token = __mbarrier_arrive(&shared.meeting);
-      while (!__mbarrier_try_wait(&shared.meeting, token, 100000)) {}
-      return;
-    }
-#endif
-    if (params.mode == 1 && threadIdx.x < kSorters) shared.sort.synchronise();
-    meet_at<2, kThreads>();
-  };
+  const auto meet = [] { meet_at<2, kThreads>(); };
   if (threadIdx.x >= kSorters) {
     for (int turn = 0; meet(), turn < turns; ++turn) {
       add_bundles(params, problem, Tile(params, turn), gradients_of(turn),
@@ -366,6 +350,9 @@ __global__ __launch_bounds__(kThreads, 1) void small_map_kernel(
       newer = sort_tile(params, problem, levels, Tile(params, turn), shared, bundles);
     if (turn + 1 < turns) prefetch_tile(problem, Tile(params, turn + 1));
     __pipeline_wait_prior(0);
+    // Only for racecheck, which otherwise does not count the meeting as following these warps' last
+    // writes. It passes an mbarrier in the meeting's place too, but older GPUs have none.
+    shared.sort.synchronise();
     if (turn <= turns) meet();
   }
 }
@@ -384,8 +371,7 @@ void launch_as(const Launch& launch, const void* grad_output, void* sums, void* 
                               .grad_output = grad_output,
                               .sums = static_cast<float*>(sums),
                               .grad_weights = grad_weights,
-                              .mode = knob("MM", 0),
-.tile_queries = tile_queries,
+                              .tile_queries = tile_queries,
                               .tiles = tiles,
                               .points = Divisor(problem.points),
                               .samples = Divisor(problem.samples),

@@ -10,10 +10,6 @@
 namespace warpgather::ms_deform_attn {
 namespace {
 
-int64_t multiprocessors() {
-  return device_attribute(cudaDevAttrMultiProcessorCount);
-}
-
 // A guess that only changes the order of work: the queries are the pixels.
 bool looks_like_encoder(const Problem& problem) {
   return problem.queries == problem.pixels;
@@ -213,17 +209,17 @@ int knob(const char* name, int otherwise) {
 std::optional<BandShape> band_shape(const Problem& problem, bool repeatable) {
   const int64_t level_samples = int64_t{problem.queries} * problem.points;
   if (repeatable || !sorted_scatter::forced_scatter(problem.check).empty() || is_small_map(problem) ||
-      problem.value_dtype == DType::float64 || problem.channels % kLaneChannels != 0 ||
-      level_samples > 16384 || knob("NB", 0)) {
+      problem.value_dtype == DType::float64 ||
+      level_samples > 20000 || knob("NB", 0)) {
     return std::nullopt;
   }
-  const int capacity = std::max<int>(level_samples, knob("BC", 8192));
+  const int capacity = std::max<int64_t>(level_samples, std::min<int64_t>(level_samples * problem.taps(), knob("BC", 8192)));
   const int64_t tables = int64_t{problem.batch} * problem.heads;
-  const int64_t terms = level_samples * problem.levels * problem.taps();
-  int64_t bands = std::max<int64_t>({problem.levels, 2 * multiprocessors() / tables,
-       problem.levels + problem.pixels / kMaxBandRows + terms / capacity});
-  bands = std::max(knob("BB", bands), problem.levels);
-  const double level_cost = level_samples * knob("BW", 10) * 0.1;
+  const int64_t work = problem.pixels + level_samples * problem.levels * problem.taps();
+  int64_t bands = std::max<int64_t>(std::min(2 * multiprocessors() / tables, work / 3000),
+       problem.levels + problem.pixels / (4 * kMaxBandRows));
+  bands = std::max<int>(bands * knob("BB", 10) / 10, problem.levels);
+  const double level_cost = level_samples * knob("BW", 25) * 0.1;
   const double spare = (bands - problem.levels) / (problem.pixels + problem.levels * level_cost);
   return BandShape{static_cast<int>(bands), capacity, static_cast<float>(spare), static_cast<float>(spare * level_cost)};
 }

@@ -99,7 +99,7 @@ bool scatters_vectors(const Problem& problem, const void* grad_output, const voi
 inline constexpr int kBandThreads = 512;
 inline constexpr int kBandBlocksPerSm = 2;
 inline constexpr int kMaxBandRows = 4096;
-inline constexpr int kBandFixedBytes = 25 << 10;  // Of shared memory, before the terms.
+inline constexpr int kBandFixedBytes = 31 << 10;  // Of shared memory, before the terms.
 inline constexpr int kBandTermBytes = 8;
 
 struct BandShape {

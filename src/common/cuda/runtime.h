@@ -36,6 +36,10 @@ inline void clear_async(void* data, int64_t bytes, cudaStream_t stream) {
 // Of the current device.
 int device_attribute(cudaDeviceAttr attribute);
 
+inline int64_t multiprocessors() {
+  return device_attribute(cudaDevAttrMultiProcessorCount);
+}
+
 void check_current_device(const Checker& check, Device device);
 
 unsigned checked_grid(const Checker& check, int64_t blocks);
