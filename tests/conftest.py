@@ -3,9 +3,8 @@ import os
 import pytest
 import torch
 import torch._functorch.config
+from backends import CPU_BACKENDS, select_backend
 from hypothesis import HealthCheck, settings
-
-from warpgather._native import ops
 
 # The same examples on every run. The fixtures that a test shares among them hold no state.
 settings.register_profile(
@@ -23,28 +22,12 @@ os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 # The cache on disk would answer with the backward graphs of whichever build ran before.
 torch._functorch.config.enable_autograd_cache = False
 
-CPU_BACKENDS = ["baseline", "avx2", "avx512"]
-# Left alone, small inputs would all take the atomic scatter.
-GPU_BACKENDS = ["cuda", "cuda-sorted", "cuda-global"]
+# Left alone, small inputs would miss most scatters.
+GPU_BACKENDS = ["cuda", "cuda-atomic", "cuda-bands", "cuda-sorted", "cuda-global"]
 
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail GPU tests without a GPU")
-
-
-def select_backend(request, monkeypatch, name):
-    if name in GPU_BACKENDS:
-        monkeypatch.setenv("WARPGATHER_CUDA_SCATTER", name.partition("-")[2])
-        if not torch.cuda.is_available():
-            (pytest.fail if request.config.getoption("--require-gpu") else pytest.skip)("no GPU")
-        return torch.device("cuda", 0)
-    if name != "cpu":
-        monkeypatch.setenv("WARPGATHER_CPU_ISA", name)
-        try:
-            ops._cpu_isa()
-        except RuntimeError:
-            pytest.skip(f"the processor has no {name}")
-    return torch.device("cpu")
 
 
 @pytest.fixture(params=[*CPU_BACKENDS, *GPU_BACKENDS])

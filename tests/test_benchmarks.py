@@ -58,13 +58,22 @@ def test_a_run_writes_times_errors_a_table_and_can_be_drawn(device, run, tmp_pat
     assert Image.open(tmp_path / "chart.png").width > 500
 
 
-def test_geometric_kernel_attn_beside_the_gather_form(device, monkeypatch, tmp_path):
+@pytest.mark.parametrize(
+    ("operator", "workload", "peer"),
+    [
+        ("geometric_kernel_attn", "maptr_24", "gather"),
+        ("deformable_aggregation", "sparse4d_infer", "grid_sample"),
+    ],
+)
+def test_an_operator_beside_its_plain_form(device, monkeypatch, tmp_path, operator, workload, peer):
     monkeypatch.setitem(workloads.GEOMETRIC, "maptr_24", (2, 50, (5, 7)))
-    chosen = ["--workloads", "maptr_24", "--peers", "gather", "--runs", "1"]
+    monkeypatch.setitem(workloads.AGGREGATION, "sparse4d_infer", (2, 20, 5))
+    monkeypatch.setattr(workloads, "CAMERA", [(8, 22), (4, 11), (2, 6), (1, 3)])
+    chosen = ["--workloads", workload, "--peers", peer, "--runs", "1"]
     main(["--device", device.type, *chosen, "--out", str(tmp_path)])
     operators = json.loads((tmp_path / f"{device.type}.json").read_text())["operators"]
-    assert list(operators) == ["geometric_kernel_attn"]
-    records = operators["geometric_kernel_attn"]["records"]
+    assert list(operators) == [operator]
+    records = operators[operator]["records"]
     assert len(records) == 8
     assert all(record["time"] > 0 and 0 < record["error"] < 6e-3 for record in records)
 

@@ -2,6 +2,7 @@ import re
 import sys
 
 import detect
+import fit_anchors
 import pytest
 import train_step
 import transformers
@@ -69,3 +70,17 @@ def test_train_step_gives_the_same_results_before_and_after(device, run):
     results = [float(text) for text in re.findall(r" ms .* (\S+)$", output, re.MULTILINE)]
     assert len(results) == 6
     assert results[1::2] == pytest.approx(results[::2], rel=0.02)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_anchors_converge_on_their_cars(device, seed, monkeypatch, capsys, tmp_path):
+    picture = tmp_path / "new" / "anchors.png"
+    options = ["--device", device.type, "--seed", str(seed), "--out", str(picture)]
+    monkeypatch.setattr(sys, "argv", ["fit_anchors", *options])
+    fit_anchors.main()
+    start, fitted = re.findall(r"worst (\S+) m, (\S+) degrees", capsys.readouterr().out)
+    assert float(start[0]) > 2
+    assert float(start[1]) > 30
+    assert float(fitted[0]) < 0.4
+    assert float(fitted[1]) < 6
+    assert Image.open(picture).width > 500

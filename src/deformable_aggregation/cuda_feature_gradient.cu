@@ -189,45 +189,46 @@ __device__ __forceinline__ void sum_pixels(const SumParams& params, int table, i
       static_cast<T*>(params.grad_features) + image * problem.image_elements() + channel_of(0);
 
   Real sums[kPieces][kWidth] = {};
-  PixelTerms<Real>(params, table, levels, pixel).for_each_batch(board, [&](int count, uint32_t ends) {
+  PixelTerms<Real>(params, table, levels, pixel)
+      .for_each_batch(board, [&](int count, uint32_t ends) {
 #pragma unroll 1
-    for (int place = 0; place < count; place += kTurns, ends >>= kTurns) {
-      Piece rows[kTurns][kPieces];
-      Packet<W, 1> factors[kTurns][kPieces];
+        for (int place = 0; place < count; place += kTurns, ends >>= kTurns) {
+          Piece rows[kTurns][kPieces];
+          Packet<W, 1> factors[kTurns][kPieces];
 #pragma unroll
-      for (int turn = 0; turn < kTurns; ++turn) {
-        const PostedTerm<Real> term = board.read(place + turn);
+          for (int turn = 0; turn < kTurns; ++turn) {
+            const PostedTerm<Real> term = board.read(place + turn);
 #pragma unroll
-        for (int piece = 0; piece < kPieces; ++piece) {
-          rows[turn][piece] = read_row<Piece>(sources[piece], term.anchor, row_bytes);
-          factors[turn][piece] =
-              read_row<Packet<W, 1>>(weights[piece], term.sample, problem.groups * sizeof(W));
-        }
-      }
-      __syncwarp();
-#pragma unroll
-      for (int turn = 0; turn < kTurns; ++turn) {
-        const PostedTerm<Real> term = board.read(place + turn);
-#pragma unroll
-        for (int piece = 0; piece < kPieces; ++piece) {
-          const Real factor = term.factor * factors[turn][piece][0];
-#pragma unroll
-          for (int i = 0; i < kWidth; ++i) sums[piece][i] += factor * rows[turn][piece][i];
-        }
-        if ((ends >> turn & 1) == 0) continue;
-        T* row = offset_by(target, term.pixel, row_bytes);
-        __builtin_assume(__isGlobal(row));
-#pragma unroll
-        for (int piece = 0; piece < kPieces; ++piece) {
-          if (channel_of(piece) < problem.channels) {
-            Piece::write(row + piece * kWarpSize * kWidth, sums[piece]);
+            for (int piece = 0; piece < kPieces; ++piece) {
+              rows[turn][piece] = read_row<Piece>(sources[piece], term.anchor, row_bytes);
+              factors[turn][piece] =
+                  read_row<Packet<W, 1>>(weights[piece], term.sample, problem.groups * sizeof(W));
+            }
           }
+          __syncwarp();
 #pragma unroll
-          for (Real& sum : sums[piece]) sum = 0;
+          for (int turn = 0; turn < kTurns; ++turn) {
+            const PostedTerm<Real> term = board.read(place + turn);
+#pragma unroll
+            for (int piece = 0; piece < kPieces; ++piece) {
+              const Real factor = term.factor * factors[turn][piece][0];
+#pragma unroll
+              for (int i = 0; i < kWidth; ++i) sums[piece][i] += factor * rows[turn][piece][i];
+            }
+            if ((ends >> turn & 1) == 0) continue;
+            T* row = offset_by(target, term.pixel, row_bytes);
+            __builtin_assume(__isGlobal(row));
+#pragma unroll
+            for (int piece = 0; piece < kPieces; ++piece) {
+              if (channel_of(piece) < problem.channels) {
+                Piece::write(row + piece * kWarpSize * kWidth, sums[piece]);
+              }
+#pragma unroll
+              for (Real& sum : sums[piece]) sum = 0;
+            }
+          }
         }
-      }
-    }
-  });
+      });
 }
 
 template <class T, int kWidth, int kPieces>
@@ -244,12 +245,12 @@ __global__ __launch_bounds__(kThreads, sum_blocks(kWidth, kPieces)) void sum_pix
   // a pixel has many terms. The skew keeps them from falling on the same place in each camera.
   const int slot = threadIdx.x % kWarpSize;
   int skewed = warp + slot * params.skew;
-  const int pixel = slot < params.warp_pixels
-                        ? slot * params.image_warps.value() + params.image_warps.take_remainder(skewed)
-                        : params.problem.pixels;
+  const int pixel = slot < params.warp_pixels ? slot * params.image_warps.value() +
+                                                    params.image_warps.take_remainder(skewed)
+                                              : params.problem.pixels;
   with_stored_type<Real>(params.problem.weights_dtype, [&]<class W>() {
     sum_pixels<T, W, kWidth, kPieces>(params, table, first_channel, levels, pixel,
-                                              TermBoard<Real>(shared));
+                                      TermBoard<Real>(shared));
   });
 }
 
@@ -265,17 +266,16 @@ void launch_sums(const Launch& launch, const Turn& turn, const void* grad_output
       .grad_output = grad_output,
       .grad_features = grad_features,
       .warp_pixels = warp_pixels,
-      
+
       .skew = static_cast<int>(image_blocks * 3 / 32 * kWarps),
       .image_warps = Divisor(image_blocks * kWarps),
       .image_blocks = Divisor(image_blocks),
       .slices = Divisor(ceil_div(problem.channels, kWarpSize * kPieces * kWidth)),
       .chunks = Divisor(turn.plan.chunks),
-.points = Divisor(problem.points),
+      .points = Divisor(problem.points),
       .group_channels = Divisor(problem.group_channels)};
   const unsigned blocks = checked_grid(kCheck, turn.tables * image_blocks * params.slices.value());
-  sum_pixels_kernel<T, kWidth, kPieces>
-      <<<blocks, kThreads, 0, launch.stream>>>(params);
+  sum_pixels_kernel<T, kWidth, kPieces><<<blocks, kThreads, 0, launch.stream>>>(params);
   check_launch();
 }
 
@@ -297,10 +297,10 @@ void launch_feature_gradient(const Launch& launch, const sorted_scatter::Plan& p
         }
       }
     }
-    sorted_scatter::launch<Real>(plan, buffers, launch.levels,
-                                 CameraSampler<Real>{problem, Divisor(problem.scales)},
-                                 launch.stream, beside_the_sort, [&](const Turn& turn) { sum(launch, turn, grad_output, grad_features);
-                                 });
+    sorted_scatter::launch<Real>(
+        plan, buffers, launch.levels, CameraSampler<Real>{problem, Divisor(problem.scales)},
+        launch.stream, beside_the_sort,
+        [&](const Turn& turn) { sum(launch, turn, grad_output, grad_features); });
   });
 }
 

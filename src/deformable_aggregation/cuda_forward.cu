@@ -15,7 +15,7 @@ struct ForwardParams {
 };
 
 // A lane reads `kWidth` channels of each row.
-template <class T, class W, int kWidth, int kTurns, int kHint>
+template <class T, class W, int kWidth>
 __device__ __forceinline__ void sum_samples(const ForwardParams& params, PairWalk<RealFor<T>>& walk,
                                             int anchor, int channel, RealFor<T> (&sums)[kWidth]) {
   using Real = RealFor<T>;
@@ -32,26 +32,23 @@ __device__ __forceinline__ void sum_samples(const ForwardParams& params, PairWal
     for (int first = 0; first < walk.round_samples; first += kWarpSize) {
       const int count = walk.post(first);
 #pragma unroll 1
-      for (int place = 0; place < count; place += kTurns * teams) {
-        Piece corners[kTurns][kCorners];
-        Packet<W, 1> factors[kTurns];
+      for (int place = 0; place < count; place += kForwardTurns * teams) {
+        Piece corners[kForwardTurns][kCorners];
+        Packet<W, 1> factors[kForwardTurns];
 #pragma unroll
-        for (int turn = 0; turn < kTurns; ++turn) {
+        for (int turn = 0; turn < kForwardTurns; ++turn) {
           const PostedSample<Real> sample = walk.posted(place + turn * teams + team);
 #pragma unroll
           for (int corner = 0; corner < kCorners; ++corner) {
-            if constexpr (kHint) { if (kHint == 1 || (turn == 0 && team == 0)) {
-              if (sample.rows[corner] >= 0) corners[turn][corner].words = __ldcs((const uint4*)offset_by(features, sample.rows[corner], problem.channels * sizeof(T)));
-              continue;
-            } }
             corners[turn][corner] =
                 read_row<Piece>(features, sample.rows[corner], problem.channels * sizeof(T));
           }
-          factors[turn] = read_row<Packet<W, 1>>(weights, sample.number, problem.groups * sizeof(W));
+          factors[turn] =
+              read_row<Packet<W, 1>>(weights, sample.number, problem.groups * sizeof(W));
         }
         __syncwarp();
 #pragma unroll
-        for (int turn = 0; turn < kTurns; ++turn) {
+        for (int turn = 0; turn < kForwardTurns; ++turn) {
           // Read again, or the compiler would start these sums before the last loads.
           const PostedSample<Real> sample = walk.posted(place + turn * teams + team);
           const CornerValues<Real> shares =
@@ -59,7 +56,8 @@ __device__ __forceinline__ void sum_samples(const ForwardParams& params, PairWal
 #pragma unroll
           for (int corner = 0; corner < kCorners; ++corner) {
 #pragma unroll
-            for (int i = 0; i < kWidth; ++i) sums[i] += shares.at[corner] * corners[turn][corner][i];
+            for (int i = 0; i < kWidth; ++i)
+              sums[i] += shares.at[corner] * corners[turn][corner][i];
           }
         }
       }
@@ -67,8 +65,8 @@ __device__ __forceinline__ void sum_samples(const ForwardParams& params, PairWal
   }
 }
 
-template <class T, int kWidth, int kTurns, int kHint>
-__global__ __launch_bounds__(kMaxForwardThreads, kWidth == 1 || kTurns == 4 ? 1 : 2) void forward_kernel(
+template <class T, int kWidth>
+__global__ __launch_bounds__(kMaxForwardThreads, kWidth == 1 ? 1 : 2) void forward_kernel(
     const __grid_constant__ ForwardParams params, T* output) {
   using Real = RealFor<T>;
   const Problem& problem = params.walk.problem;
@@ -84,8 +82,9 @@ __global__ __launch_bounds__(kMaxForwardThreads, kWidth == 1 || kTurns == 4 ? 1 
   Real sums[kWidth] = {};
   with_stored_type<Real>(problem.weights_dtype, [&]<class W>() {
     // A lane past the last channel works on that one, in vain.
-    const int channel = min(first_channel + (lane & (lanes - 1)) * kWidth, problem.channels - kWidth);
-    sum_samples<T, W, kWidth, kTurns, kHint>(params, walk, anchor, channel, sums);
+    const int channel =
+        min(first_channel + (lane & (lanes - 1)) * kWidth, problem.channels - kWidth);
+    sum_samples<T, W, kWidth>(params, walk, anchor, channel, sums);
   });
 
   // Geometry on the device cannot raise an error, but it must not give a plausible number.
@@ -121,19 +120,19 @@ __global__ __launch_bounds__(kMaxForwardThreads, kWidth == 1 || kTurns == 4 ? 1 
   }
 }
 
-template <class T, int kWidth, int kTurns, int kHint>
+template <class T, int kWidth>
 void launch_as(const Launch& launch, void* output) {
   const Problem& problem = launch.problem;
   const int pieces = problem.channels / kWidth;
   const ForwardShape shape = forward_shape(problem, pieces);
   const ForwardParams params{
-      .walk = {launch, static_cast<int>(round_up(ceil_div(problem.pairs(), shape.warps), knob("AL", 1)))},
+      .walk = {launch, static_cast<int>(ceil_div(problem.pairs(), shape.warps))},
       .lanes_log2 = std::countr_zero<unsigned>(shape.lanes),
       .slices = Divisor(ceil_div(pieces, shape.lanes)),
       .group_channels = Divisor(problem.group_channels)};
   const unsigned blocks = checked_grid(kCheck, problem.all_anchors() * params.slices.value());
   const int threads = shape.warps * kWarpSize;
-  forward_kernel<T, kWidth, kTurns, kHint>
+  forward_kernel<T, kWidth>
       <<<blocks, threads, PairWalk<RealFor<T>>::shared_bytes(threads), launch.stream>>>(
           params, static_cast<T*>(output));
   check_launch();
@@ -143,12 +142,10 @@ void launch_as(const Launch& launch, void* output) {
 
 void launch_forward(const Launch& launch, void* output) {
   dispatch_float(launch.problem.features_dtype, [&]<class T>() {
-    auto run = launch_as<T, 1, 2, 0>;
+    auto run = launch_as<T, 1>;
     if constexpr (!std::is_same_v<T, double>) {
       if (moves_packets(launch.problem, {launch.problem.features})) {
-        run = launch_as<T, kPacketBytes / sizeof(T), 2, 0>;
-        if (knob("FV", 0) == 1) run = launch_as<T, kPacketBytes / sizeof(T), 2, 1>;
-        if (knob("FV", 0) == 2) run = launch_as<T, kPacketBytes / sizeof(T), 2, 2>;
+        run = launch_as<T, kPacketBytes / sizeof(T)>;
       }
     }
     run(launch, output);

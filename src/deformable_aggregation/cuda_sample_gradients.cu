@@ -76,8 +76,8 @@ class WarpGradients {
         __syncwarp();
         const SampleRange own = walk_.own_samples();
 #pragma unroll 1
-        for (int place = max(own.first - first, 0); place < min(own.first + own.count - first, count);
-             ++place) {
+        for (int place = max(own.first - first, 0);
+             place < min(own.first + own.count - first, count); ++place) {
           location.x += location_sums_[2 * place];
           location.y += location_sums_[2 * place + 1];
         }
@@ -99,8 +99,8 @@ class WarpGradients {
                                            Real (&totals)[kCorners]) const {
     const T* features = features_ + channel;
     const int32_t idle = has_channel ? 0 : -1;  // Makes any row negative.
-    const auto gradient = read_row<Piece>(
-        static_cast<const T*>(params_.grad_output) + channel, anchor_ | idle, problem_.channels * sizeof(T));
+    const auto gradient = read_row<Piece>(static_cast<const T*>(params_.grad_output) + channel,
+                                          anchor_ | idle, problem_.channels * sizeof(T));
     Piece corners[kTurns][kCorners];
     const auto load = [&](int turn) {
       const PostedSample<Real> sample = walk_.posted(place + turn);
@@ -124,7 +124,8 @@ class WarpGradients {
         for (int i = 0; i < kWidth; ++i) dot += gradient[i] * corners[turn][corner][i];
 #pragma unroll
         for (int apart = 1; apart < kTurns; apart *= 2) {
-          if ((turn + 1) % (2 * apart) == 0) dot = keep_one_sum(dots[turn - apart][corner], dot, apart);
+          if ((turn + 1) % (2 * apart) == 0)
+            dot = keep_one_sum(dots[turn - apart][corner], dot, apart);
         }
       }
     }
@@ -172,8 +173,8 @@ class WarpGradients {
       for (int apart = kTurns; apart < group_lanes; apart *= 2) {
         weight_gradient += __shfl_xor_sync(kWholeWarp, weight_gradient, apart);
       }
-      W* target = offset_by(static_cast<W*>(params_.gradients.weights) + group_weight, sample.number,
-                            sample_bytes);
+      W* target = offset_by(static_cast<W*>(params_.gradients.weights) + group_weight,
+                            sample.number, sample_bytes);
       __builtin_assume(__isGlobal(target));
       if (params_.gradients.weights != nullptr && has_group && group_lane < kTurns &&
           sample.number >= 0) {
@@ -202,8 +203,11 @@ class WarpGradients {
 };
 
 template <class T, int kWidth>
-__global__ __launch_bounds__(kSampleGradientThreads, sample_gradient_blocks(sizeof(T), kWidth)) void sample_gradients_kernel(
-    const __grid_constant__ GradientParams params) {
+__global__ __launch_bounds__(
+    kSampleGradientThreads,
+    sample_gradient_blocks(
+        sizeof(T),
+        kWidth)) void sample_gradients_kernel(const __grid_constant__ GradientParams params) {
   using Real = RealFor<T>;
   extern __shared__ uint4 shared[];
   __shared__ Real location_sums[kWarps][2 * kWarpSize];

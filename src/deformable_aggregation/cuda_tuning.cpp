@@ -2,17 +2,11 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstdlib>
 
 #include "common/cuda/runtime.h"
 #include "common/dtype.h"
 
 namespace warpgather::deformable_aggregation {
-
-int knob(const char* name, int otherwise) {
-  const char* text = std::getenv(name);
-  return text ? std::atoi(text) : otherwise;
-}
 
 bool moves_packets(const Problem& problem, std::initializer_list<const void*> tensors) {
   return problem.features_dtype != DType::float64 &&
@@ -27,9 +21,10 @@ ForwardShape forward_shape(const Problem& problem, int pieces) {
   constexpr int kPairsInAWarp = 20;
   const int warps = static_cast<int>(
       std::min<int64_t>(ceil_div(problem.pairs(), kPairsInAWarp), kMaxForwardThreads / kWarpSize));
-  const bool is_small = problem.all_anchors() * ceil_div(pieces, 16) * warps < 48 * multiprocessors();
+  const bool is_small =
+      problem.all_anchors() * ceil_div(pieces, 16) * warps < 48 * multiprocessors();
   const unsigned lanes = std::clamp(pieces, 4, is_small ? 8 : 16);
-  return {.lanes = knob("LN", static_cast<int>(std::bit_ceil(lanes))), .warps = knob("WP", warps)};
+  return {.lanes = static_cast<int>(std::bit_ceil(lanes)), .warps = warps};
 }
 
 // A whole round of pairs is cheapest, but smaller inputs gain up to 12% from more warps.

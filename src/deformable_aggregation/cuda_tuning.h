@@ -8,12 +8,13 @@
 
 namespace warpgather::deformable_aggregation {
 
-int knob(const char* name, int otherwise);
-
 // Whether lanes can move 16 bytes of these tensors at a time, all of one group.
 bool moves_packets(const Problem& problem, std::initializer_list<const void*> tensors);
 
 inline constexpr int kMaxForwardThreads = 512;
+// Samples whose loads a lane has in flight. One costs 5 to 10%; four, with half of the warps, gain
+// nothing.
+inline constexpr int kForwardTurns = 2;
 
 // A block takes a slice of one anchor's channels. Its warps share out the pairs, and a warp's teams
 // the samples.

@@ -52,11 +52,10 @@ Scratch lay_out(const Problem& problem, const CudaContext& context, const Gradie
     if (problem.softmax)
       scratch.sample_results.softmax_rows = take(problem.rows() * 2 * real_bytes);
     scratch.bands = band_shape(problem, context.repeatable);
-    if (!scratch.bands) scratch.sorted_plan = sorted_scatter_plan(problem, context.repeatable);
-    if (scratch.bands) {
-    } else if (scratch.sorted_plan) {
+    scratch.sorted_plan = sorted_scatter_plan(problem, context.repeatable);
+    if (scratch.sorted_plan) {
       scratch.sorted_buffers = take_buffers(arena, *scratch.sorted_plan);
-    } else {
+    } else if (!scratch.bands) {
       if (sorts_queries(problem)) {
         scratch.sorted_queries = arena.take<int32_t>(int64_t{problem.batch} * problem.queries);
       }
@@ -105,27 +104,34 @@ void gather_and_scatter(const Launch& launch, const Scratch& scratch, const void
   const Problem& problem = launch.problem;
   const SampleResults& results = scratch.sample_results;
   const Result& sums = scratch.atomic_sums;
-  const bool has_first_pass = wants_sample_gradients(gradients) || results.softmax_rows != nullptr;
-  const auto first_pass = [&](bool is_early) {
-    if (!has_first_pass) return clear_async(sums.data, sums.bytes, launch.stream);
-    launch_sample_gradients(launch, gather_shape(problem, grad_output, true), grad_output, results,
+  // Returns whether there was a kernel to launch.
+  const auto first_pass = [&](const SampleResults& wanted, bool is_early) {
+    if (!wants_sample_gradients(wanted.gradients) && wanted.softmax_rows == nullptr) {
+      clear_async(sums.data, sums.bytes, launch.stream);
+      return false;
+    }
+    launch_sample_gradients(launch, gather_shape(problem, grad_output, true), grad_output, wanted,
                             sums, is_early);
+    return true;
   };
   const ScatterInputs inputs{grad_output, results.softmax_rows};
-  // A sort often leaves multiprocessors idle. It goes first, unless it needs the first pass's
-  // softmax.
-  const bool sorts_first = (scratch.sorted_plan || (scratch.bands && knob("BO", 0) == 0)) && !problem.softmax;
-  if (!sorts_first) first_pass(false);
-  if (scratch.sorted_plan) {
+  if (scratch.bands) {
+    // Bands take unequal times, and the first pass fills the gaps. So a softmax has to go ahead.
+    const bool has_softmax = first_pass({.softmax_rows = results.softmax_rows}, false);
+    launch_band_scatter(launch, *scratch.bands, inputs, gradients.value, has_softmax);
+    first_pass({.gradients = results.gradients,
+                .spilled_weight_gradients = results.spilled_weight_gradients},
+               true);
+  } else if (scratch.sorted_plan) {
+    // A sort often leaves multiprocessors idle. It goes first, unless it needs the softmax.
+    if (problem.softmax) first_pass(results, false);
     launch_sorted_scatter(launch, *scratch.sorted_plan, scratch.sorted_buffers, inputs,
                           gradients.value, [&] {
-                            if (sorts_first) first_pass(true);
+                            if (!problem.softmax) first_pass(results, true);
                           });
-  } else if (scratch.bands) {
-    launch_band_scatter(launch, *scratch.bands, inputs, gradients.value, !sorts_first && has_first_pass);
-    if (sorts_first) first_pass(true);
-  } else if (sums.bytes > 0) {
-    launch_atomic_scatter(launch, inputs, sums.data, has_first_pass);
+  } else {
+    const bool has_first_pass = first_pass(results, false);
+    if (sums.bytes > 0) launch_atomic_scatter(launch, inputs, sums.data, has_first_pass);
   }
   if (gradients.reference_points != nullptr) {
     launch_reference_gradient(launch, results.gradients.reference_points,

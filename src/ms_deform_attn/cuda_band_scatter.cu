@@ -29,6 +29,8 @@ struct BandParams {
   Divisor bands;
 };
 
+static_assert(kMaxBandSamples <= UINT16_MAX && kMaxBandRows <= UINT16_MAX);
+
 struct alignas(8) Term {
   uint16_t query;
   uint16_t row;  // Within the band.
@@ -49,7 +51,7 @@ struct alignas(16) Shared {
 constexpr int shared_bytes(int capacity) {
   return sizeof(Shared) + (capacity + 2 * kTermsInFlight * kGroups) * sizeof(Term);
 }
-static_assert(shared_bytes(1) <= kBandFixedBytes + kBandTermBytes);
+static_assert(shared_bytes(1) + sizeof(Level) * kInlineLevels <= kBandFixedBytes + kBandTermBytes);
 
 // One lane's channels of a slice, in any row of one head. They move together if `kVector`.
 template <class T, bool kVector>
@@ -62,7 +64,8 @@ class LaneSlice {
 
     __device__ __forceinline__ void add_to(LaneChannels<float>& sums, float factor) const {
 #pragma unroll
-      for (int i = 0; i < kLaneChannels; ++i) sums.at[i] += factor * packets[i / kWidth][i % kWidth];
+      for (int i = 0; i < kLaneChannels; ++i)
+        sums.at[i] += factor * packets[i / kWidth][i % kWidth];
     }
   };
 
@@ -102,19 +105,23 @@ class LaneSlice {
   int32_t row_bytes_;
 };
 
-struct Rows {
+struct Range {
   int first;
   int end;
+
+  __device__ __forceinline__ bool has(uint32_t number) const {
+    return number - first < static_cast<uint32_t>(end - first);
+  }
 };
 
 // Levels that follow each other and fill the table get bands of their own, as many as their share
 // of the work. Any others are covered by equal bands.
-__device__ __forceinline__ Rows rows_of_band(const BandParams& params, const Level* levels,
-                                             int band) {
+__device__ __forceinline__ Range rows_of_band(const BandParams& params, const Level* levels,
+                                              int band) {
   const Problem& problem = params.problem;
   const int bands = params.bands.value();
-  Rows rows{0, problem.pixels};
-  Rows shared_by{0, bands};
+  Range rows{0, problem.pixels};
+  Range shared_by{0, bands};
   bool is_tiled = true;
   int end = 0;
 #pragma unroll 1
@@ -122,10 +129,11 @@ __device__ __forceinline__ Rows rows_of_band(const BandParams& params, const Lev
     const Level level = levels[index];
     is_tiled &= level.start == end;
     end = level.start + level.height * level.width;
-    const int spare = end * params.shape.bands_per_row + (index + 1) * params.shape.bands_per_level;
+    const auto spare = static_cast<int>(end * params.shape.bands_per_row +
+                                        (index + 1) * params.shape.bands_per_level);
     const int end_band =
-        index + 1 + (index + 1 == problem.levels ? bands - problem.levels
-                                                 : min(spare, bands - problem.levels));
+        index + 1 +
+        (index + 1 == problem.levels ? bands - problem.levels : min(spare, bands - problem.levels));
     if (band >= first_band) {
       rows = {level.start, end};
       shared_by = {first_band, end_band};
@@ -139,7 +147,8 @@ __device__ __forceinline__ Rows rows_of_band(const BandParams& params, const Lev
   const uint32_t count = rows.end - rows.first;
   const uint32_t each = count / (shared_by.end - shared_by.first) + 1;
   const uint32_t first = min(each * (band - shared_by.first), count);
-  return {rows.first + static_cast<int>(first), rows.first + static_cast<int>(min(first + each, count))};
+  return {rows.first + static_cast<int>(first),
+          rows.first + static_cast<int>(min(first + each, count))};
 }
 
 template <class T, bool kVector>
@@ -150,7 +159,8 @@ class Band {
  public:
   // At most kMaxBandRows.
   __device__ __forceinline__ Band(const BandParams& params, const Problem& problem,
-                                  const Level* levels, int image, int head, Rows rows, void* memory)
+                                  const Level* levels, int image, int head, Range rows,
+                                  void* memory)
       : params_(params),
         problem_(problem),
         levels_(levels),
@@ -181,7 +191,7 @@ class Band {
           terms_[atomicAdd(&shared_.places[term.row], 1) - base] = term;
         });
         // An odd number of steps puts the groups of a warp in different banks.
-        const int run = ((count - 1) / (kGroups * kTermsInFlight) + 1 | 1) * kTermsInFlight;
+        const int run = (((count - 1) / (kGroups * kTermsInFlight) + 1) | 1) * kTermsInFlight;
         for (int place = count + threadIdx.x; place < run * kGroups; place += kBandThreads) {
           terms_[place] = {.query = 0, .row = kNoRow, .factor = 0};
         }
@@ -200,7 +210,7 @@ class Band {
   // Calls `body(term)` for the corners in some of the band's rows. Of each level's samples a thread
   // takes every `step`-th, from `own`.
   template <int kAtOnce = kSamplesInFlight, class Body>
-  __device__ __forceinline__ void for_each_term(Rows rows, const Body& body, int own = threadIdx.x,
+  __device__ __forceinline__ void for_each_term(Range rows, const Body& body, int own = threadIdx.x,
                                                 int step = kBandThreads) const {
     const int count = problem_.queries * problem_.points;
     for (int index = 0; index < problem_.levels; ++index) {
@@ -227,8 +237,9 @@ class Band {
           const auto factors = corner_coefficients(line_weights(cell.fx, cell.fy, weight));
 #pragma unroll
           for (int corner = 0; corner < kCorners; ++corner) {
-            const uint32_t row = corner_row(cell.row, level.width, corner) - uint32_t(first_row_);
-            if ((inside >> corner & 1) != 0 && row - rows.first < uint32_t(rows.end - rows.first)) {
+            const uint32_t row =
+                corner_row(cell.row, level.width, corner) - static_cast<uint32_t>(first_row_);
+            if ((inside >> corner & 1) != 0 && rows.has(row)) {
               body(Term{static_cast<uint16_t>(queries[i]), static_cast<uint16_t>(row),
                         factors.at[corner]});
             }
@@ -312,7 +323,8 @@ class Band {
       const Step step = *reinterpret_cast<const Step*>(own + first);
       typename Slice::Stored gradients[kTermsInFlight];
 #pragma unroll
-      for (int i = 0; i < kTermsInFlight; ++i) gradients[i] = slice.read(source(), step.terms[i].query);
+      for (int i = 0; i < kTermsInFlight; ++i)
+        gradients[i] = slice.read(source(), step.terms[i].query);
 #pragma unroll
       for (int i = 0; i < kTermsInFlight; ++i) {
         const Term term = step.terms[i];
@@ -375,7 +387,7 @@ __global__ __launch_bounds__(kBandThreads, kBandBlocksPerSm) void band_kernel(
   const int head = params.heads.take_remainder(image);
   const int band = params.bands.take_remainder(image);
   const Level* levels = stage_levels<kForm != Form::general>(params.levels);
-  const Rows rows = rows_of_band(params, levels, band);
+  const Range rows = rows_of_band(params, levels, band);
   if (problem.softmax) wait_for_kernel_before();
   for (int first = rows.first, end; first < rows.end; first = end) {
     end = first + min(rows.end - first, kMaxBandRows);
@@ -387,7 +399,7 @@ __global__ __launch_bounds__(kBandThreads, kBandBlocksPerSm) void band_kernel(
 }  // namespace
 
 void launch_band_scatter(const Launch& launch, const BandShape& shape, const ScatterInputs& inputs,
-                         void* grad_value, bool follows_first_pass) {
+                         void* grad_value, bool is_early) {
   const Problem& problem = launch.problem;
   const BandParams params{.problem = problem,
                           .levels = launch.levels,
@@ -398,8 +410,7 @@ void launch_band_scatter(const Launch& launch, const BandShape& shape, const Sca
                           .heads = Divisor(problem.heads),
                           .bands = Divisor(shape.bands)};
   const Grid grid{checked_grid(problem.check, int64_t{problem.batch} * problem.heads * shape.bands),
-                  kBandThreads, shared_bytes(shape.capacity),
-                  launch.stream, follows_first_pass};
+                  kBandThreads, shared_bytes(shape.capacity), launch.stream, is_early};
   dispatch_float(problem.value_dtype, [&]<class T>() {
     if constexpr (!std::is_same_v<T, double>) {
       constexpr int kBytes = kLaneChannels * sizeof(T);

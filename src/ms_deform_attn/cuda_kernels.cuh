@@ -55,7 +55,7 @@ void launch_small_map(const Launch& launch, const void* grad_output, void* sums,
 
 // Writes all of the value's gradient, in its own dtype.
 void launch_band_scatter(const Launch& launch, const BandShape& shape, const ScatterInputs& inputs,
-                         void* grad_value, bool follows_first_pass);
+                         void* grad_value, bool is_early);
 
 // Likewise. `beside_the_sort` is called once, to queue
 // work that needs nothing from the sort.

@@ -91,23 +91,20 @@ void choose_pixel_block(const Problem& problem, int64_t row_bytes, GatherShape& 
   }
 }
 
-// Atomics win while their float32 sums stay in the L2 cache. Beyond it, writing each row once is up
-// to twice as fast in 16 bits; in float32 it is up to 1.3 times, unless nearly all rows are zeros.
-// Under a softmax the sort cannot run beside the first pass, so in float32 it pays later.
-bool sorting_is_faster(const Problem& problem, const sorted_scatter::Sizes& sizes) {
-  if (!has_one_chunk(sizes) || problem.channels <= kSliceChannels / 2) return false;
-  const int64_t sum_bytes = problem.value_elements() * size_of(DType::float32);
-  const int64_t cache_bytes = device_attribute(cudaDevAttrL2CacheSize);
-  if (size_of(problem.value_dtype) == 2) return 2 * sum_bytes > cache_bytes;
-  const int64_t terms = int64_t{problem.queries} * problem.samples * problem.taps();
-  return (problem.softmax ? 1 : 2) * sum_bytes > cache_bytes && terms >= problem.pixels;
-}
-
 bool is_small_map(const Problem& problem) {
   return problem.taps() == 1 && !problem.softmax && problem.value_dtype != DType::float64 &&
          problem.pixels <= kSmallMapPixels && problem.channels <= kSmallMapChannels &&
          problem.channels % kLaneChannels == 0 && problem.samples <= kSmallMapTileSamples &&
          reuses_rows(problem);
+}
+
+// Bands are up to twice as fast as atomics. They lose up to a quarter on narrow rows, on a pixel's
+// many samples that atomics merge, and where a float32 gradient is nearly all a zero fill.
+bool bands_are_faster(const Problem& problem) {
+  const int64_t samples = int64_t{problem.queries} * problem.samples;
+  return !is_small_map(problem) && problem.channels >= kSliceChannels / 2 &&
+         samples <= int64_t{8} * problem.pixels &&
+         (size_of(problem.value_dtype) == 2 || 4 * samples * problem.taps() >= problem.pixels);
 }
 
 }  // namespace
@@ -175,6 +172,8 @@ int waiting_bytes_per_thread(const Problem& problem, int team) {
 std::optional<sorted_scatter::Plan> sorted_scatter_plan(const Problem& problem, bool repeatable) {
   using sorted_scatter::kMaxLevelsTimesRows;
   using sorted_scatter::kMaxTableSamples;
+  const std::string_view forced = sorted_scatter::forced_scatter(problem.check);
+  if (!repeatable && forced != "sorted" && forced != "global") return std::nullopt;
   const int64_t samples = int64_t{problem.queries} * problem.levels * problem.points;
   const int64_t level_pixels = int64_t{problem.levels} * problem.pixels;
   if (samples > kMaxTableSamples || level_pixels > kMaxLevelsTimesRows) {
@@ -193,35 +192,37 @@ std::optional<sorted_scatter::Plan> sorted_scatter_plan(const Problem& problem, 
                                     .level_samples = problem.queries * problem.points,
                                     .taps = problem.taps(),
                                     .dtype = problem.value_dtype};
-  const std::string_view forced = sorted_scatter::forced_scatter(problem.check);
-  const bool is_preferred = forced.empty()
-                                ? !is_small_map(problem) && sorting_is_faster(problem, sizes)
-                                : forced != "atomic";
-  if (!repeatable && !is_preferred) return std::nullopt;
   return make_plan(sizes, forced == "global");
 }
 
-int knob(const char* name, int otherwise) {
-  const char* text = std::getenv(name);
-  return text ? std::atoi(text) : otherwise;
-}
-
 std::optional<BandShape> band_shape(const Problem& problem, bool repeatable) {
+  const std::string_view forced = sorted_scatter::forced_scatter(problem.check);
   const int64_t level_samples = int64_t{problem.queries} * problem.points;
-  if (repeatable || !sorted_scatter::forced_scatter(problem.check).empty() || is_small_map(problem) ||
-      problem.value_dtype == DType::float64 ||
-      level_samples > 20000 || knob("NB", 0)) {
+  const int64_t room =
+      (device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - kBandFixedBytes) /
+      kBandTermBytes;
+  if (repeatable || problem.value_dtype == DType::float64 ||
+      level_samples > std::min<int64_t>(kMaxBandSamples, room) ||
+      !(forced.empty() ? bands_are_faster(problem) : forced == "bands")) {
     return std::nullopt;
   }
-  const int capacity = std::max<int64_t>(level_samples, std::min<int64_t>(level_samples * problem.taps(), knob("BC", 8192)));
-  const int64_t tables = int64_t{problem.batch} * problem.heads;
-  const int64_t work = problem.pixels + level_samples * problem.levels * problem.taps();
-  int64_t bands = std::max<int64_t>(std::min(2 * multiprocessors() / tables, work / 3000),
-       problem.levels + problem.pixels / (4 * kMaxBandRows));
-  bands = std::max<int>(bands * knob("BB", 10) / 10, problem.levels);
-  const double level_cost = level_samples * knob("BW", 25) * 0.1;
-  const double spare = (bands - problem.levels) / (problem.pixels + problem.levels * level_cost);
-  return BandShape{static_cast<int>(bands), capacity, static_cast<float>(spare), static_cast<float>(spare * level_cost)};
+  // As many bands as run at once, unless they would be tiny: each reads all samples of its level.
+  constexpr int kLeastRowsAndTerms = 3000;
+  constexpr double kRowsForASample = 2.5;  // In time. From 1 to 10 are within 5%.
+  constexpr int kMostTermsOfTwoBlocks = 8192;
+  const int64_t level_terms = level_samples * problem.taps();
+  const int64_t at_once = kBandBlocksPerSm * multiprocessors() / problem.batch / problem.heads;
+  const int64_t bands = std::max<int64_t>(
+      std::min(at_once, (problem.pixels + level_terms * problem.levels) / kLeastRowsAndTerms),
+      problem.levels + problem.pixels / (4 * kMaxBandRows));
+  const double level_cost = kRowsForASample * static_cast<double>(level_samples);
+  const double spare =
+      static_cast<double>(bands - problem.levels) / (problem.pixels + problem.levels * level_cost);
+  const int64_t capacity = std::min<int64_t>({level_terms, kMostTermsOfTwoBlocks, room});
+  return BandShape{.bands = static_cast<int>(bands),
+                   .capacity = static_cast<int>(std::max(capacity, level_samples)),
+                   .bands_per_row = static_cast<float>(spare),
+                   .bands_per_level = static_cast<float>(spare * level_cost)};
 }
 
 // Halving the tile costs an encoder 12%, in atomics; it pays only while multiprocessors are idle.

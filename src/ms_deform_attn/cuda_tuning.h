@@ -65,7 +65,7 @@ inline bool spills_weight_gradients(const Problem& problem) {
 
 int waiting_bytes_per_thread(const Problem& problem, int team);
 
-// How the value's gradient is sorted, or nothing if it is summed with atomics.
+// How the value's gradient is sorted, or nothing if it need not be.
 std::optional<sorted_scatter::Plan> sorted_scatter_plan(const Problem& problem, bool repeatable);
 
 // Zeroing the sums in the gather kernel saves 4 to 25 us over a launch of its own, as long as there
@@ -99,7 +99,8 @@ bool scatters_vectors(const Problem& problem, const void* grad_output, const voi
 inline constexpr int kBandThreads = 512;
 inline constexpr int kBandBlocksPerSm = 2;
 inline constexpr int kMaxBandRows = 4096;
-inline constexpr int kBandFixedBytes = 31 << 10;  // Of shared memory, before the terms.
+inline constexpr int kMaxBandSamples = 16384;     // On a level. Atomics are as fast from there on.
+inline constexpr int kBandFixedBytes = 32 << 10;  // Of shared memory, besides the terms.
 inline constexpr int kBandTermBytes = 8;
 
 struct BandShape {
@@ -112,8 +113,6 @@ struct BandShape {
 
 // Nothing if the value's gradient is better summed in another way.
 std::optional<BandShape> band_shape(const Problem& problem, bool repeatable);
-
-int knob(const char* name, int otherwise);
 
 // What cuda_small_map.cu has room for.
 inline constexpr int kSmallMapPixels = 512;

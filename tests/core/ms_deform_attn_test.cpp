@@ -6,17 +6,13 @@
 #include <gtest/gtest.h>
 
 #include <array>
-#include <cmath>
 #include <cstdlib>
-#include <limits>
 #include <optional>
-#include <random>
 #include <stdexcept>
 #include <string>
-#include <thread>
 #include <vector>
 
-#include "dense_tensor.h"
+#include "drawing.h"
 #include "warpgather/geometric_kernel_attn.h"
 
 namespace warpgather::testing {
@@ -95,56 +91,27 @@ Case small_case() {
   return small;
 }
 
-Case random_case(std::mt19937& random) {
-  const auto draw = [&](int64_t least, int64_t most) {
-    return std::uniform_int_distribution(least, most)(random);
-  };
-  const auto rarely_zero = [&](int64_t most) { return draw(0, 30) == 0 ? 0 : draw(1, most); };
-  const auto fill = [&](DType dtype, std::vector<int64_t> sizes, bool wild) {
-    constexpr double kInfinity = std::numeric_limits<double>::infinity();
-    const std::array wild_numbers{1e7, -3e38, kInfinity, -kInfinity, std::nan("")};
-    DenseTensor tensor(dtype, std::move(sizes));
-    for (int64_t i = 0; i < tensor.count(); ++i) {
-      const double number = wild && draw(0, 20) == 0
-                                ? wild_numbers.at(draw(0, 4))
-                                : std::uniform_real_distribution(-0.3, 1.3)(random);
-      if (tensor.has_16_bits()) {
-        tensor.set(i, static_cast<uint16_t>(wild ? draw(0, 0xffff) : draw(0x3000, 0x3fff)));
-      } else if (dtype == DType::float32) {
-        tensor.set(i, static_cast<float>(number));
-      } else {
-        tensor.set(i, number);
-      }
-    }
-    return tensor;
-  };
-
+Case random_case(int seed) {
+  Drawing draw(seed);
   const auto dtype = static_cast<DType>(draw(0, 3));
-  const auto sample_dtype = [&] {
-    return dtype == DType::float64 ? dtype : static_cast<DType>(draw(0, 2));
-  };
-  const int64_t batch = rarely_zero(3), queries = rarely_zero(40), heads = rarely_zero(3);
-  const int64_t channels = rarely_zero(70), levels = rarely_zero(4);
-  const int64_t points = rarely_zero(draw(0, 9) == 0 ? 150 : 5);
+  const int64_t batch = draw.rarely_zero(3), queries = draw.rarely_zero(40),
+                heads = draw.rarely_zero(3);
+  const int64_t channels = draw.rarely_zero(70), levels = draw.rarely_zero(4);
+  const int64_t points = draw.rarely_zero(draw(0, 9) == 0 ? 150 : 5);
   DenseTensor shapes(DType::int64, {levels, 2});
-  int64_t pixels = 0;
-  for (int64_t level = 0; level < levels; ++level) {
-    const std::array sides{draw(1, 12), draw(1, 12)};
-    shapes.set(level, sides);
-    pixels += sides[0] * sides[1];
-  }
-  Case drawn{fill(dtype, {batch, pixels, heads, channels}, false), shapes,
-             fill(sample_dtype(), {batch, queries, heads, levels, points, 2}, true),
-             fill(sample_dtype(), {batch, queries, heads, levels, points}, false),
-             fill(dtype, {batch, queries, heads * channels}, false)};
+  const int64_t pixels = draw.fill_shapes(shapes);
+  Case drawn{draw.tensor(dtype, {batch, pixels, heads, channels}), shapes,
+             draw.tensor(draw.beside(dtype), {batch, queries, heads, levels, points, 2}, true),
+             draw.tensor(draw.beside(dtype), {batch, queries, heads, levels, points}),
+             draw.tensor(dtype, {batch, queries, heads * channels})};
   if (draw(0, 3) == 0)
     drawn.value_strides = {pixels * heads * channels, 1, channels * pixels, pixels};
   drawn.softmax = draw(0, 1) == 0;
   const int64_t variant = draw(0, 3);
   if (variant == 0) {
     drawn.reference_points =
-        fill(dtype == DType::float64 ? dtype : DType::float32,
-             {batch, queries, draw(0, 1) == 0 ? 1 : levels, 2 * draw(1, 2)}, true);
+        draw.tensor(dtype == DType::float64 ? dtype : DType::float32,
+                    {batch, queries, draw(0, 1) == 0 ? 1 : levels, 2 * draw(1, 2)}, true);
     return drawn;
   }
   if (draw(0, 1) == 0) drawn.mode = msda::Mode::discrete;
@@ -152,31 +119,11 @@ Case random_case(std::mt19937& random) {
     int64_t samples = 0;
     for (int64_t& count : drawn.points_per_level.emplace(levels))
       samples += count = draw(0, points);
-    drawn.locations = fill(sample_dtype(), {batch, queries, heads, samples, 2}, true);
-    drawn.weights = fill(sample_dtype(), {batch, queries, heads, samples}, false);
+    drawn.locations = draw.tensor(draw.beside(dtype), {batch, queries, heads, samples, 2}, true);
+    drawn.weights = draw.tensor(draw.beside(dtype), {batch, queries, heads, samples});
   }
   return drawn;
 }
-
-void on_new_threads(int count, const std::function<void(int)>& task) {
-  std::vector<std::jthread> threads;
-  threads.reserve(count);
-  for (int index = 0; index < count; ++index) threads.emplace_back(task, index);
-}
-
-class EachIsa : public ::testing::TestWithParam<const char*> {
- protected:
-  void SetUp() override {
-    setenv("WARPGATHER_CPU_ISA", GetParam(), 1);
-    try {
-      ASSERT_STREQ(cpu_isa(), GetParam());
-    } catch (const std::invalid_argument&) {
-      GTEST_SKIP() << "the processor has no " << GetParam();
-    }
-  }
-
-  void TearDown() override { unsetenv("WARPGATHER_CPU_ISA"); }
-};
 
 TEST_P(EachIsa, GivesAKnownAnswer) {
   const auto [output, grad_value, grad_locations, grad_weights, grad_points] =
@@ -189,8 +136,7 @@ TEST_P(EachIsa, GivesAKnownAnswer) {
 
 TEST_P(EachIsa, ResultsDependOnNeitherThreadsNorWhatMemoryHeld) {
   for (int seed = 0; seed < 600; ++seed) {
-    std::mt19937 random(seed);
-    const Case drawn = random_case(random);
+    const Case drawn = random_case(seed);
     const CpuContext threaded{.threads = 2 + seed % 7, .parallel_for = on_new_threads};
     ASSERT_TRUE(drawn.run({}, std::byte{0xff}) == drawn.run(threaded, std::byte{0x11}))
         << "seed " << seed;

@@ -115,7 +115,7 @@ def test_deterministic_mode_states_its_limit(gpu):
 
 def test_an_unknown_scatter_is_refused(gpu, monkeypatch):
     monkeypatch.setenv("WARPGATHER_CUDA_SCATTER", "fast")
-    with pytest.raises(RuntimeError, match="must be atomic, sorted or global, but is fast"):
+    with pytest.raises(RuntimeError, match="must be atomic, bands, sorted or global, but is fast"):
         make_case(gpu).results()
 
 

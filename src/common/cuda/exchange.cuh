@@ -24,7 +24,9 @@ class Board {
   static constexpr int kSlots = kWarpSize + kWarpSize / 8;
 
  public:
-  __host__ __device__ static constexpr int bytes(int threads) { return threads / kWarpSize * kSlots * sizeof(Item); }
+  __host__ __device__ static constexpr int bytes(int threads) {
+    return threads / kWarpSize * kSlots * sizeof(Item);
+  }
 
   __device__ __forceinline__ explicit Board(void* shared) {
     const uint32_t first = threadIdx.x % kWarpSize / kLanes * kLanes;

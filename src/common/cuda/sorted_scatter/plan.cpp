@@ -37,15 +37,12 @@ bool chunks_pay(const Sizes& sizes) {
 
 }  // namespace
 
-bool has_one_chunk(const Sizes& sizes) {
-  return chunks_are_possible(sizes) && sizes.level_samples <= kMaxChunkSamples;
-}
-
 std::string_view forced_scatter(const Checker& check) {
   const char* text = std::getenv("WARPGATHER_CUDA_SCATTER");
   const std::string_view name = text == nullptr ? "" : text;
-  if (!name.empty() && name != "atomic" && name != "sorted" && name != "global") {
-    check.fail("WARPGATHER_CUDA_SCATTER must be atomic, sorted or global, but is ", name);
+  if (!name.empty() && name != "atomic" && name != "bands" && name != "sorted" &&
+      name != "global") {
+    check.fail("WARPGATHER_CUDA_SCATTER must be atomic, bands, sorted or global, but is ", name);
   }
   return name;
 }

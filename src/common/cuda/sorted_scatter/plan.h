@@ -61,10 +61,7 @@ struct Plan {
   int32_t tables_at_once;
 };
 
-// Whether a level is sorted whole by one block, which is when this scatter is at its best.
-bool has_one_chunk(const Sizes& sizes);
-
-// Lets the tests take small inputs through each scatter: "atomic", "sorted", "global" or nothing.
+// Lets the tests take small inputs through each scatter; empty unless they do.
 std::string_view forced_scatter(const Checker& check);
 
 // With `prefers_global`, chunks are not used even where they could be.
