@@ -1,4 +1,4 @@
-"""Times deformable attention on the GPU beyond its workloads: patterns, variants and the layer.
+"""Times the operators on the GPU beyond their workloads: patterns, variants, the layer and sizes.
 
 It prints tables for docs/performance.md. The tests, not this, check these results.
 """
@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 import warpgather as wg
-from benchmarks import ms_deform_attn, timing, workloads
-from benchmarks.interface import OURS, Case
+from benchmarks import deformable_aggregation, ms_deform_attn, timing
+from benchmarks.interface import OURS, PRECISIONS, Case, Operator
 from benchmarks.tables import markdown
 from warpgather._ms_deform_attn import around_reference_points
 
@@ -43,13 +43,13 @@ def _case(workload: str, dtype: torch.dtype = torch.float32) -> Case:
     return ms_deform_attn.OPERATOR.case(workload, _GPU, dtype)
 
 
-def _pattern_rows() -> Iterator[list[str]]:
-    peers = {peer.name: peer for peer in ms_deform_attn.OPERATOR.peers}
+def _pattern_rows(operator: Operator) -> Iterator[list[str]]:
+    peers = {peer.name: peer for peer in operator.peers}
     prepares = [peers[name].load() for name in (OURS, "original")]
-    for workload in workloads.MSDA:
+    for workload in operator.workloads:
         if workload.endswith("scattered"):
             continue
-        case, row = _case(workload), [workload]
+        case, row = operator.case(workload, _GPU, torch.float32), [workload]
         for pattern in _PATTERNS.values():
             case.inputs = (case.inputs[0], pattern(case.inputs[1]), case.inputs[2])
             calls = [prepare(case)[0] for prepare in prepares]
@@ -107,17 +107,39 @@ def _layer_times(case: Case) -> dict[str, list[float]]:
     }
 
 
+def _aggregation_size_rows() -> Iterator[list[str]]:
+    operator = deformable_aggregation.OPERATOR
+    for workload in operator.workloads:
+        case = operator.case(workload, _GPU, torch.float32)
+        [call] = operator.peers[0].load()(case)
+        features, *samples = case.inputs
+        sizes = (
+            case.inputs,
+            [tensor[:1] for tensor in case.inputs],
+            [torch.cat([tensor] * 10) for tensor in case.inputs],
+            [features, *(torch.cat([tensor] * 10, 1) for tensor in samples)],
+        )
+        yield [workload, *(_cell(_times(call.function, inputs)) for inputs in sizes)]
+
+
 def main() -> None:
     print(f"{torch.cuda.get_device_name()}; medians of at least {_RUNS}; forward / backward\n")
     columns = {
         f"{workload}, {name}": _variant_times(_case(workload, dtype))
         for workload in ("dino_encoder", "rtdetr_decoder")
-        for name, dtype in (("float32", torch.float32), ("16-bit", torch.bfloat16))
+        for name, dtype in PRECISIONS.items()
     }
     labels = next(iter(columns.values()))
     rows = ([label, *(_cell(column[label]) for column in columns.values())] for label in labels)
     print(markdown(["microseconds", *columns], rows), flush=True)
-    print(markdown(["against the original", *_PATTERNS], _pattern_rows()))
+    print(markdown(["against the original", *_PATTERNS], _pattern_rows(ms_deform_attn.OPERATOR)))
+    print(
+        markdown(
+            ["against the original", *_PATTERNS], _pattern_rows(deformable_aggregation.OPERATOR)
+        )
+    )
+    sizes = ["as it is", "one image", "ten times the batch", "ten times the anchors"]
+    print(markdown(["microseconds", *sizes], _aggregation_size_rows()))
 
 
 if __name__ == "__main__":

@@ -89,7 +89,7 @@ def fit(start: Tensor, maps: list[Tensor], matrices: Tensor, steps: int) -> Tens
 
 def draw(cars: Tensor, path: Tensor, finest: Tensor, file: Path) -> None:
     figure = Figure(figsize=(13, 6.6), layout="constrained")
-    views, below = figure.subfigures(2, height_ratios=(1, 1.1))
+    views, below = figure.subfigures(2, height_ratios=(1, 1.1), squeeze=False)[:, 0]
     above, errors = below.subplots(1, 2, width_ratios=(1, 1.6))
     boxes = {"start": (path[0], "#f28e2b", 0.8), "true": (cars, "#bab0ac", 3)}
     boxes["fitted"] = (path[-1], "#1f77ff", 1)
