@@ -99,7 +99,8 @@ def draw(cars: Tensor, path: Tensor, finest: Tensor, file: Path) -> None:
         axes.plot(*ends.view(-1, 2).T, color=boxes[label][1], lw=boxes[label][2], label=label)
 
     for camera, axes in enumerate(views.subplots(2, 3).flat):
-        axes.imshow(finest[0, camera].amax(0), cmap="gray_r", extent=(0, 1, 1, 0), vmin=0, vmax=1)
+        peaks = finest[0, camera].amax(0).numpy()
+        axes.imshow(peaks, cmap="gray_r", extent=(0, 1, 1, 0), vmin=0, vmax=1)
         for label, (anchors, *_) in boxes.items():
             points = project(anchors, camera_matrices())[:, :, camera]
             outline(axes, torch.where(points.abs() < 2, points, torch.nan), label)

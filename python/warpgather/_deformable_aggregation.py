@@ -26,6 +26,9 @@ def deformable_aggregation(
 ) -> Tensor:
     """Samples the cameras that see an anchor's points, and returns a weighted sum for each anchor.
 
+        features, shapes, starts = feature_maps_format(maps)
+        output = deformable_aggregation(features, shapes, locations, weights, start_index=starts)
+
     `features`, `locations` and `weights` are each float32, float16 or bfloat16, or all float64,
     with any strides, and each may require a gradient. Sums are never kept in 16 bits, and all
     results have the same bits on every run.

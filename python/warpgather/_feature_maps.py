@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -36,14 +37,19 @@ def feature_maps_format(feature_maps: Sequence[Any], inverse: bool = False) -> l
 
     groups = feature_maps if isinstance(feature_maps[0], list | tuple) else [feature_maps]
     _check_groups(groups, is_nested=groups is feature_maps)
-    tables = [
-        torch.cat([maps.flatten(3).transpose(2, 3) for maps in group], 2).flatten(1, 2)
-        for group in groups
-    ]
+    # On the CPU, autocast would refuse to join tensors of the other 16-bit dtype.
+    with (
+        torch.autocast("cpu", enabled=False) if torch.is_autocast_enabled("cpu") else nullcontext()
+    ):
+        tables = [
+            torch.cat([maps.flatten(3).transpose(2, 3) for maps in group], 2).flatten(1, 2)
+            for group in groups
+        ]
+        features = tables[0] if len(tables) == 1 else torch.cat(tables, 1)
     shapes = torch.cat([_shapes_of(group) for group in groups])
     areas = shapes[..., 0] * shapes[..., 1]
     starts = areas.flatten().cumsum(0).view_as(areas) - areas
-    return [(tables[0] if len(tables) == 1 else torch.cat(tables, 1)).contiguous(), shapes, starts]
+    return [features.contiguous(), shapes, starts]
 
 
 def _shapes_of(group: Sequence[Tensor]) -> Tensor:
@@ -95,11 +101,11 @@ def _checked_triple(triple: Sequence[Any]) -> tuple[Tensor, list[list[list[int]]
         isinstance(features, Tensor)
         and isinstance(shapes, Tensor)
         and (features.dim(), shapes.shape[2:]) == (3, (2,))
-        and not shapes.is_floating_point()
+        and shapes.dtype in (torch.int32, torch.int64)
     ):
         raise TypeError(
             f"{_OP}: with inverse=True, feature_maps must be features [batch, pixels, channels], "
-            "integer spatial_shapes [cameras, scales, 2] and start_index, but got "
+            "int32 or int64 spatial_shapes [cameras, scales, 2] and start_index, but got "
             + ", ".join(map(_describe, triple))
         )
     cameras = shapes.tolist()

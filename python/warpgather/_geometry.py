@@ -31,52 +31,61 @@ def split_shapes(op: str, shapes: Any) -> TensorOrList:
     return None if tensor is None else tensor.view(-1, 2), numbers
 
 
-def split_starts(op: str, starts: Any, name: str = "level_start_index") -> TensorOrList:
+def split_starts(op: str, starts: Any) -> TensorOrList:
     if starts is None or isinstance(starts, Tensor):
         return starts, None
     try:
         flat = list(starts)
     except TypeError:
         raise TypeError(
-            f"{op}: {name} must be a tensor or a sequence of integers, but got {starts!r}"
+            f"{op}: level_start_index must be a tensor or a sequence of integers, "
+            f"but got {starts!r}"
         ) from None
-    return _split(op, name, flat)
+    return _split(op, "level_start_index", flat)
 
 
 def split_camera_shapes(op: str, shapes: Any, locations: Tensor) -> TensorOrList:
     if isinstance(shapes, Tensor):
         return shapes, None
-    tensor, numbers = split_shapes(op, _joined(op, "spatial_shapes", shapes, locations))
+    try:
+        _check_nesting(op, "spatial_shapes", shapes, locations)
+        flat = [side for scales in shapes for height, width in scales for side in (height, width)]
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"{op}: spatial_shapes must be a tensor, or a sequence of (height, width) pairs for "
+            f"each camera, but got {shapes!r}"
+        ) from None
+    tensor, numbers = _split(op, "spatial_shapes", flat)
     return None if tensor is None else tensor.view(len(shapes), -1, 2), numbers
 
 
 def split_camera_starts(op: str, starts: Any, locations: Tensor) -> TensorOrList:
     if starts is None or isinstance(starts, Tensor):
         return starts, None
-    tensor, numbers = split_starts(op, _joined(op, "start_index", starts, locations), "start_index")
+    try:
+        _check_nesting(op, "start_index", starts, locations)
+    except TypeError:
+        raise TypeError(
+            f"{op}: start_index must be a tensor, or a sequence of integers for each camera, "
+            f"but got {starts!r}"
+        ) from None
+    tensor, numbers = _split(op, "start_index", [start for scales in starts for start in scales])
     return None if tensor is None else tensor.view(len(starts), -1), numbers
 
 
-def _joined(op: str, name: str, cameras: Any, locations: Tensor) -> list[Any]:
-    """The scales of all cameras. The kernel gets a flat list, so the nesting is checked here."""
-    try:
-        counts = [len(scales) for scales in cameras]
-    except TypeError:
-        raise TypeError(
-            f"{op}: {name} must be a tensor, or a sequence of scales for each camera, "
-            f"but got {cameras!r}"
-        ) from None
+def _check_nesting(op: str, name: str, cameras: Any, locations: Tensor) -> None:
+    """The kernel gets a flat list, and so cannot."""
+    # Under torch.jit.trace a size is a tensor, which must not be read.
+    if not is_jit_tracing() and locations.dim() == 5 and locations.shape[3] != len(cameras):
+        raise RuntimeError(
+            f"{op}: {name} must have the {locations.shape[3]} cameras of locations, "
+            f"but has {len(cameras)}"
+        )
+    counts = [len(cameras[camera]) for camera in range(len(cameras))]
     if len(set(counts)) > 1:
         raise RuntimeError(
             f"{op}: {name} must have as many scales in each camera, but has {counts}"
         )
-    # Under torch.jit.trace a size is a tensor, which must not be read.
-    if not is_jit_tracing() and locations.dim() == 5 and locations.shape[3] != len(counts):
-        raise RuntimeError(
-            f"{op}: {name} must have the {locations.shape[3]} cameras of locations, "
-            f"but has {len(counts)}"
-        )
-    return [scale for scales in cameras for scale in scales]
 
 
 def point_counts(op: str, counts: Any) -> list[int] | None:

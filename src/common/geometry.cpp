@@ -122,6 +122,15 @@ Geometry checked_camera_geometry(const Checker& check, const TensorView& spatial
   return geometry;
 }
 
+int64_t most_level_pixels(const Geometry& geometry) {
+  if (!geometry.heights.on_host) return geometry.pixels;
+  int64_t most = 0;
+  for (int64_t level = 0; level < geometry.levels; ++level) {
+    most = std::max(most, geometry.heights[level] * geometry.widths[level]);
+  }
+  return most;
+}
+
 void read_levels(const Geometry& geometry, Level* levels) {
   int64_t packed_start = 0;
   int64_t sample_end = 0;

@@ -47,6 +47,9 @@ Geometry checked_geometry(const Checker& check, const TensorView& spatial_shapes
 Geometry checked_camera_geometry(const Checker& check, const TensorView& spatial_shapes,
                                  const std::optional<TensorView>& start_index, Argument table);
 
+// The pixels of the largest level; of the whole table if the shapes are on the device.
+int64_t most_level_pixels(const Geometry& geometry);
+
 // Fills in `geometry.levels` levels, from a geometry that is all on the host.
 void read_levels(const Geometry& geometry, Level* levels);
 

@@ -245,9 +245,10 @@ __global__ __launch_bounds__(kThreads, sum_blocks(kWidth, kPieces)) void sum_pix
   // a pixel has many terms. The skew keeps them from falling on the same place in each camera.
   const int slot = threadIdx.x % kWarpSize;
   int skewed = warp + slot * params.skew;
-  const int pixel = slot < params.warp_pixels ? slot * params.image_warps.value() +
-                                                    params.image_warps.take_remainder(skewed)
-                                              : params.problem.pixels;
+  const uint32_t place = static_cast<uint32_t>(slot) * params.image_warps.value() +
+                         params.image_warps.take_remainder(skewed);
+  const uint32_t pixels = params.problem.pixels;
+  const int pixel = slot < params.warp_pixels ? min(place, pixels) : pixels;
   with_stored_type<Real>(params.problem.weights_dtype, [&]<class W>() {
     sum_pixels<T, W, kWidth, kPieces>(params, table, first_channel, levels, pixel,
                                       TermBoard<Real>(shared));

@@ -41,10 +41,11 @@ int sum_pixels_in_a_warp(const Problem& problem) {
 }
 
 sorted_scatter::Plan scatter_plan(const Problem& problem) {
-  const int64_t level_pixels = int64_t{problem.levels()} * problem.pixels;
-  if (level_pixels > sorted_scatter::kMaxLevelsTimesRows) {
+  const int64_t level_pixels = most_level_pixels(problem.geometry);
+  if (problem.levels() * level_pixels > sorted_scatter::kMaxLevelsTimesRows) {
     kCheck.fail("the gradient of features takes at most ", sorted_scatter::kMaxLevelsTimesRows,
-                " cameras * scales * pixels, but got ", level_pixels);
+                " cameras * scales * pixels, but got ", problem.levels() * level_pixels,
+                "; with spatial_shapes on the host, only the largest map's pixels count");
   }
   return sorted_scatter::make_plan({.images = problem.batch,
                                     .heads = 1,
@@ -53,6 +54,7 @@ sorted_scatter::Plan scatter_plan(const Problem& problem) {
                                     .sources = problem.anchors,
                                     .rows = problem.pixels,
                                     .levels = problem.levels(),
+                                    .level_rows = static_cast<int32_t>(level_pixels),
                                     .level_samples = problem.anchors * problem.points,
                                     .taps = kCorners,
                                     .dtype = problem.features_dtype},

@@ -54,6 +54,9 @@ void check_sample_shapes(const Inputs& inputs) {
 Problem checked_problem(const Inputs& inputs) {
   const Argument features{"features", inputs.features};
   check_features(features);
+  // Its rank comes first, because a binding may have shaped the geometry by it.
+  kCheck.shape({"locations", inputs.locations},
+               {{"batch"}, {"anchors"}, {"points"}, {"cameras"}, {"xy", 2}});
   const Geometry geometry =
       checked_camera_geometry(kCheck, inputs.spatial_shapes, inputs.start_index, features);
   check_sample_shapes(inputs);

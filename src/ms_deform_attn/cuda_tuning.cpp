@@ -189,6 +189,7 @@ std::optional<sorted_scatter::Plan> sorted_scatter_plan(const Problem& problem, 
                                     .sources = problem.queries,
                                     .rows = problem.pixels,
                                     .levels = problem.levels,
+                                    .level_rows = problem.pixels,
                                     .level_samples = problem.queries * problem.points,
                                     .taps = problem.taps(),
                                     .dtype = problem.value_dtype};

@@ -41,6 +41,10 @@ BAD_ARGUMENTS = [
     (lambda c: c.but(starts=[[0], [1], [2]]), r"start_index .*scales=2.* got \[3, 1\]"),
     (lambda c: c.but(starts=[[0, -1], *STARTS[1:]]), r"start_index\[0, 1\] must be .* got -1"),
     (lambda c: c.but(starts=[*STARTS[:2], [264, 309]]), r"start_index\[2, 1\] = 309 .* 321 .* 320"),
+    (
+        lambda c: c.but(locations=c.locations[0], starts=torch.tensor(STARTS)),
+        r"locations .* cameras, xy=2\], but got \[7, 5, 3, 2\]",
+    ),
 ]
 
 
@@ -57,7 +61,8 @@ def test_bad_arguments(device, spoil, message):
     [
         ({"features": [1.0]}, "features must be a tensor, but got list"),
         ({"shapes": None}, "spatial_shapes must be a tensor, or .* got None"),
-        ({"shapes": [(9, 13)] * 3}, r"spatial_shapes must be .* \(height, width\) pairs"),
+        ({"shapes": [(9, 13)] * 3}, r"spatial_shapes .* pairs for each camera, but got \[\(9, 13"),
+        ({"shapes": iter(CAMERAS)}, "spatial_shapes must be a tensor, or .* got <list_iterator"),
         ({"starts": [0, 117, 152]}, "start_index must be a tensor, or .* for each camera"),
         ({"starts": [[0, 1.5]] * 3}, "start_index must hold integers, but holds 1.5"),
     ],

@@ -31,11 +31,21 @@ def test_the_training_batch_of_sparsedrive_has_over_2_to_the_31_work_items(devic
     assert_matches_reference(case, results, device)
 
 
-def test_cameras_of_high_resolution(gpu):
-    """Too many pixels for a sort in chunks."""
+@pytest.mark.parametrize("where", ["cpu", "cuda"])
+def test_cameras_of_high_resolution(gpu, where):
+    """Unless the host knows the shapes, too many pixels for a sort in chunks."""
     shapes = [[(2 * height, 2 * width) for height, width in CAMERA]] * 6
     case = make_case(gpu, shapes=shapes, anchors=900, points=13, groups=2, group_channels=8)
+    case = case.but(shapes=torch.tensor(shapes, device=where))
     assert_matches_reference(case, reference_device=gpu)
+
+
+def test_very_many_cameras_need_their_shapes_on_the_host(gpu):
+    case = make_case(gpu, shapes=[CAMERA] * 70, batch=1, groups=1, group_channels=4)
+    assert_matches_reference(case, reference_device=gpu)
+    assert bytes_beyond_results(case.results) <= 20 * case.features.shape[1]
+    with pytest.raises(RuntimeError, match=r"268435455 .* got 293216000; with .* on the host"):
+        case.but(shapes=torch.tensor(case.shapes, device=gpu)).results()
 
 
 def test_a_map_that_starts_past_2_to_the_31(device):
@@ -78,6 +88,7 @@ def test_an_image_that_starts_past_2_to_the_31(gpu_backend, sizes):
 def test_memory_beyond_the_results(gpu, anchors, points):
     sizes = {"batch": 1, "anchors": anchors, "points": points, **SPARSE4D}
     case = make_case(gpu, torch.bfloat16, shapes=[CAMERA] * 6, **sizes)
+    case = case.but(shapes=torch.tensor(case.shapes, device=gpu))
     assert bytes_beyond_results(lambda: [case.forward()]) == 0
     assert (
         bytes_beyond_results(case.results) <= 4 * case.features.numel() + 3 * case.weights.numel()

@@ -43,6 +43,14 @@ def test_the_inverse_joins_only_consecutive_cameras_of_equal_sizes_and_ignores_t
     torch.testing.assert_close(found, [joined, *groups[2:]], rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_autocast_casts_nothing(device, dtype):
+    groups = [maps(2, [(4, 6), (2, 3)], device, dtype=dtype) for _ in range(2)]
+    with torch.autocast(device.type, torch.bfloat16):
+        formatted = wg.feature_maps_format(groups)
+    torch.testing.assert_close(formatted, wg.feature_maps_format(groups), rtol=0, atol=0)
+
+
 def test_both_ways_are_differentiable():
     scales = maps(2, [(2, 3), (1, 2)], dtype=torch.float64, requires_grad=True)
     assert torch.autograd.gradcheck(lambda *given: wg.feature_maps_format(given)[0], scales)
@@ -86,7 +94,7 @@ def test_bad_triples():
     features, shapes, starts = wg.feature_maps_format(maps(2, [(4, 6)]))
     with pytest.raises(RuntimeError, match=r"must describe the 47 pixels .* describes 48"):
         wg.feature_maps_format([features[:, 1:], shapes, starts], inverse=True)
-    for triple in ([features, shapes], [features, shapes[0], starts], [features, shapes / 1, 0]):
+    for triple in ([features, shapes], [features, shapes[0], starts], [features, shapes > 0, 0]):
         with pytest.raises(
             TypeError, match=r"with inverse=True, .* got torch.float32 \[2, 48, 3\]"
         ):

@@ -106,7 +106,7 @@ void sort_globally(Turn& turn, const Sampler& sampler, const Buffers& buffers,
   const int result =
       radix_sort(buffers, levels * sizes.level_samples, levels * turn.plan.chunk_offsets, stream);
   turn.records = buffers.records[1 - result];
-  const Divisor more_parts(ceil_div(std::max(sizes.level_samples, sizes.rows), kPartSamples));
+  const Divisor more_parts(ceil_div(std::max(sizes.level_samples, sizes.level_rows), kPartSamples));
   records_kernel<Real><<<levels * more_parts.value(), kGlobalThreads, 0, stream>>>(
       turn, sampler, more_parts, buffers.pairs[result]);
   check_launch();

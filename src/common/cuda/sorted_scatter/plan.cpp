@@ -16,7 +16,7 @@ constexpr int64_t kGlobalKeysAtOnce = int64_t{1} << 24;
 
 // A level one pixel high has the most cells.
 int64_t offsets_in_chunk(const Sizes& sizes) {
-  return 2 * (int64_t{sizes.rows} + 1) + 1;
+  return 2 * (int64_t{sizes.level_rows} + 1) + 1;
 }
 
 bool chunks_are_possible(const Sizes& sizes) {

@@ -26,6 +26,7 @@ struct Sizes {
   int32_t sources;         // Rows of the source in one table.
   int32_t rows;            // Rows of the target in one table.
   int32_t levels;
+  int32_t level_rows;     // No level has more.
   int32_t level_samples;  // In one table.
   int32_t taps;           // 4, or 1 if only a cell's top left corner counts.
   DType dtype;            // Of the source and the target.
@@ -33,7 +34,7 @@ struct Sizes {
 
 // A table's corners and cells are counted in 31 bits.
 inline constexpr int64_t kMaxTableSamples = (int64_t{1} << 28) - 1;
-inline constexpr int64_t kMaxLevelsTimesRows = (int64_t{1} << 28) - 1;
+inline constexpr int64_t kMaxLevelsTimesRows = (int64_t{1} << 28) - 1;  // Of the largest level.
 
 // One block sorts a chunk of a level's samples, in words that hold a cell and a place in the chunk.
 inline constexpr int kChunkThreads = 512;
@@ -57,7 +58,7 @@ struct Plan {
   Sort sort;
   int32_t chunks;  // In a level.
   int32_t chunk_samples;
-  int32_t chunk_offsets;  // Room for the cells of any level that fits the table, and their end.
+  int32_t chunk_offsets;  // Room for the cells of any level, and their end.
   int32_t tables_at_once;
 };
 
