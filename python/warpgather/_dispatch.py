@@ -16,6 +16,11 @@ def without_python_wrapper(operator: Any) -> Any:
     return getattr(operator, "_op", operator)
 
 
+def can_read_sizes() -> bool:
+    """Under torch.jit.trace they are tensors. Some versions of torch.compile cannot ask that."""
+    return torch.compiler.is_compiling() or not is_jit_tracing()
+
+
 def reject_non_tensors(op: str, **arguments: Any) -> None:
     for name, argument in arguments.items():
         if not isinstance(argument, Tensor):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warpgather._dispatch import is_jit_tracing
+from warpgather._dispatch import can_read_sizes
 
 _OP = "feature_maps_format"
 
@@ -35,8 +35,9 @@ def feature_maps_format(feature_maps: Sequence[Any], inverse: bool = False) -> l
     if inverse:
         return _taken_apart(*_checked_triple(feature_maps))
 
-    groups = feature_maps if isinstance(feature_maps[0], list | tuple) else [feature_maps]
-    _check_groups(groups, is_nested=groups is feature_maps)
+    is_nested = isinstance(feature_maps[0], list | tuple)
+    groups = feature_maps if is_nested else [feature_maps]
+    _check_groups(groups, is_nested)
     # On the CPU, autocast would refuse to join tensors of the other 16-bit dtype.
     with (
         torch.autocast("cpu", enabled=False) if torch.is_autocast_enabled("cpu") else nullcontext()
@@ -87,8 +88,7 @@ def _check_groups(groups: Sequence[Any], is_nested: bool) -> None:
                 )
             first = groups[0][0]
             sizes = (first.shape[0], group[0].shape[1], first.shape[2])
-            # Under torch.jit.trace a size is a tensor, which must not be read.
-            if maps.device != first.device or not (is_jit_tracing() or maps.shape[:3] == sizes):
+            if maps.device != first.device or (can_read_sizes() and maps.shape[:3] != sizes):
                 raise RuntimeError(
                     f"{_OP}: {name}[{scale}] must have the batch, cameras and channels {[*sizes]} "
                     f"on {first.device}, but got {_describe(maps)}"

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warpgather._dispatch import is_jit_tracing
+from warpgather._dispatch import can_read_sizes
 
 Shapes = Tensor | Sequence[Sequence[int]]
 Starts = Tensor | Sequence[int]
@@ -75,8 +75,7 @@ def split_camera_starts(op: str, starts: Any, locations: Tensor) -> TensorOrList
 
 def _check_nesting(op: str, name: str, cameras: Any, locations: Tensor) -> None:
     """The kernel gets a flat list, and so cannot."""
-    # Under torch.jit.trace a size is a tensor, which must not be read.
-    if not is_jit_tracing() and locations.dim() == 5 and locations.shape[3] != len(cameras):
+    if can_read_sizes() and locations.dim() == 5 and locations.shape[3] != len(cameras):
         raise RuntimeError(
             f"{op}: {name} must have the {locations.shape[3]} cameras of locations, "
             f"but has {len(cameras)}"
