@@ -15,9 +15,9 @@ struct ForwardParams {
 };
 
 // A lane reads `kWidth` channels of each row.
-template <class T, class W, int kWidth, class Walk>
-__device__ __forceinline__ void sum_samples(const ForwardParams& params, Walk& walk, int anchor,
-                                            int channel, RealFor<T> (&sums)[kWidth]) {
+template <class T, class W, int kWidth>
+__device__ __forceinline__ void sum_samples(const ForwardParams& params, PairWalk<RealFor<T>>& walk,
+                                            int anchor, int channel, RealFor<T> (&sums)[kWidth]) {
   using Real = RealFor<T>;
   using Piece = Packet<T, kWidth>;
   const Problem& problem = params.walk.problem;
@@ -65,7 +65,7 @@ __device__ __forceinline__ void sum_samples(const ForwardParams& params, Walk& w
   }
 }
 
-template <class T, int kWidth, bool kIsPlain>
+template <class T, int kWidth>
 __global__ __launch_bounds__(kMaxForwardThreads, kWidth == 1 ? 1 : 2) void forward_kernel(
     const __grid_constant__ ForwardParams params, T* output) {
   using Real = RealFor<T>;
@@ -73,18 +73,14 @@ __global__ __launch_bounds__(kMaxForwardThreads, kWidth == 1 ? 1 : 2) void forwa
   extern __shared__ uint4 shared[];
   const int lanes = 1 << params.lanes_log2;
   const int slice_channels = lanes * kWidth;
-  // An image's anchors go through one slice before the next, so that its rows fit the L2 cache.
-  // That gains up to 10%.
-  int image = blockIdx.x;
-  const int within_image = params.walk.anchors.take_remainder(image);
-  const int first_channel = params.slices.take_remainder(image) * slice_channels;
-  const int anchor = image * problem.anchors + within_image;
+  int anchor = blockIdx.x;
+  const int first_channel = params.slices.take_remainder(anchor) * slice_channels;
   const int warp = warp_in_block();
   const int lane = threadIdx.x % kWarpSize;
 
-  PairWalk<Real, kIsPlain> walk(params.walk, anchor, warp, shared);
+  PairWalk<Real> walk(params.walk, anchor, warp, shared);
   Real sums[kWidth] = {};
-  with_stored_type<Real>(kIsPlain ? DType::float32 : problem.weights_dtype, [&]<class W>() {
+  with_stored_type<Real>(problem.weights_dtype, [&]<class W>() {
     // A lane past the last channel works on that one, in vain.
     const int channel =
         min(first_channel + (lane & (lanes - 1)) * kWidth, problem.channels - kWidth);
@@ -124,7 +120,7 @@ __global__ __launch_bounds__(kMaxForwardThreads, kWidth == 1 ? 1 : 2) void forwa
   }
 }
 
-template <class T, int kWidth, bool kIsPlain = false>
+template <class T, int kWidth>
 void launch_as(const Launch& launch, void* output) {
   const Problem& problem = launch.problem;
   const int pieces = problem.channels / kWidth;
@@ -136,7 +132,7 @@ void launch_as(const Launch& launch, void* output) {
       .group_channels = Divisor(problem.group_channels)};
   const unsigned blocks = checked_grid(kCheck, problem.all_anchors() * params.slices.value());
   const int threads = shape.warps * kWarpSize;
-  forward_kernel<T, kWidth, kIsPlain>
+  forward_kernel<T, kWidth>
       <<<blocks, threads, PairWalk<RealFor<T>>::shared_bytes(threads), launch.stream>>>(
           params, static_cast<T*>(output));
   check_launch();
@@ -149,8 +145,7 @@ void launch_forward(const Launch& launch, void* output) {
     auto run = launch_as<T, 1>;
     if constexpr (!std::is_same_v<T, double>) {
       if (moves_packets(launch.problem, {launch.problem.features})) {
-        constexpr int kWidth = kPacketBytes / sizeof(T);
-        run = is_plain(launch.problem) ? launch_as<T, kWidth, true> : launch_as<T, kWidth>;
+        run = launch_as<T, kPacketBytes / sizeof(T)>;
       }
     }
     run(launch, output);

@@ -15,11 +15,6 @@ bool moves_packets(const Problem& problem, std::initializer_list<const void*> te
                              [](const void* data) { return is_aligned(data, kPacketBytes); });
 }
 
-bool is_plain(const Problem& problem) {
-  return problem.locations_dtype == DType::float32 && problem.weights_dtype == DType::float32 &&
-         problem.levels() <= kInlineLevels;
-}
-
 // Short slices and many warps keep an anchor's rows in L1 while they are needed. Slices are halved
 // again where the anchors would not fill the GPU: up to 15% at 100 anchors of 300 points.
 ForwardShape forward_shape(const Problem& problem, int pieces) {

@@ -11,10 +11,6 @@ namespace warpgather::deformable_aggregation {
 // Whether lanes can move 16 bytes of these tensors at a time, all of one group.
 bool moves_packets(const Problem& problem, std::initializer_list<const void*> tensors);
 
-// float32 locations and weights, and levels that travel with the kernel. A forward kernel that
-// knows this is up to 4% faster.
-bool is_plain(const Problem& problem);
-
 inline constexpr int kMaxForwardThreads = 512;
 // Samples whose loads a lane has in flight. One costs 5 to 10%; four, with half of the warps, gain
 // nothing.

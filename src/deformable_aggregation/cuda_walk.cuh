@@ -47,8 +47,7 @@ __device__ __forceinline__ Piece read_row(const void* first, int32_t row, int32_
   return piece;
 }
 
-// `kIsPlain`: see is_plain.
-template <class Real, bool kIsPlain = false>
+template <class Real>
 class PairWalk {
   using Samples = Board<PostedSample<Real>, kWarpSize>;
   using Lanes = Board<int, kWarpSize>;
@@ -68,7 +67,7 @@ class PairWalk {
         samples_(shared),
         lanes_(static_cast<std::byte*>(shared) + Samples::bytes(blockDim.x)) {
     look_ahead();
-    levels = stage_levels<kIsPlain>(params.levels);
+    levels = stage_levels(params.levels);
   }
 
   // Moves to the next round, or returns false after the last.
@@ -106,6 +105,9 @@ class PairWalk {
     for (int corner = 0; corner < kCorners; ++corner) {
       sample.rows[corner] = corner_row_or_none(cell, level.width, corner);
     }
+    prefetch(static_cast<const std::byte*>(problem.weights) +
+             (anchor_ * problem.samples() + number) * problem.groups *
+                 size_of(problem.weights_dtype));
     samples_.post(sample);
     return min(round_samples - first, kWarpSize);
   }
@@ -135,9 +137,8 @@ class PairWalk {
     const int pair = first_pair + kWarpSize + lane();
     upcoming_ = {0, 0};
     if (pair >= end_pair) return;
-    upcoming_ =
-        read_pair<Real>(problem.locations, kIsPlain ? DType::float32 : problem.locations_dtype,
-                        anchor_ * problem.pairs() + pair);
+    upcoming_ = read_pair<Real>(problem.locations, problem.locations_dtype,
+                                anchor_ * problem.pairs() + pair);
   }
 
   const WalkParams& params_;
