@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import warpgather as wg
-from benchmarks import peer_calls, workloads
+from benchmarks import peer_calls, reference_results, workloads
 from benchmarks.interface import OURS, Call, Case, Operator, Peer, Prepare, Truth
-from warpgather._accuracy import away_from_camera_borders, output_and_gradients
+from warpgather._accuracy import away_from_camera_borders
 
 _POINTS_AT_ONCE = 1500  # The reference keeps every corner of every sample, in view or not.
 
@@ -35,22 +35,8 @@ def _in_view(locations: Tensor) -> Tensor:
 def _truth(case: Case) -> Truth:
     features, locations, weights = case.inputs
     shapes = case.constants["spatial_shapes"]
-    output = torch.zeros_like(case.grad_output, dtype=torch.float64)
-    gradients = [torch.zeros_like(tensor, dtype=torch.float64) for tensor in case.inputs]
     step = max(_POINTS_AT_ONCE // locations.shape[2], 1)
-    for index in range(len(features)):
-        image = slice(index, index + 1)
-        for first in range(0, locations.shape[1], step):
-            part = image, slice(first, first + step)
-            output[part], grad_features, gradients[1][part], gradients[2][part] = (
-                output_and_gradients(
-                    lambda table, *rest: wg.reference.deformable_aggregation(table, shapes, *rest),
-                    (features[image].double(), locations[part].double(), weights[part].double()),
-                    case.grad_output[part],
-                )
-            )
-            gradients[0][image] += grad_features
-
+    output, gradients = reference_results.in_parts(wg.reference.deformable_aggregation, case, step)
     touched_bytes = int(gradients[0].any(-1).sum()) * features[0, 0].nbytes
     weight_bytes = int(_in_view(locations).sum()) * weights[0, 0, 0, 0].nbytes
     forward_bytes = touched_bytes + weight_bytes + locations.nbytes + case.grad_output.nbytes

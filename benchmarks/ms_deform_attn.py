@@ -3,12 +3,12 @@
 import torch
 
 import warpgather as wg
-from benchmarks import workloads
+from benchmarks import reference_results, workloads
 from benchmarks.interface import Case, Operator, Truth
 from benchmarks.ms_deform_attn_peers import PEERS
-from warpgather._accuracy import away_from_borders, output_and_gradients
+from warpgather._accuracy import away_from_borders
 
-_QUERIES_AT_ONCE = 2048  # The reference keeps every corner of every sample.
+_QUERIES_AT_ONCE = 2048
 
 
 def _case(workload: str, device: torch.device, dtype: torch.dtype) -> Case:
@@ -22,19 +22,9 @@ def _case(workload: str, device: torch.device, dtype: torch.dtype) -> Case:
 def _truth(case: Case) -> Truth:
     value, locations, weights = case.inputs
     shapes = case.constants["spatial_shapes"]
-    output = torch.zeros_like(case.grad_output, dtype=torch.float64)
-    gradients = [torch.zeros_like(tensor, dtype=torch.float64) for tensor in case.inputs]
-    for index in range(len(value)):
-        image = slice(index, index + 1)
-        for first in range(0, locations.shape[1], _QUERIES_AT_ONCE):
-            part = image, slice(first, first + _QUERIES_AT_ONCE)
-            output[part], grad_value, gradients[1][part], gradients[2][part] = output_and_gradients(
-                lambda value, *samples: wg.reference.ms_deform_attn(value, shapes, *samples),
-                (value[image].double(), locations[part].double(), weights[part].double()),
-                case.grad_output[part],
-            )
-            gradients[0][image] += grad_value
-
+    output, gradients = reference_results.in_parts(
+        wg.reference.ms_deform_attn, case, _QUERIES_AT_ONCE
+    )
     touched_bytes = int(gradients[0].any(-1).sum()) * value.shape[3] * value.element_size()
     forward_bytes = touched_bytes + locations.nbytes + weights.nbytes + case.grad_output.nbytes
     backward_bytes = forward_bytes + sum(tensor.nbytes for tensor in case.inputs)

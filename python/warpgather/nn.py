@@ -105,8 +105,8 @@ class MSDeformAttn(nn.Module):
         _dispatch.reject_non_tensors(
             "MSDeformAttn", query=query, reference_points=points, input_flatten=pixels
         )
-        if not torch.compiler.is_compiling() and _dispatch.is_jit_tracing():
-            return  # Sizes are tensors there, and reading them would warn.
+        if not _dispatch.can_read_sizes():
+            return
         for name, tensor, axis in (
             ("query", query, "queries"),
             ("input_flatten", pixels, "pixels"),
