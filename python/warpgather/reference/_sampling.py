@@ -1,4 +1,4 @@
-"""The operators in plain PyTorch: their specification, and the oracle of the tests. Slow.
+"""The operators that sample maps.
 
 They never read the geometry on the host: levels that do not fit `value` make the output NaN.
 """
@@ -10,8 +10,6 @@ import torch
 from torch import Tensor
 
 from warpgather._geometry import CameraShapes, CameraStarts, Shapes, Starts
-
-__all__ = ["deformable_aggregation", "geometric_kernel_attn", "ms_deform_attn"]
 
 
 def ms_deform_attn(

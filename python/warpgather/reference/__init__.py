@@ -1,0 +1,9 @@
+"""The operators in plain PyTorch: their specification, and the oracle of the tests. Slow."""
+
+from warpgather.reference._sampling import (
+    deformable_aggregation,
+    geometric_kernel_attn,
+    ms_deform_attn,
+)
+
+__all__ = ["deformable_aggregation", "geometric_kernel_attn", "ms_deform_attn"]
