@@ -1,9 +1,18 @@
 """The operators in plain PyTorch: their specification, and the oracle of the tests. Slow."""
 
+from warpgather.reference import lsh
+from warpgather.reference._lsh_attention import lsh_attention, lsh_expectation
 from warpgather.reference._sampling import (
     deformable_aggregation,
     geometric_kernel_attn,
     ms_deform_attn,
 )
 
-__all__ = ["deformable_aggregation", "geometric_kernel_attn", "ms_deform_attn"]
+__all__ = [
+    "deformable_aggregation",
+    "geometric_kernel_attn",
+    "lsh",
+    "lsh_attention",
+    "lsh_expectation",
+    "ms_deform_attn",
+]
