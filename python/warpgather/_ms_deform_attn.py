@@ -8,6 +8,7 @@ from torch import Tensor
 
 from warpgather import _dispatch, _native, _sampling, reference
 from warpgather._geometry import Shapes, Starts, point_counts, split_shapes, split_starts
+from warpgather.reference._sampling import locations_around
 
 _OP = "ms_deform_attn"
 # Positions in the schema. PyTorch leaves out trailing arguments that have their defaults.
@@ -135,7 +136,7 @@ def around_reference_points(
     """
     reference_points = reference_points.to(torch.promote_types(value.dtype, torch.float32))
     if not (value.is_cuda or value.is_cpu or value.is_meta):
-        locations = reference._locations(spatial_shapes, reference_points, offsets)
+        locations = locations_around(spatial_shapes, reference_points, offsets)
         return ms_deform_attn(
             value,
             spatial_shapes,

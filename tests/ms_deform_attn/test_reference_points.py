@@ -10,6 +10,7 @@ import warpgather as wg
 from warpgather._accuracy import TOLERANCES, away_from_borders, output_and_gradients, relative_error
 from warpgather._ms_deform_attn import around_reference_points
 from warpgather._native import ops
+from warpgather.reference._sampling import locations_around
 
 NAMES = ["output", "value", "reference_points", "offsets", "logits"]
 
@@ -22,7 +23,7 @@ def make_inputs(device, dtype=torch.float32, *, numbers=2, shared=False, **sizes
     points = torch.rand(batch, queries, 1 if shared else levels, numbers, dtype=real).to(device)
     offsets = 2 * torch.randn_like(case.locations)
     for _ in range(3):
-        locations = wg.reference._locations(case.shapes, points.double(), offsets)
+        locations = locations_around(case.shapes, points.double(), offsets)
         is_far = away_from_borders(locations.float(), case.shapes)
         offsets = torch.where(is_far, offsets, 2 * torch.randn_like(offsets))
     return case, [case.value, points, offsets, case.weights]
@@ -36,7 +37,7 @@ def fused(case):
 
 def expected(case, inputs):
     def unfused(value, points, offsets, logits):
-        locations = wg.reference._locations(case.shapes, points, offsets)
+        locations = locations_around(case.shapes, points, offsets)
         return wg.reference.ms_deform_attn(
             value, case.shapes, locations, logits, level_start_index=case.starts, softmax=True
         )

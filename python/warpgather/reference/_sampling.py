@@ -118,7 +118,7 @@ def deformable_aggregation(
     )
 
 
-def _locations(spatial_shapes: Shapes, reference_points: Tensor, offsets: Tensor) -> Tensor:
+def locations_around(spatial_shapes: Shapes, reference_points: Tensor, offsets: Tensor) -> Tensor:
     """Where Deformable DETR's layer samples: offsets are in pixels, or in parts of a box."""
     reference_points = reference_points[:, :, None, :, None]
     offsets = offsets.to(reference_points.dtype)
