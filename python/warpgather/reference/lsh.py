@@ -34,13 +34,13 @@ def fast_hash(
         signs = torch.randint(0, 2, shape, dtype=torch.int32, device=query.device)
     _require_shape("fast_hash", "signs", signs, shape)
     _require_shape("fast_hash", "key", key, (batch, key.shape[1], width))
-    factors = torch.where(signs > 0, 1, -1).float()[:, :, None]
+    factors = 2 * (signs[:, :, None] > 0).float() - 1
     places = torch.tensor([1 << bit for bit in range(code_bits)], device=query.device)
 
     def codes(vectors: Tensor, present: Tensor) -> Tensor:
         rotated = vectors.detach().float()[:, :, None]
-        for factor in factors.unbind(1):
-            rotated = _hadamard(rotated * factor)
+        for step in range(3):
+            rotated = _hadamard(rotated * factors[:, step])
         bits = (rotated[..., : per_part * code_bits] > 0).flatten(2)[..., : num_hashes * code_bits]
         numbers = (bits.unflatten(2, (num_hashes, code_bits)) * places).sum(3)
         return torch.where(present, numbers, 0).int()
@@ -94,7 +94,8 @@ def _hadamard(vectors: Tensor) -> Tensor:
     width = vectors.shape[-1]
     half = width // 2
     while half:
-        low, high = vectors.unflatten(-1, (width // half // 2, 2, half)).unbind(-2)
+        pairs = vectors.unflatten(-1, (width // half // 2, 2, half))
+        low, high = pairs[..., 0, :], pairs[..., 1, :]
         vectors = torch.stack([low + high, low - high], -2).flatten(-3)
         half //= 2
     return vectors
@@ -123,8 +124,8 @@ def _collisions(
     columns = by_hash(key_codes, _present(op, "key_mask", key_mask, key_codes), -2)
     narrowest = torch.uint8 if hashes < 256 else torch.int32
     matches = value.new_zeros(batch, queries, value.shape[1], dtype=narrowest)
-    for row, column in zip(rows, columns, strict=True):
-        matches += row[:, :, None] == column[:, None]
+    for index in range(hashes):
+        matches += rows[index, :, :, None] == columns[index, :, None]
     return matches.to(value.dtype) / max(hashes, 1)
 
 
