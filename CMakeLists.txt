@@ -40,7 +40,11 @@ add_library(warpgather STATIC
   src/ms_deform_attn/cpu.cpp
   src/geometric_kernel_attn/problem.cpp
   src/deformable_aggregation/problem.cpp
-  src/deformable_aggregation/cpu.cpp)
+  src/deformable_aggregation/cpu.cpp
+  src/lsh/entry.cpp
+  src/lsh/problem.cpp
+  src/lsh/cpu.cpp
+  src/lsh/cpu_buckets.cpp)
 target_compile_definitions(warpgather PRIVATE WARPGATHER_CONTEXT=CpuContext)
 target_include_directories(warpgather PUBLIC include)
 target_compile_features(warpgather PUBLIC cxx_std_20)
@@ -49,6 +53,7 @@ target_link_libraries(warpgather PRIVATE warpgather_options)
 include(cmake/CpuKernels.cmake)
 warpgather_add_cpu_kernels(warpgather
   FUSED src/ms_deform_attn/cpu_kernels.cpp src/deformable_aggregation/cpu_kernels.cpp
+        src/lsh/cpu_hash.cpp src/lsh/cpu_rows.cpp src/lsh/cpu_sums.cpp
   UNFUSED src/ms_deform_attn/cpu_samples.cpp src/deformable_aggregation/cpu_samples.cpp)
 
 include(cmake/Cuda.cmake)

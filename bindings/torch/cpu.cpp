@@ -6,6 +6,7 @@
 
 #include "deformable_aggregation.h"
 #include "geometric_kernel_attn.h"
+#include "lsh.h"
 #include "ms_deform_attn.h"
 
 namespace warpgather::binding {
@@ -47,6 +48,7 @@ STABLE_TORCH_LIBRARY(warpgather, library) {
   msda::define(library);
   geometric::define(library);
   aggregation::define(library);
+  lsh::define(library);
 }
 
 STABLE_TORCH_LIBRARY_IMPL(warpgather, CompositeExplicitAutograd, library) {
@@ -57,6 +59,7 @@ STABLE_TORCH_LIBRARY_IMPL(warpgather, CPU, library) {
   msda::implement<CpuBackend>(library);
   geometric::implement<CpuBackend>(library);
   aggregation::implement<CpuBackend>(library);
+  lsh::implement<CpuBackend>(library);
 }
 
 }  // namespace warpgather::binding

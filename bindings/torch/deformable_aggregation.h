@@ -75,9 +75,9 @@ std::tuple<Tensor, Tensor, Tensor> backward(const Tensor& grad_output, const Ten
   const core::Inputs inputs = arguments.inputs();
   core::output_shape(inputs);  // Checks the inputs before anything is allocated for them.
   core::Gradients gradients;
-  std::tuple results{allocate_gradient(kOp, inputs.features, wants_features, gradients.features),
-                     allocate_gradient(kOp, inputs.locations, wants_locations, gradients.locations),
-                     allocate_gradient(kOp, inputs.weights, wants_weights, gradients.weights)};
+  std::tuple results{allocate_like(kOp, inputs.features, wants_features, gradients.features),
+                     allocate_like(kOp, inputs.locations, wants_locations, gradients.locations),
+                     allocate_like(kOp, inputs.weights, wants_weights, gradients.weights)};
   run_backward<Backend>(kOp, inputs, inputs.features.device, grad_output, gradients, repeatable);
   return results;
 }

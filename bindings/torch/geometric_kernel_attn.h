@@ -39,8 +39,8 @@ std::tuple<Tensor, Tensor> backward(const Tensor& grad_output, const Tensor& val
   const auto inputs = arguments.inputs<core::Inputs>();
   core::output_shape(inputs);  // Checks the inputs before anything is allocated for them.
   core::Gradients gradients;
-  std::tuple results{allocate_gradient(kOp, inputs.value, wants_value, gradients.value),
-                     allocate_gradient(kOp, inputs.weights, wants_weights, gradients.weights)};
+  std::tuple results{allocate_like(kOp, inputs.value, wants_value, gradients.value),
+                     allocate_like(kOp, inputs.weights, wants_weights, gradients.weights)};
   run_backward<Backend>(kOp, inputs, inputs.value.device, grad_output, gradients, repeatable);
   return results;
 }

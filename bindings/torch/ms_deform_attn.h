@@ -70,11 +70,11 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> backward(
   const core::Inputs inputs = variant.inputs(arguments);
   core::output_shape(inputs);  // Checks the inputs before anything is allocated for them.
   core::Gradients gradients;
-  std::tuple results{allocate_gradient(kOp, inputs.value, wants_value, gradients.value),
-                     allocate_gradient(kOp, inputs.locations, wants_locations, gradients.locations),
-                     allocate_gradient(kOp, inputs.weights, wants_weights, gradients.weights),
-                     allocate_gradient(kOp, inputs.reference_points.value_or(inputs.value),
-                                       wants_reference_points, gradients.reference_points)};
+  std::tuple results{allocate_like(kOp, inputs.value, wants_value, gradients.value),
+                     allocate_like(kOp, inputs.locations, wants_locations, gradients.locations),
+                     allocate_like(kOp, inputs.weights, wants_weights, gradients.weights),
+                     allocate_like(kOp, inputs.reference_points.value_or(inputs.value),
+                                   wants_reference_points, gradients.reference_points)};
   run_backward<Backend>(kOp, inputs, inputs.value.device, grad_output, gradients, repeatable);
   return results;
 }

@@ -6,15 +6,19 @@
 
 namespace warpgather::binding {
 
-// These find an operator's functions by the namespace of its `Inputs`. The output takes the table's
-// dtype.
+// These find an operator's functions by the namespace of its `Inputs`.
+template <class Backend, class Inputs, class Outputs>
+void fill_outputs(const char* op, const Inputs& inputs, Device device, const Outputs& outputs) {
+  Backend backend(device);
+  forward(inputs, outputs, backend.workspace(op, forward_workspace_bytes(inputs, backend.context)),
+          backend.context);
+}
+
+// For one output, which takes the table's dtype.
 template <class Backend, class Inputs>
 Tensor run_forward(const char* op, const Inputs& inputs, const TensorView& table) {
-  const auto shape = output_shape(inputs);
-  Backend backend(table.device);
-  Tensor output = allocate(op, shape, table.dtype, table.device);
-  forward(inputs, output.mutable_data_ptr(),
-          backend.workspace(op, forward_workspace_bytes(inputs, backend.context)), backend.context);
+  Tensor output = allocate(op, output_shape(inputs), table.dtype, table.device);
+  fill_outputs<Backend>(op, inputs, table.device, output.mutable_data_ptr());
   return output;
 }
 
@@ -28,12 +32,12 @@ void run_backward(const char* op, const Inputs& inputs, Device device, const Ten
            backend.context);
 }
 
-// Sets `data` if the gradient is wanted. One that is not comes back with no elements.
-inline Tensor allocate_gradient(const char* op, const TensorView& input, bool wanted, void*& data) {
+// Sets `data` if the result is wanted. One that is not comes back with no elements.
+inline Tensor allocate_like(const char* op, const TensorView& input, bool wanted, void*& data) {
   constexpr std::array<int64_t, 1> kNothing{0};
-  Tensor gradient = allocate(op, wanted ? input.sizes : kNothing, input.dtype, input.device);
-  data = wanted ? gradient.mutable_data_ptr() : nullptr;
-  return gradient;
+  Tensor result = allocate(op, wanted ? input.sizes : kNothing, input.dtype, input.device);
+  data = wanted ? result.mutable_data_ptr() : nullptr;
+  return result;
 }
 
 }  // namespace warpgather::binding

@@ -82,6 +82,11 @@ TensorView view_of(const char* op, const char* name, const Tensor& tensor) {
           .strides = {strides.data(), strides.size()}};
 }
 
+std::optional<TensorView> view_of(const char* op, const char* name,
+                                  const std::optional<Tensor>& tensor) {
+  return tensor ? std::optional(view_of(op, name, *tensor)) : std::nullopt;
+}
+
 Tensor dense(const Tensor& tensor) {
   return tensor.is_contiguous() ? tensor : torch::stable::contiguous(tensor);
 }
@@ -123,7 +128,7 @@ IndexArgument::IndexArgument(const char* op, const char* name, const std::option
                              std::initializer_list<int64_t> list_shape)
     : op_(op), name_(name) {
   if (tensor && list) reject(op, name, "must come as a tensor or as a list, but came as both");
-  if (tensor) view_ = view_of(op, name, *tensor);
+  view_ = view_of(op, name, tensor);
   if (!list) return;
   const auto count = static_cast<int64_t>(list->size());
   int64_t multiple = 1;

@@ -22,6 +22,8 @@ using IntList = std::vector<int64_t>;
 
 // Valid while the tensor is.
 TensorView view_of(const char* op, const char* name, const Tensor& tensor);
+std::optional<TensorView> view_of(const char* op, const char* name,
+                                  const std::optional<Tensor>& tensor);
 
 // The tensor itself, or a dense copy.
 Tensor dense(const Tensor& tensor);

@@ -2,11 +2,12 @@
 
 from importlib.metadata import version as _version
 
-from warpgather import nn, reference
+from warpgather import lsh, nn, reference
 from warpgather._accelerate import accelerate
 from warpgather._deformable_aggregation import deformable_aggregation
 from warpgather._feature_maps import feature_maps_format
 from warpgather._geometric_kernel_attn import geometric_kernel_attn
+from warpgather._lsh_attention import lsh_attention
 from warpgather._ms_deform_attn import ms_deform_attn
 
 __all__ = [
@@ -14,6 +15,8 @@ __all__ = [
     "deformable_aggregation",
     "feature_maps_format",
     "geometric_kernel_attn",
+    "lsh",
+    "lsh_attention",
     "ms_deform_attn",
     "nn",
     "reference",

@@ -53,7 +53,7 @@ def deformable_aggregation(
         and isinstance(weights, Tensor)
     ):
         _dispatch.reject_non_tensors(_OP, features=features, locations=locations, weights=weights)
-    if not (features.is_cuda or features.is_cpu or features.is_meta):
+    if not _dispatch.has_kernels(features):
         _dispatch.warn_once_of_reference(_OP, features.device)
         return reference.deformable_aggregation(
             features, spatial_shapes, locations, weights, start_index=start_index

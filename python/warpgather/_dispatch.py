@@ -1,10 +1,13 @@
 """What every operator decides before its kernel runs."""
 
 import warnings
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 # PyTorch is removing torch.jit piece by piece.
 is_jit_tracing = getattr(torch._C, "_is_tracing", lambda: False)
@@ -27,15 +30,37 @@ def reject_non_tensors(op: str, **arguments: Any) -> None:
             raise TypeError(f"{op}: {name} must be a tensor, but got {type(argument).__name__}")
 
 
-def warn_once_of_reference(op: str, device: torch.device) -> None:
+def warn_once_of_reference(op: str, device: torch.device, stacklevel: int = 3) -> None:
     if not torch.compiler.is_compiling() and (op, device.type) not in _warned_devices:
         _warned_devices.add((op, device.type))
         warnings.warn(
             f"warpgather has no {op} kernel for {device.type} tensors, and runs the slow "
             f"warpgather.reference.{op} on them",
-            stacklevel=3,
+            stacklevel=stacklevel,
         )
 
 
-def refuse_second_derivative(op: str) -> NoReturn:
-    raise RuntimeError(f"{op} has no second derivative; warpgather.reference.{op} has one")
+def has_kernels(tensor: Tensor) -> bool:
+    return tensor.is_cuda or tensor.is_cpu or tensor.is_meta
+
+
+def in_forward_mode() -> bool:
+    """It has no formula. A call must reach autograd, which says so, not lose its tangents."""
+    return getattr(forward_ad, "_current_level", 0) >= 0
+
+
+def without_second_derivative(op: str, backward: Callable[..., Any]) -> Callable[..., Any]:
+    # Gradients are recorded only under create_graph=True, that is, for a second derivative.
+    return partial(_RecordedBackward.apply, op, backward) if torch.is_grad_enabled() else backward
+
+
+class _RecordedBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, op: str, run: Any, *inputs: Any) -> tuple[Tensor, ...]:
+        ctx.op = op
+        return run(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> NoReturn:
+        op = ctx.op
+        raise RuntimeError(f"{op} has no second derivative; warpgather.reference.{op} has one")

@@ -39,7 +39,7 @@ def geometric_kernel_attn(
         isinstance(value, Tensor) and isinstance(locations, Tensor) and isinstance(weights, Tensor)
     ):
         _dispatch.reject_non_tensors(_OP, value=value, locations=locations, weights=weights)
-    if not (value.is_cuda or value.is_cpu or value.is_meta):
+    if not _dispatch.has_kernels(value):
         _dispatch.warn_once_of_reference(_OP, value.device)
         return reference.geometric_kernel_attn(
             value, spatial_shapes, locations, weights, level_start_index=level_start_index

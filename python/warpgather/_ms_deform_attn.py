@@ -95,7 +95,7 @@ def ms_deform_attn(
         options = _checked_options(points_per_level, mode, softmax)
         if mode == "discrete" and locations.requires_grad:
             locations = locations.detach()
-    if not (value.is_cuda or value.is_cpu or value.is_meta):
+    if not _dispatch.has_kernels(value):
         _dispatch.warn_once_of_reference(_OP, value.device)
         return reference.ms_deform_attn(
             value,
@@ -135,7 +135,7 @@ def around_reference_points(
     weights.
     """
     reference_points = reference_points.to(torch.promote_types(value.dtype, torch.float32))
-    if not (value.is_cuda or value.is_cpu or value.is_meta):
+    if not _dispatch.has_kernels(value):
         locations = locations_around(spatial_shapes, reference_points, offsets)
         return ms_deform_attn(
             value,

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from warpgather import _dispatch, _native
 
@@ -56,9 +55,7 @@ def register(
             for flag, slot in gradient_slots.items()
         }
         run = partial(backward, **wanted, repeatable=torch.are_deterministic_algorithms_enabled())
-        # Gradients are recorded only under create_graph=True, that is, for a second derivative.
-        if torch.is_grad_enabled():
-            run = partial(_RecordedBackward.apply, name, run)
+        run = _dispatch.without_second_derivative(name, run)
         results: list[Tensor | None] = [None] * len(needed)
         for (flag, slot), found in zip(
             gradient_slots.items(), run(grad_output, *inputs), strict=True
@@ -85,8 +82,7 @@ def register(
             or (len(inputs) > LAST_TENSOR and inputs[LAST_TENSOR].requires_grad)
         ):
             return Eager.apply(*inputs)
-        # Forward mode has no formula. It must reach autograd, which says so, not lose its tangents.
-        if getattr(forward_ad, "_current_level", 0) >= 0:
+        if _dispatch.in_forward_mode():
             return Eager.apply(*inputs)
         return bare(*inputs)
 
@@ -112,17 +108,6 @@ def register(
     torch.library.register_autograd(traced, gradients, setup_context=save_inputs)
     _native.explain_missing_cuda(traced, forward, backward)
     return call
-
-
-class _RecordedBackward(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, name: str, run: Any, *inputs: Any) -> tuple[Tensor, ...]:
-        ctx.operator_name = name
-        return run(*inputs)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> None:
-        _dispatch.refuse_second_derivative(ctx.operator_name)
 
 
 def _fake_output(

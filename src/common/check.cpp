@@ -94,15 +94,19 @@ void Checker::same_device(Argument argument, Device device) const {
   }
 }
 
-void Checker::samples(Argument argument, const TensorView& table, bool may_be_integers) const {
+void Checker::computed_with(Argument argument, DType table_dtype, bool may_be_integers) const {
   using enum DType;
-  const bool is_wide = table.dtype == float64;
+  const bool is_wide = table_dtype == float64;
   const char* relation = is_wide ? " beside float64 " : " beside 16-bit or float32 ";
   const auto allow = [&](auto... floats) {
     if (may_be_integers) return dtype(argument, {int32, int64, floats...}, relation);
     dtype(argument, {floats...}, relation);
   };
   is_wide ? allow(float64) : allow(float16, bfloat16, float32);
+}
+
+void Checker::samples(Argument argument, const TensorView& table, bool may_be_integers) const {
+  computed_with(argument, table.dtype, may_be_integers);
   same_device(argument, table.device);
   dense(argument);
 }

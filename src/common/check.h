@@ -66,6 +66,8 @@ class Checker {
              const char* relation = nullptr) const;
   void dense(Argument argument) const;
   void same_device(Argument argument, Device device) const;
+  // Floats, or integers too, that can be computed with a table of that dtype.
+  void computed_with(Argument argument, DType table_dtype, bool may_be_integers = false) const;
   // Locations or weights, but for their shape.
   void samples(Argument argument, const TensorView& table, bool may_be_integers = false) const;
   void grad_output(const TensorView& view, std::initializer_list<Axis> axes, DType table_dtype,

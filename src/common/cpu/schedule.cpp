@@ -19,22 +19,30 @@ int workers_for(double work, int threads) {
 
 void run_jobs(const CpuContext& context, int workers, int64_t jobs,
               std::initializer_list<Phase> phases) {
+  const auto for_each_round = [&](const auto& body) {
+    for (const Phase& phase : phases) {
+      for (int64_t round = 0; round < phase.rounds && phase.units > 0; ++round) body(phase, round);
+    }
+  };
   const int64_t jobs_each = jobs / workers;
   if (jobs_each > 0) {
     on_each_worker(context, workers, [&](int worker) {
       for (int64_t job = worker * jobs_each; job < (worker + 1) * jobs_each; ++job) {
-        for (const Phase& phase : phases) {
-          if (phase.units == 0) continue;
-          phase.run(
-              {.worker = worker, .slot = worker, .job = job, .first = 0, .last = phase.units});
-        }
+        for_each_round([&](const Phase& phase, int64_t round) {
+          phase.run({.worker = worker,
+                     .slot = worker,
+                     .job = job,
+                     .first = 0,
+                     .last = phase.units,
+                     .round = round});
+        });
       }
     });
   }
 
-  for (const Phase& phase : phases) {
+  if (jobs % workers == 0) return;
+  for_each_round([&](const Phase& phase, int64_t round) {
     const int64_t units_left = jobs % workers * phase.units;
-    if (units_left == 0) continue;
     on_each_worker(context, workers, [&](int worker) {
       const int64_t end = units_left * (worker + 1) / workers;
       for (int64_t unit = units_left * worker / workers; unit < end;) {
@@ -45,11 +53,12 @@ void run_jobs(const CpuContext& context, int workers, int64_t jobs,
                    .slot = slot,
                    .job = jobs_each * workers + slot,
                    .first = first,
-                   .last = last});
+                   .last = last,
+                   .round = round});
         unit += last - first;
       }
     });
-  }
+  });
 }
 
 }  // namespace warpgather

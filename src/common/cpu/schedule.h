@@ -18,11 +18,13 @@ struct Share {
   int64_t job;
   int64_t first;  // The phase's units from `first` up to `last`.
   int64_t last;
+  int64_t round;
 };
 
 struct Phase {
   int64_t units;  // They may run in any order, or together.
   std::function<void(const Share&)> run;
+  int64_t rounds = 1;  // All units run in each, and a round ends before the next begins.
 };
 
 // How many of the threads are worth waking for about so many multiply-adds.

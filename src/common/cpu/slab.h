@@ -61,6 +61,12 @@ struct Slab {
     for (int part = 0; part < kParts; ++part) store<kLanes>(sums + part * kLanes, parts[part]);
   }
 
+  WARPGATHER_INLINE void add(const Slab& other, Real factor) {
+    for (int part = 0; part < kParts; ++part) parts[part] += other.parts[part] * factor;
+  }
+
+  WARPGATHER_INLINE void add_to(Real* sums) const { add_to_sums({sums}, {Real{1}}); }
+
   // Adds a multiple of the slab to each of `kRows` rows of sums. All are read before any is
   // written, so that no load waits to learn whether it overlaps a store; of a repeated row, one sum
   // is lost.

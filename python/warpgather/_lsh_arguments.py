@@ -1,0 +1,70 @@
+"""Brings the arguments of LSH attention and its primitives into the forms that the kernels take."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from warpgather import _dispatch
+
+_ROUNDS = 3
+_LEAST_WIDTH = 32
+_MOST_HASHES = 2**16
+
+
+def hash_width(channels: int) -> int:
+    width = _LEAST_WIDTH
+    while width < channels:
+        width *= 2
+    return width
+
+
+def draw_signs(
+    batch: int, width: int, num_hashes: int, code_bits: int, device: torch.device
+) -> Tensor:
+    """0 for -1 and 1 for +1. Nothing is drawn for numbers that the kernel is going to refuse."""
+    is_valid = 1 <= code_bits <= width and 1 <= num_hashes <= _MOST_HASHES
+    parts = -(-num_hashes // (width // code_bits)) if is_valid else 0
+    return torch.randint(0, 2, (batch, _ROUNDS, parts, width), dtype=torch.int32, device=device)
+
+
+def check_integers(op: str, **arguments: Any) -> None:
+    for name, argument in arguments.items():
+        if isinstance(argument, bool) or not isinstance(argument, (int, torch.SymInt)):
+            raise TypeError(f"{op}: {name} must be an int, but got {type(argument).__name__}")
+        if not -(2**63) <= argument < 2**63:
+            raise RuntimeError(f"{op}: {name} must fit in 64 bits, but got {argument}")
+
+
+def check_axes(op: str, name: str, tensor: Tensor, may_have_heads: bool = False) -> None:
+    """For what must be known before the kernel's own checks: the shapes of signs and results."""
+    if tensor.dim() != 3 and not (may_have_heads and tensor.dim() == 4):
+        expected = "3 axes, or 4 with heads" if may_have_heads else "3 axes"
+        raise RuntimeError(f"{op}: {name} must have {expected}, but has {tensor.dim()}")
+
+
+def check_devices(op: str, **tensors: Tensor | None) -> None:
+    """For tracing, and for meta tensors, which no kernel sees."""
+    (first_name, first), *others = ((n, t) for n, t in tensors.items() if t is not None)
+    for name, tensor in others:
+        if tensor.device != first.device:
+            raise RuntimeError(
+                f"{op}: {name} must be on {first.device} like {first_name}, "
+                f"but is on {tensor.device}"
+            )
+
+
+def int_masks(op: str, query_mask: Any, key_mask: Any) -> tuple[Tensor | None, Tensor | None]:
+    def converted(name: str, mask: Any) -> Tensor | None:
+        if mask is None:
+            return None
+        _dispatch.reject_non_tensors(op, **{name: mask})
+        return mask if mask.dtype == torch.int32 else mask.bool().int()
+
+    queries = converted("query_mask", query_mask)
+    return queries, queries if key_mask is query_mask else converted("key_mask", key_mask)
+
+
+def int_signs(op: str, signs: Any) -> Tensor:
+    _dispatch.reject_non_tensors(op, signs=signs)
+    return signs if signs.dtype == torch.int32 else (signs > 0).int()

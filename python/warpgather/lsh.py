@@ -1,0 +1,173 @@
+"""The three primitives of LSH attention. They have no derivatives, and are bitwise repeatable.
+
+A mask is `[B, N]`, of any dtype, and 0 marks a token as absent: its codes and data are never used.
+Data may be float32, float16 and bfloat16 in any mix, or all float64, and have any strides.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from warpgather import _dispatch, _lsh_arguments, _native, reference
+
+__all__ = ["cumulation", "fast_hash", "weighted_cumulation"]
+
+_ANY_CODE = 2**31
+_hash = _native.ops.lsh_hash.default
+_cumulation = _native.ops.lsh_cumulation.default
+
+
+def fast_hash(
+    query: Tensor,
+    key: Tensor,
+    *,
+    query_mask: Tensor | None = None,
+    key_mask: Tensor | None = None,
+    num_hashes: int = 64,
+    code_bits: int = 9,
+    signs: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Gives each vector codes, which two vectors share the more often the smaller their angle is.
+
+    Args:
+        query: `[B, Nq, d]`, where d is a power of two. Lengths do not matter.
+        key: `[B, Nk, d]`.
+        query_mask: `[B, Nq]`. Absent tokens get the code 0.
+        key_mask: `[B, Nk]`.
+        num_hashes: F, the number of codes for each token.
+        code_bits: from 1 to `min(d, 30)`.
+        signs: `[B, 3, ceil(F / (d // code_bits)), d]`; positive counts as +1, and the rest as -1.
+            By default they are drawn, with one call of `torch.randint` on the inputs' device.
+
+    Returns:
+        The codes of the queries and of the keys: int32 `[B, Nq, F]` and `[B, Nk, F]`.
+    """
+    op = "fast_hash"
+    _dispatch.reject_non_tensors(op, query=query, key=key)
+    _lsh_arguments.check_integers(op, num_hashes=num_hashes, code_bits=code_bits)
+    _lsh_arguments.check_axes(op, "query", query)
+    masks = _lsh_arguments.int_masks(op, query_mask, key_mask)
+    if signs is None:
+        batch, _, width = query.shape
+        signs = _lsh_arguments.draw_signs(batch, width, num_hashes, code_bits, query.device)
+    signs = _lsh_arguments.int_signs(op, signs)
+    if _dispatch.has_kernels(query):
+        return _hash(query.detach(), key.detach(), *masks, signs, num_hashes, code_bits)
+    _dispatch.warn_once_of_reference(f"lsh.{op}", query.device)
+    return reference.lsh.fast_hash(
+        query,
+        key,
+        query_mask=query_mask,
+        key_mask=key_mask,
+        num_hashes=num_hashes,
+        code_bits=code_bits,
+        signs=signs,
+    )
+
+
+def cumulation(
+    query_codes: Tensor,
+    key_codes: Tensor,
+    value: Tensor,
+    *,
+    query_mask: Tensor | None = None,
+    key_mask: Tensor | None = None,
+    capacity: int | None = None,
+) -> Tensor:
+    """`out[i] = sum_j c(i, j) * value[j]`, where c is the share of hashes in which i and j collide.
+
+    Args:
+        query_codes: int32 `[B, Nq, F]`.
+        key_codes: int32 `[B, Nk, F]`.
+        value: `[B, Nk, Dv]`.
+        query_mask: `[B, Nq]`. Absent queries get a row of zeros.
+        key_mask: `[B, Nk]`.
+        capacity: a code that is negative, or not below this, collides with nothing. By default
+            there is no upper limit; `2**code_bits` gives the same sums sooner.
+
+    Returns:
+        `[B, Nq, Dv]`, contiguous, in the value's dtype.
+    """
+    return _sum("cumulation", query_codes, key_codes, {}, value, query_mask, key_mask, capacity)
+
+
+def weighted_cumulation(
+    query_codes: Tensor,
+    key_codes: Tensor,
+    query_weight: Tensor,
+    key_weight: Tensor,
+    value: Tensor,
+    *,
+    query_mask: Tensor | None = None,
+    key_mask: Tensor | None = None,
+    capacity: int | None = None,
+) -> Tensor:
+    """`out[i] = sum_j c(i, j) * dot(query_weight[i], key_weight[j]) * value[j]`.
+
+    The weights are `[B, Nq, Dw]` and `[B, Nk, Dw]`, and the rest is as for `cumulation`. The time
+    is linear in the tokens, however many of them share a bucket.
+    """
+    weights = {"query_weight": query_weight, "key_weight": key_weight}
+    return _sum(
+        "weighted_cumulation",
+        query_codes,
+        key_codes,
+        weights,
+        value,
+        query_mask,
+        key_mask,
+        capacity,
+    )
+
+
+def _sum(
+    op: str,
+    query_codes: Tensor,
+    key_codes: Tensor,
+    weights: dict[str, Tensor],
+    value: Tensor,
+    query_mask: Tensor | None,
+    key_mask: Tensor | None,
+    capacity: int | None,
+) -> Tensor:
+    capacity = _ANY_CODE if capacity is None else capacity
+    _dispatch.reject_non_tensors(
+        op, query_codes=query_codes, key_codes=key_codes, **weights, value=value
+    )
+    _lsh_arguments.check_integers(op, capacity=capacity)
+    masks = _lsh_arguments.int_masks(op, query_mask, key_mask)
+    value, *pair = (tensor.detach() for tensor in (value, *weights.values()))
+    if _dispatch.has_kernels(value):
+        return _cumulation(query_codes, key_codes, value, *(pair or (None, None)), *masks, capacity)
+    _dispatch.warn_once_of_reference(f"lsh.{op}", value.device, stacklevel=4)
+    options = {"query_mask": query_mask, "key_mask": key_mask, "capacity": capacity}
+    return getattr(reference.lsh, op)(query_codes, key_codes, *pair, value, **options)
+
+
+@torch.library.register_fake(_hash)
+def _fake_hash(
+    query: Tensor, key: Tensor, query_mask: Any, key_mask: Any, signs: Tensor, hashes: int, _: int
+) -> tuple[Tensor, ...]:
+    _lsh_arguments.check_axes("fast_hash", "key", key)
+    _lsh_arguments.check_devices(
+        "fast_hash", query=query, key=key, query_mask=query_mask, key_mask=key_mask, signs=signs
+    )
+    return tuple(
+        side.new_empty(*side.shape[:2], hashes, dtype=torch.int32) for side in (query, key)
+    )
+
+
+@torch.library.register_fake(_cumulation)
+def _fake_cumulation(*inputs: Any) -> Tensor:
+    names = (argument.name for argument in _cumulation._schema.arguments)
+    tensors = dict(zip(names, inputs[:-1], strict=False))
+    op = "cumulation" if tensors["query_weight"] is None else "weighted_cumulation"
+    value = tensors.pop("value")
+    _lsh_arguments.check_axes(op, "value", value)
+    _lsh_arguments.check_axes(op, "query_codes", tensors["query_codes"])
+    _lsh_arguments.check_devices(op, value=value, **tensors)
+    return value.new_empty(*tensors["query_codes"].shape[:2], value.shape[2])
+
+
+_native.explain_missing_cuda(_hash, _cumulation)
