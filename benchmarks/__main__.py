@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import platform
 import sys
 import time
 from collections.abc import Iterator
@@ -11,22 +10,23 @@ from typing import Any
 
 import torch
 
-import warpgather as wg
 from benchmarks import (
     deformable_aggregation,
     geometric_kernel_attn,
+    lsh_attention,
+    machine,
     ms_deform_attn,
     runner,
     tables,
     timing,
 )
 from benchmarks.interface import OURS, PRECISIONS, Operator, Prepare
-from warpgather._native import ops
 
 OPERATORS = {
     "ms_deform_attn": ms_deform_attn.OPERATOR,
     "geometric_kernel_attn": geometric_kernel_attn.OPERATOR,
     "deformable_aggregation": deformable_aggregation.OPERATOR,
+    "lsh_attention": lsh_attention.OPERATOR,
 }
 
 
@@ -48,17 +48,6 @@ def _parse(arguments: list[str] | None) -> argparse.Namespace:
         parser.error("--device is cuda, but PyTorch sees no GPU")
     options.runs = options.runs or (30 if options.device == "cuda" else 5)
     return options
-
-
-def _hardware(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    fields = {key.strip(): text.strip() for key, _, text in (line.partition(":") for line in lines)}
-    name = fields.get("model name", platform.machine())
-    if "cpu family" in fields:
-        name += f" (family {fields['cpu family']}, model {fields['model']})"
-    return f"{name}, {ops._cpu_isa()}, {torch.get_num_threads()} threads"
 
 
 def _load_peers(
@@ -101,9 +90,7 @@ def main(arguments: list[str] | None = None) -> None:
     device = torch.device(options.device)
     bandwidth = timing.copy_bandwidth(device) if device.type == "cuda" else 0.0
     results: dict[str, Any] = {
-        "device": device.type,
-        "hardware": _hardware(device),
-        "software": f"warpgather {wg.__version__}, PyTorch {torch.__version__}",
+        **machine.describe(device),
         "runs": options.runs,
         "copy_gb_per_second": round(bandwidth / 1e3) or None,
         "operators": {},

@@ -8,6 +8,7 @@ from torch import Tensor
 
 OURS = "warpgather"
 PRECISIONS = {"float32": torch.float32, "16-bit": torch.bfloat16}
+SEED = 0  # Set before each checked call, so that an operator's random draws are the truth's.
 
 
 @dataclass
@@ -28,6 +29,7 @@ class Call:
     form: str = ""  # How the inputs differ from the case's, and any launch setting.
     # From the gradients of `inputs` to those of the case's inputs; None where there is none.
     gradients: Callable[[Sequence[Tensor]], Sequence[Tensor | None]] = tuple
+    is_comparable: bool = True  # False for another function altogether, which is only timed.
 
 
 # Gives one call, or one for each of the peer's settings, of which the fastest right one counts.

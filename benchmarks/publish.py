@@ -1,10 +1,10 @@
-"""Rewrites the tables of docs/performance.md, and the README's chart, from benchmarks/results."""
+"""Rewrites the tables of docs/performance.md, and the charts, from benchmarks/results."""
 
 import json
 import re
 from pathlib import Path
 
-from benchmarks import chart, tables
+from benchmarks import chart, lsh_scaling_chart, tables
 
 RESULTS = Path(__file__).parent / "results"
 PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
@@ -27,6 +27,8 @@ def with_tables(page: str) -> str:
 def main() -> None:
     PAGE.write_text(with_tables(PAGE.read_text()))
     chart.draw([_load("cuda.json"), _load("cpu.json")], PAGE.with_name("speedup.png"))
+    scaling = [_load(f"lsh_scaling_{device}.json") for device in ("cuda", "cpu")]
+    lsh_scaling_chart.draw(scaling, PAGE.with_name("lsh_scaling.png"))
 
 
 if __name__ == "__main__":

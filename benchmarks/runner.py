@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from benchmarks import timing
-from benchmarks.interface import OURS, Call, Case, Prepare, Truth
+from benchmarks.interface import OURS, SEED, Call, Case, Prepare, Truth
 from warpgather._accuracy import TOLERANCES, relative_error
 
 PASSES = ("forward", "backward")
@@ -28,12 +28,13 @@ class _Entry:
     form: str
     pass_name: str
     task: timing.Task
-    error: float
+    error: float | None
     is_right: bool
 
 
 def _check(peer: str, call: Call, case: Case, truth: Truth) -> Iterator[_Entry]:
     leaves = [tensor.detach().requires_grad_() for tensor in call.inputs]
+    torch.manual_seed(SEED)
     output = call.function(*leaves)
     grad_output = case.grad_output.to(output.dtype)
 
@@ -64,9 +65,13 @@ def _check(peer: str, call: Call, case: Case, truth: Truth) -> Iterator[_Entry]:
     tasks: dict[str, timing.Task] = {"forward": forward, "backward": backward}
     if peer == OURS and grad_output.is_cuda:
         tasks[_REPEATABLE] = repeatable_backward
+    torch.manual_seed(SEED)
     with torch.no_grad():
         results = {pass_name: beside_the_truth(task()) for pass_name, task in tasks.items()}
     for pass_name, task in tasks.items():
+        if not call.is_comparable:
+            yield _Entry(peer, call.form, pass_name, task, None, is_right=True)
+            continue
         errors = [(relative_error(got, want), got.dtype) for got, want in results[pass_name]]
         worst = max(error for error, _ in errors)
         if peer == OURS and any(error > TOLERANCES[dtype] for error, dtype in errors):
@@ -101,11 +106,9 @@ def measure(
         for time, entry in sorted(zip(times, right, strict=True), key=lambda pair: pair[0]):
             if (entry.peer, entry.pass_name) in records:
                 continue
-            record = {
-                "form": entry.form,
-                "time": round(time, 1),
-                "error": float(f"{entry.error:.2g}"),
-            }
+            record = {"form": entry.form, "time": round(time, 1)}
+            if entry.error is not None:
+                record["error"] = float(f"{entry.error:.2g}")
             if device.type == "cuda" and entry.pass_name == "forward":
                 record["host_time"] = round(timing.host_time(entry.task), 1)
             records[entry.peer, entry.pass_name] = record

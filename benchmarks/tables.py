@@ -45,6 +45,11 @@ def _pass_table(operator: Record, records: list[Record], device: str) -> str:
         number = microseconds if device == "cuda" else microseconds / 1e3
         return f"{number:.0f}" if number >= 100 else f"{number:.1f}"
 
+    def cell(record: Record) -> str:
+        if "time" not in record:
+            return "-"
+        return time(record["time"]) + (f" ({record['error']:.0e})" if "error" in record else "")
+
     def repeatable(record: Record) -> str:
         ratio = speedup(operator, record | {"time": record["repeatable_time"]})
         return time(record["repeatable_time"]) + (f" ({_times(ratio)})" if ratio else "")
@@ -57,7 +62,7 @@ def _pass_table(operator: Record, records: list[Record], device: str) -> str:
         rows.append(
             [
                 workload,
-                *(f"{time(r['time'])} ({r['error']:.0e})" if "time" in r else "-" for r in found),
+                *map(cell, found),
                 _times(speedup(operator, ours)),
                 _times(min(others) / ours["time"] if others else None),
                 *([time(ours["floor"])] if "floor" in ours else []),

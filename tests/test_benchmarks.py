@@ -1,4 +1,5 @@
 import json
+import re
 import time
 
 import pytest
@@ -6,7 +7,15 @@ import torch
 from PIL import Image
 
 import warpgather as wg
-from benchmarks import chart, ms_deform_attn, timing, workloads
+from benchmarks import (
+    chart,
+    lsh_scaling,
+    lsh_scaling_chart,
+    memory,
+    ms_deform_attn,
+    timing,
+    workloads,
+)
 from benchmarks.__main__ import main
 from benchmarks.interface import OURS, Call, Peer
 from benchmarks.tables import select
@@ -76,6 +85,51 @@ def test_an_operator_beside_its_plain_form(device, monkeypatch, tmp_path, operat
     records = operators[operator]["records"]
     assert len(records) == 8
     assert all(record["time"] > 0 and 0 < record["error"] < 6e-3 for record in records)
+
+
+@pytest.fixture
+def short_lsh_workloads(monkeypatch):
+    for name, (*_, hashes, pull) in list(workloads.LSH.items()):
+        monkeypatch.setitem(workloads.LSH, name, (2, 600, hashes, pull))
+
+
+@pytest.mark.usefixtures("short_lsh_workloads")
+def test_exact_attention_is_timed_beside_lsh_attention_but_has_no_error(device, tmp_path):
+    exact = "scaled_dot_product_attention"
+    chosen = ["--workloads", "yoso_4k_clustered", "--peers", exact, "--runs", "1"]
+    main(["--device", device.type, *chosen, "--out", str(tmp_path)])
+    results = json.loads((tmp_path / f"{device.type}.json").read_text())
+    records = results["operators"]["lsh_attention"]["records"]
+    assert [record["time"] > 0 for record in records] == [True] * 8
+    assert all(0 < record["error"] < 6e-3 for record in select(records, peer=OURS))
+    assert not any("error" in record for record in select(records, peer=exact))
+    row = r"^\| yoso_4k_clustered \| [\d.]+ \(\S+\) \| [\d.]+ \|"
+    assert len(re.findall(row, (tmp_path / f"{device.type}.md").read_text(), re.MULTILINE)) == 4
+
+
+@pytest.mark.usefixtures("short_lsh_workloads")
+def test_lsh_scaling_is_measured_and_drawn(device, tmp_path):
+    lsh_scaling.main(["--device", device.type, "--tokens", "64", "256", "--out", str(tmp_path)])
+    results = json.loads((tmp_path / f"lsh_scaling_{device.type}.json").read_text())
+    short, long = (select(results["costs"], tokens=tokens) for tokens in (64, 256))
+    assert len(short) == len(long) == 6
+    for less, more in zip(short, long, strict=True):
+        assert less["time"] > 0
+        assert 0 < less["bytes"] < more["bytes"]
+    for workload in workloads.LSH:
+        errors = [record["error"] for record in select(results["errors"], workload=workload)]
+        assert errors == sorted(errors, reverse=True)
+        assert 0 < errors[-1] < errors[0] / 2
+    lsh_scaling_chart.draw([results], tmp_path / "chart.png")
+    assert Image.open(tmp_path / "chart.png").width > 500
+
+
+def test_peak_memory_counts_what_is_held_at_once(device):
+    def two_at_a_time():
+        for _ in range(3):
+            torch.empty(1000, device=device).clone()
+
+    assert memory.peak_bytes(two_at_a_time, device) == 8000
 
 
 def test_absent_and_wrong_peers_are_listed_and_not_timed(run):
