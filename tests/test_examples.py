@@ -5,6 +5,7 @@ import detect
 import fit_anchors
 import pytest
 import train_step
+import train_yoso
 import transformers
 from detectors import DEFORMABLE_DETR, RT_DETR
 from PIL import Image
@@ -84,3 +85,15 @@ def test_anchors_converge_on_their_cars(device, seed, monkeypatch, capsys, tmp_p
     assert float(fitted[0]) < 0.4
     assert float(fitted[1]) < 6
     assert Image.open(picture).width > 500
+
+
+def test_yoso_learns_what_only_attention_can_tell(device, monkeypatch, capsys):
+    # Or the model would look on the hub for its own kernel.
+    monkeypatch.setattr("transformers.models.yoso.modeling_yoso.load_cuda_kernels", lambda: None)
+    monkeypatch.setattr(sys, "argv", ["train_yoso", "--device", device.type, "--tokens", "512"])
+    train_yoso.main()
+    output = capsys.readouterr().out
+    assert "replaced 2 YOSO attention layer(s)" in output
+    losses = [float(text) for text in re.findall(r"^step .* loss (\S+)", output, re.MULTILINE)]
+    assert losses[0] > train_yoso.LOSS_WITHOUT_CONTEXT - 0.3
+    assert losses[-1] < train_yoso.LOSS_WITH_CONTEXT + 0.5

@@ -2,10 +2,13 @@
 
 import inspect
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor, nn
 
 from warpgather._ms_deform_attn import ms_deform_attn
+
+KIND = "deformable"
 
 
 # Pickled models refer to this function by its module and name.
@@ -22,8 +25,22 @@ def forward(
     return ms_deform_attn(value, value_spatial_shapes_list, sampling_locations, attention_weights)
 
 
-def is_sampling_layer(layer: nn.Module) -> bool:
-    return any(base.__name__ == "MultiScaleDeformableAttention" for base in type(layer).__mro__)
+def attributes(layer: nn.Module) -> dict[str, Any]:
+    """What to set on a layer to replace it."""
+    return {"forward": forward}
+
+
+def recognises(layer: nn.Module) -> bool:
+    return derives_from(layer, "MultiScaleDeformableAttention")
+
+
+def is_replaced(layer: nn.Module | None) -> bool:
+    return layer is not None and vars(layer).get("forward") is forward
+
+
+def derives_from(layer: nn.Module, class_name: str) -> bool:
+    """By name, so that transformers need not be imported."""
+    return any(base.__name__ == class_name for base in type(layer).__mro__)
 
 
 def forward_owner(layer: nn.Module) -> type[nn.Module]:
@@ -38,10 +55,14 @@ def forward_parameters(owner: type[nn.Module]) -> list[str]:
 
 def obstacle(layer: nn.Module) -> str | None:
     """Why `forward` might not compute what this layer does, if there is a reason."""
+    return foreign_forward(layer, list(inspect.signature(forward).parameters))
+
+
+def foreign_forward(layer: nn.Module, expected: list[str]) -> str | None:
+    """How the class's `forward` differs from one of transformers with these parameters."""
     owner = forward_owner(layer)
     if not owner.__module__.startswith("transformers.models."):
         return f"its forward comes from {owner.__module__}, not from transformers"
-    expected = list(inspect.signature(forward).parameters)
     found = forward_parameters(owner)
     if found != expected:
         return f"its forward takes ({', '.join(found)}), not ({', '.join(expected)})"

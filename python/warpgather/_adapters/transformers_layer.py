@@ -5,13 +5,12 @@ Replacing its `forward` moves the softmax and the step from offsets to locations
 
 import inspect
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from warpgather._adapters import transformers
+from warpgather._adapters import instance, transformers
 from warpgather._ms_deform_attn import around_reference_points
 
 # Those whose layer is known to compute what `forward` does.
@@ -80,18 +79,12 @@ def forward(
 
 
 def replicate(layer: Any) -> nn.Module:
-    """For `DataParallel`, whose shallow copy would keep calling the first GPU's layer."""
-    replica = type(layer)._replicate_for_data_parallel(layer)
-    vars(replica).update(attributes(replica))
-    return replica
+    return instance.replica(layer, attributes)
 
 
 def attributes(layer: nn.Module) -> dict[str, Any]:
     """What to set on a layer to fuse it."""
-    return {
-        "forward": partial(forward, layer),
-        "_replicate_for_data_parallel": partial(replicate, layer),
-    }
+    return instance.attributes(layer, forward, replicate)
 
 
 def can_fuse(layer: nn.Module) -> bool:
