@@ -24,14 +24,16 @@ def test_a_good_install_passes(capsys):
     output = capsys.readouterr().out
     for fact in (wg.__version__, torch.__version__, f"{_native.ops._cpu_isa()} kernels"):
         assert fact in output
-    assert output.count(" ok\n") == 12 * (1 + torch.cuda.device_count())
+    assert output.count(" ok\n") == 16 * (1 + torch.cuda.device_count())
 
 
-def test_a_wrong_result_fails_with_a_remedy(capsys, monkeypatch):
-    right = wg.ms_deform_attn
-    monkeypatch.setattr(wg, "ms_deform_attn", lambda *inputs: right(*inputs) * 1.0001)
+@pytest.mark.parametrize("operator", ["ms_deform_attn", "lsh_attention"])
+def test_a_wrong_result_fails_with_a_remedy(capsys, monkeypatch, operator):
+    right = getattr(wg, operator)
+    monkeypatch.setattr(wg, operator, lambda *a, **k: right(*a, **k) * 1.0001)
     assert main(["check"]) == 1
-    assert "wrong on cpu in torch.float32. Do not use this build: run" in capsys.readouterr().out
+    problem = f"{operator} is wrong on cpu in torch.float32. Do not use this build: run"
+    assert problem in capsys.readouterr().out
 
 
 def test_a_bad_instruction_set_fails_the_process():

@@ -1,8 +1,10 @@
 """`warpgather check`: describes the install, and runs each operator against its reference."""
 
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from types import ModuleType
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,66 +31,83 @@ def _random_inputs(dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     return value, locations, uniform(2, 100, 4, 3, 4), (uniform(2, 100, 128) - 0.5).to(dtype)
 
 
-def _ms_deform_attn_error(device: str, dtype: torch.dtype) -> float:
-    """The largest error of the output and the three gradients."""
+class _Trial(NamedTuple):
+    call: Callable[..., Tensor]  # Takes the operator or its reference, and then the inputs.
+    inputs: Sequence[Tensor]
+    grad_output: Tensor
+    smooth: Tensor | None = None  # Where the second input's gradient does not depend on rounding.
+
+
+def _ms_deform_attn_trial(dtype: torch.dtype) -> _Trial:
     *inputs, grad_output = _random_inputs(dtype)
-
-    def results(function: Callable[..., Tensor], *tensors: Tensor) -> list[Tensor]:
-        found = output_and_gradients(
-            lambda value, *samples: function(value, _SHAPES, *samples), tensors, grad_output
-        )
-        found[2] = found[2].cpu() * away_from_borders(inputs[1], _SHAPES)
-        return found
-
-    got = results(warpgather.ms_deform_attn, *(tensor.to(device) for tensor in inputs))
-    want = results(warpgather.reference.ms_deform_attn, *(tensor.double() for tensor in inputs))
-    return max(map(relative_error, got, want))
-
-
-def _geometric_kernel_attn_error(device: str, dtype: torch.dtype) -> float:
-    """The largest error of the output and the two gradients."""
-    value, locations, weights, grad_output = _random_inputs(dtype)
-    pixels = (locations * torch.tensor(_SHAPES).flip(1)[:, None]).long()
-
-    def results(function: Callable[..., Tensor], *tensors: Tensor) -> list[Tensor]:
-        return output_and_gradients(
-            lambda value, weights: function(value, _SHAPES, pixels.to(value.device), weights),
-            tensors,
-            grad_output,
-        )
-
-    got = results(warpgather.geometric_kernel_attn, value.to(device), weights.to(device))
-    want = results(warpgather.reference.geometric_kernel_attn, value.double(), weights.double())
-    return max(map(relative_error, got, want))
-
-
-def _deformable_aggregation_error(device: str, dtype: torch.dtype) -> float:
-    """The largest error of the output and the three gradients, with two cameras."""
-    value, locations, weights, grad_output = _random_inputs(dtype)
-    features, shapes = value.flatten(2).repeat(1, 2, 1), [_SHAPES] * 2
-    locations, weights = (
-        locations[:, :, :, :2, 0],
-        weights.unflatten(2, (2, 2)).repeat(1, 1, 2, 1, 1, 1),
+    return _Trial(
+        lambda function, value, *samples: function(value, _SHAPES, *samples),
+        inputs,
+        grad_output,
+        away_from_borders(inputs[1], _SHAPES),
     )
 
-    def results(function: Callable[..., Tensor], *tensors: Tensor) -> list[Tensor]:
-        found = output_and_gradients(
-            lambda features, *samples: function(features, shapes, *samples), tensors, grad_output
-        )
-        found[2] = found[2].cpu() * away_from_camera_borders(locations, shapes)
-        return found
 
-    inputs = features, locations, weights
-    got = results(warpgather.deformable_aggregation, *(tensor.to(device) for tensor in inputs))
-    want = results(warpgather.reference.deformable_aggregation, *(t.double() for t in inputs))
-    return max(map(relative_error, got, want))
+def _geometric_kernel_attn_trial(dtype: torch.dtype) -> _Trial:
+    value, locations, weights, grad_output = _random_inputs(dtype)
+    pixels = (locations * torch.tensor(_SHAPES).flip(1)[:, None]).long()
+    return _Trial(
+        lambda function, value, weights: function(value, _SHAPES, pixels.to(value.device), weights),
+        (value, weights),
+        grad_output,
+    )
+
+
+def _deformable_aggregation_trial(dtype: torch.dtype) -> _Trial:
+    """With two cameras."""
+    value, locations, weights, grad_output = _random_inputs(dtype)
+    features, shapes = value.flatten(2).repeat(1, 2, 1), [_SHAPES] * 2
+    locations = locations[:, :, :, :2, 0]
+    weights = weights.unflatten(2, (2, 2)).repeat(1, 1, 2, 1, 1, 1)
+    return _Trial(
+        lambda function, features, *samples: function(features, shapes, *samples),
+        (features, locations, weights),
+        grad_output,
+        away_from_camera_borders(locations, shapes),
+    )
+
+
+def _lsh_attention_trial(dtype: torch.dtype) -> _Trial:
+    """With given signs, since each device's generator draws its own."""
+    normal = partial(torch.randn, generator=torch.Generator().manual_seed(0))
+    *inputs, grad_output = normal(4, 2, 2, 200, 64).to(dtype)
+    signs = normal(4, 3, 1, 64)
+    return _Trial(
+        lambda function, query, *rest: function(
+            query, *rest, num_hashes=16, code_bits=4, signs=signs.to(query.device)
+        ),
+        inputs,
+        grad_output,
+    )
 
 
 _OPERATORS = {
-    "ms_deform_attn": _ms_deform_attn_error,
-    "geometric_kernel_attn": _geometric_kernel_attn_error,
-    "deformable_aggregation": _deformable_aggregation_error,
+    "ms_deform_attn": _ms_deform_attn_trial,
+    "geometric_kernel_attn": _geometric_kernel_attn_trial,
+    "deformable_aggregation": _deformable_aggregation_trial,
+    "lsh_attention": _lsh_attention_trial,
 }
+
+
+def _error(operator: str, device: str, dtype: torch.dtype) -> float:
+    """The largest of the output and the gradients."""
+    trial = _OPERATORS[operator](dtype)
+
+    def results(package: ModuleType, inputs: list[Tensor]) -> list[Tensor]:
+        function = partial(trial.call, getattr(package, operator))
+        found = output_and_gradients(function, inputs, trial.grad_output)
+        if trial.smooth is not None:
+            found[2] = found[2].cpu() * trial.smooth
+        return found
+
+    got = results(warpgather, [tensor.to(device) for tensor in trial.inputs])
+    want = results(warpgather.reference, [tensor.double() for tensor in trial.inputs])
+    return max(map(relative_error, got, want))
 
 
 def _show(label: str, text: object) -> None:
@@ -130,7 +149,7 @@ def _test(operator: str, device: str, problems: list[str]) -> None:
     for dtype, tolerance in TOLERANCES.items():
         case = f"{device:<8}{str(dtype).removeprefix('torch.'):<10}"
         try:
-            error = _OPERATORS[operator](device, dtype)
+            error = _error(operator, device, dtype)
         except RuntimeError as failure:
             _show(operator, f"{case}FAILED")
             problems.append(f"{operator} did not run on {device}: {failure}")
