@@ -28,7 +28,7 @@ if(WARPGATHER_SANITIZE)
 endif()
 
 # The public functions, which each library has for its own context.
-set(entries src/ms_deform_attn/entry.cpp src/geometric_kernel_attn/entry.cpp)
+set(entries src/ms_deform_attn/entry.cpp src/geometric_kernel_attn/entry.cpp src/lsh/entry.cpp)
 
 add_library(warpgather STATIC
   ${entries}
@@ -41,7 +41,6 @@ add_library(warpgather STATIC
   src/geometric_kernel_attn/problem.cpp
   src/deformable_aggregation/problem.cpp
   src/deformable_aggregation/cpu.cpp
-  src/lsh/entry.cpp
   src/lsh/problem.cpp
   src/lsh/cpu.cpp
   src/lsh/cpu_buckets.cpp)
@@ -81,7 +80,16 @@ if(WARPGATHER_HAS_CUDA)
     src/deformable_aggregation/cuda_tuning.cpp
     src/deformable_aggregation/cuda_forward.cu
     src/deformable_aggregation/cuda_sample_gradients.cu
-    src/deformable_aggregation/cuda_feature_gradient.cu)
+    src/deformable_aggregation/cuda_feature_gradient.cu
+    src/lsh/cuda.cpp
+    src/lsh/cuda_tuning.cpp
+    src/lsh/cuda_hash.cu
+    src/lsh/cuda_buckets.cu
+    src/lsh/cuda_rows.cu
+    src/lsh/cuda_table_lists.cu
+    src/lsh/cuda_tables.cu
+    src/lsh/cuda_stages.cu
+    src/lsh/cuda_pairs.cu)
   target_compile_definitions(warpgather_cuda PRIVATE WARPGATHER_CONTEXT=CudaContext)
   target_link_libraries(warpgather_cuda
     PUBLIC warpgather

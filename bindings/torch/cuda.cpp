@@ -6,6 +6,7 @@
 
 #include "deformable_aggregation.h"
 #include "geometric_kernel_attn.h"
+#include "lsh.h"
 #include "ms_deform_attn.h"
 
 namespace warpgather::binding {
@@ -54,6 +55,7 @@ STABLE_TORCH_LIBRARY_IMPL(warpgather, CUDA, library) {
   msda::implement<CudaBackend>(library);
   geometric::implement<CudaBackend>(library);
   aggregation::implement<CudaBackend>(library);
+  lsh::implement<CudaBackend>(library);
 }
 
 }  // namespace warpgather::binding

@@ -44,7 +44,7 @@ def lsh_attention(
         query_mask: `[B, Nq]` or `[B, heads, Nq]`, of any dtype. Where it is 0 the token is absent:
             its data are never used, and its output and gradients are 0.
         key_mask: likewise, for keys and values.
-        num_hashes: the error of the estimate falls with its square root, and the time grows with it.
+        num_hashes: the estimate's error falls with its square root; the time grows with it.
         code_bits: more bits make the weights sharper. From 1 to 30.
         normalize: whether query, key and output are scaled to unit length.
         signs: what makes the hash random, as for `lsh.fast_hash`, with `B * heads` for its batch

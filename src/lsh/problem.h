@@ -50,6 +50,7 @@ struct Step {
     copy,
     normalize,
     pull_back,  // From the gradient of a normalised row to that of the row `before`.
+    one,        // The number 1, in place of a row. Only the CUDA engine makes such steps.
   };
   Kind kind = copy;
   Rows before{};

@@ -1,0 +1,279 @@
+// The hash. A thread holds a token in its registers, or 64 channels of a wider one.
+#include <algorithm>
+
+#include "lsh/cuda_quads.cuh"
+
+namespace warpgather::lsh {
+namespace {
+
+constexpr int kThreads = 128;
+constexpr int kMostEach = 64;
+constexpr int kMostRegisterWidth = kMostEach * kWarpSize;
+constexpr int kSharedSigns = kRounds * kMostRegisterWidth;
+constexpr int kWideBlocks = 512;
+
+struct Side {
+  QuadRows vectors;
+  Rows mask;
+  int32_t tokens;
+  CodeTarget target;
+  int64_t entry_stride;
+
+  [[nodiscard]] __device__ __forceinline__ int32_t* codes(int32_t entry, int32_t token) const {
+    return target.data + entry * entry_stride + token * target.token_stride;
+  }
+};
+
+struct Job {
+  Side sides[2];
+  Hasher hasher;
+  int32_t entries;
+  int32_t hashes;
+  int32_t block_parts;
+  uint32_t query_blocks;  // Of one entry, as is the next.
+  uint32_t entry_blocks;
+};
+
+template <int kQuads>
+__device__ __forceinline__ void read_as_floats(const QuadRows& vectors, int64_t row, int first,
+                                               Quad<float> (&quads)[kQuads]) {
+  if (vectors.rows.dtype != DType::float64) return read_quads<float>(vectors, row, first, 1, quads);
+#pragma unroll
+  for (int i = 0; i < kQuads; ++i) {
+    quads[i] = widened<float>(read_stored<double, false>(vectors, row, first + i));
+  }
+}
+
+template <int kApart, int kEach>
+__device__ __forceinline__ void butterflies(float (&z)[kEach]) {
+  if constexpr (kApart > 0) {
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      if ((i & kApart) != 0) continue;
+      const float sum = z[i] + z[i + kApart];
+      z[i + kApart] = z[i] - z[i + kApart];
+      z[i] = sum;
+    }
+    butterflies<kApart / 2>(z);
+  }
+}
+
+// A product with a sign is exact, so fusing it rounds as the definition does. Adding +0 turns -0
+// into +0, and then no later sum is -0.
+template <int kEach, bool kIsSpread>
+__device__ __forceinline__ void signed_transform(float (&z)[kEach], const float* signs, int lanes) {
+  if constexpr (kIsSpread || kEach == 1) {
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) z[i] = fmaf(z[i], signs[i], 0.0F);
+    for (int apart = lanes / 2; apart > 0; apart /= 2) {
+      const float own_sign = (threadIdx.x & apart) != 0 ? -1.0F : 1.0F;
+#pragma unroll
+      for (int i = 0; i < kEach; ++i) {
+        z[i] = fmaf(z[i], own_sign, __shfl_xor_sync(kWholeWarp, z[i], apart));
+      }
+    }
+    butterflies<kEach / 2>(z);
+  } else {
+    constexpr int kHalf = kEach / 2;
+#pragma unroll
+    for (int i = 0; i < kHalf; ++i) {
+      const float lower = fmaf(z[i], signs[i], 0.0F);
+      z[i] = fmaf(z[i + kHalf], signs[i + kHalf], lower);
+      z[i + kHalf] = fmaf(z[i + kHalf], -signs[i + kHalf], lower);
+    }
+    butterflies<kHalf / 2>(z);
+  }
+}
+
+// Bit i says whether z[i] is negative. A GPU's arithmetic gives NaN no sign.
+template <int kEach>
+__device__ __forceinline__ uint64_t sign_bits(const float (&z)[kEach]) {
+  uint32_t words[2]{};
+#pragma unroll
+  for (int i = kEach - 1; i >= 0; --i) {
+    words[i / 32] = __funnelshift_l(__float_as_uint(z[i]), words[i / 32], 1);
+  }
+  return uint64_t{words[1]} << 32 | words[0];
+}
+
+template <int kEach, bool kIsSpread>
+__global__ void __launch_bounds__(kThreads, 3) hash_kernel(const __grid_constant__ Job job) {
+  // A gap after each lane's signs puts the lanes in different banks.
+  constexpr int kPitch = kIsSpread ? kEach + kQuad : kEach;
+  __shared__ alignas(16) float signs[kSharedSigns / kEach * kPitch];
+  const Hasher& hasher = job.hasher;
+  const int lanes = kIsSpread ? hasher.width / kEach : 1;
+  const int lane = kIsSpread ? threadIdx.x & (lanes - 1) : 0;
+  const int32_t entry = blockIdx.x / job.entry_blocks;
+  const uint32_t block = blockIdx.x - entry * job.entry_blocks;
+  const bool is_key = block >= job.query_blocks;
+  const Side& side = job.sides[is_key];
+  const int32_t place =
+      (block - (is_key ? job.query_blocks : 0)) * (kThreads / lanes) + threadIdx.x / lanes;
+  const int32_t token = min(place, side.tokens - 1);  // Spare lanes stay for the shuffles.
+  const bool present = is_present(side.mask, entry, token);
+
+  constexpr int kQuads = (kEach + kQuad - 1) / kQuad;
+  Quad<float> vector[kQuads];
+  read_as_floats(side.vectors, side.vectors.rows.offset(entry, token), lane * kQuads, vector);
+
+  const int first_part = blockIdx.y * job.block_parts;
+  const int parts = min(job.block_parts, hasher.parts - first_part);
+  const int round_signs = parts * lanes * kPitch;
+  for (int i = threadIdx.x; i < parts * hasher.width; i += kThreads) {
+    const int32_t* given =
+        hasher.signs + entry * hasher.entry_signs() + first_part * hasher.width + i;
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round) {
+      // The first round's are flipped, so that the sign bits mark the positive results.
+      const bool is_plus = (given[round * hasher.parts * hasher.width] > 0) != (round == 0);
+      signs[round * round_signs + i / kEach * kPitch + i % kEach] = is_plus ? 1.0F : -1.0F;
+    }
+  }
+  __syncthreads();
+
+  // A lane writes the codes whose first bit it has.
+  const int bits = hasher.code_bits;
+  const int first_slot = kIsSpread ? (lane * kEach + bits - 1) / bits : 0;
+  const int end_slot = kIsSpread
+                           ? min(((lane + 1) * kEach + bits - 1) / bits, hasher.codes_per_part)
+                           : hasher.codes_per_part;
+  const uint32_t code_mask = present ? (1U << bits) - 1 : 0;
+  const uint32_t absent = present ? 0 : side.target.absent;
+  int32_t* const codes = side.codes(entry, token);
+  const int64_t hash_stride = side.target.hash_stride;
+#pragma unroll 1
+  for (int part = 0; part < parts; ++part) {
+    float z[kEach];
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) z[i] = vector[i / kQuad].at[i % kQuad];
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round) {
+      const float* own = signs + round * round_signs + (part * lanes + lane) * kPitch;
+      signed_transform<kEach, kIsSpread>(
+          z, static_cast<const float*>(__builtin_assume_aligned(own, kEach < kQuad ? 4 : 16)),
+          lanes);
+    }
+    uint64_t window = sign_bits(z);
+    uint64_t beyond = 0;
+    const auto advance = [&](int count) {
+      window = window >> count | (kIsSpread ? beyond << 1 << (63 - count) : 0);
+      beyond >>= count;
+    };
+    if constexpr (kIsSpread) {
+      beyond = __shfl_down_sync(kWholeWarp, static_cast<uint32_t>(window), 1);
+      advance(first_slot * bits - lane * kEach);
+    }
+    const int first_hash = (first_part + part) * hasher.codes_per_part;
+    const int end_hash = place < side.tokens ? min(first_hash + end_slot, job.hashes) : 0;
+    int32_t* code = codes + (first_hash + first_slot) * hash_stride;
+#pragma unroll 1
+    for (int hash = first_hash + first_slot; hash < end_hash; ++hash, code += hash_stride) {
+      *code = (static_cast<uint32_t>(window) & code_mask) | absent;
+      advance(bits);
+    }
+  }
+}
+
+// For tokens that a warp's registers cannot hold: a block works on one, in the workspace.
+__global__ void __launch_bounds__(kThreads)
+    wide_hash_kernel(const __grid_constant__ Job job, float* scratch) {
+  const Hasher& hasher = job.hasher;
+  const int width = hasher.width;
+  float* z = scratch + int64_t{blockIdx.x} * width;
+  const int32_t queries = job.sides[kQueries].tokens;
+  const int64_t tokens = queries + job.sides[kKeys].tokens;
+  for (int64_t item = blockIdx.x; item < job.entries * tokens; item += gridDim.x) {
+    const auto entry = static_cast<int32_t>(item / tokens);
+    const bool is_key = item % tokens >= queries;
+    const auto token = static_cast<int32_t>(item % tokens - (is_key ? queries : 0));
+    const Side& side = job.sides[is_key];
+    for (int part = 0; part < hasher.parts; ++part) {
+      for (int quad = threadIdx.x; quad < width / kQuad; quad += kThreads) {
+        Quad<float> one[1];
+        read_as_floats(side.vectors, side.vectors.rows.offset(entry, token), quad, one);
+        reinterpret_cast<Quad<float>*>(z)[quad] = one[0];
+      }
+      __syncthreads();
+      for (int64_t round = 0; round < kRounds; ++round) {
+        const int32_t* signs =
+            hasher.signs + entry * hasher.entry_signs() + (round * hasher.parts + part) * width;
+        for (int apart = width / 2; apart > 0; apart /= 2) {
+          const auto element = [&](int i) {
+            return apart < width / 2 || signs[i] > 0 ? z[i] : -z[i];
+          };
+          for (int pair = threadIdx.x; pair < width / 2; pair += kThreads) {
+            const int lower = 2 * pair - (pair & (apart - 1));
+            const float a = element(lower);
+            const float b = element(lower + apart);
+            z[lower] = a + b;
+            z[lower + apart] = a - b;
+          }
+          __syncthreads();
+        }
+      }
+      const int first_hash = part * hasher.codes_per_part;
+      const int slots = min(hasher.codes_per_part, job.hashes - first_hash);
+      for (int slot = threadIdx.x; slot < slots; slot += kThreads) {
+        int32_t code = 0;
+        for (int bit = 0; bit < hasher.code_bits; ++bit) {
+          code |= (z[slot * hasher.code_bits + bit] > 0) << bit;
+        }
+        side.codes(entry, token)[(first_hash + slot) * side.target.hash_stride] =
+            is_present(side.mask, entry, token) ? code : side.target.absent;
+      }
+      __syncthreads();
+    }
+  }
+}
+
+int64_t wide_blocks(const Problem& problem) {
+  if (problem.hasher.width <= kMostRegisterWidth) return 0;
+  const int64_t most = std::max(kWideBlocks * 2 * kMostRegisterWidth / problem.hasher.width, 8);
+  return std::min(int64_t{problem.entries} * problem.all_tokens(), most);
+}
+
+template <int kEach = kMostEach>
+auto kernel_for(int width) {
+  if constexpr (kEach > 1) {
+    if (width < kEach) return kernel_for<kEach / 2>(width);
+  }
+  return &hash_kernel<kEach, false>;
+}
+
+}  // namespace
+
+int64_t hash_scratch_size(const Problem& problem) {
+  return wide_blocks(problem) * problem.hasher.width;
+}
+
+void launch_hash(const Problem& problem, const CodeTargets& targets, float* scratch,
+                 cudaStream_t stream) {
+  if (problem.entries == 0 || problem.all_tokens() == 0) return;
+  const Hasher& hasher = problem.hasher;
+  Job job{.hasher = hasher, .entries = problem.entries, .hashes = problem.hashes};
+  for (const int side : {kQueries, kKeys}) {
+    const Party& party = problem.parties[side];
+    job.sides[side] = {quads_of(party.source), party.mask, party.tokens, targets.sides[side],
+                       targets.entry_strides[side]};
+  }
+  if (const int64_t blocks = wide_blocks(problem); blocks > 0) {
+    wide_hash_kernel<<<blocks, kThreads, 0, stream>>>(job, scratch);
+    return check_launch();
+  }
+
+  const int block_tokens = kThreads / std::max(hasher.width / kMostEach, 1);
+  job.query_blocks = ceil_div(job.sides[kQueries].tokens, block_tokens);
+  job.entry_blocks = job.query_blocks + ceil_div(job.sides[kKeys].tokens, block_tokens);
+  const unsigned blocks = checked_grid(problem.check, int64_t{job.entry_blocks} * problem.entries);
+  // Blocks share the parts out if the tokens would not fill the GPU, or if the signs would not fit.
+  const int64_t shares = std::clamp<int64_t>(3 * multiprocessors() / blocks, 1, hasher.parts);
+  job.block_parts =
+      std::min<int64_t>(ceil_div(hasher.parts, shares), kSharedSigns / kRounds / hasher.width);
+  const auto kernel =
+      hasher.width > kMostEach ? hash_kernel<kMostEach, true> : kernel_for(hasher.width);
+  kernel<<<dim3(blocks, ceil_div(hasher.parts, job.block_parts)), kThreads, 0, stream>>>(job);
+  check_launch();
+}
+
+}  // namespace warpgather::lsh

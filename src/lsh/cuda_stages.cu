@@ -1,0 +1,103 @@
+// Sorts each task's queries and keys together by bucket, and packs the buckets that have both into
+// the stages of cuda_pairs.cu.
+#include "lsh/cuda_sort.cuh"
+
+namespace warpgather::lsh {
+namespace {
+
+// Each warp packs its share of the matches greedily. The order of the stages is left to chance,
+// since no token is in two.
+__device__ __forceinline__ void pack_stages(const Match* matches, int32_t count, int32_t stage_rows,
+                                            Stage* stages, int32_t& stage_count) {
+  constexpr int kWarps = kSortThreads / kWarpSize;
+  constexpr int kLeastShare = 128;  // The last stage of each share is part empty.
+  const int lane = threadIdx.x % kWarpSize;
+  const int32_t each = max((count + kWarps - 1) / kWarps, kLeastShare);
+  const int32_t share_first = warp_in_block() * each;
+  const int32_t share_end = min(share_first + each, count);
+  for (int32_t first = share_first; first < share_end;) {
+    const int32_t first_row = matches[first].first;
+    int32_t end = first;
+    for (int fitting = kWarpSize; fitting == kWarpSize; end += fitting) {
+      const bool fits =
+          end + lane < share_end && matches[end + lane + 1].first - first_row <= stage_rows;
+      fitting = __popc(__ballot_sync(kWholeWarp, fits));
+    }
+    end = max(end, first + 1);
+    if (lane == 0) {
+      stages[atomicAdd(&stage_count, 1)] = {first, end - first, first_row,
+                                            matches[end].first - first_row};
+    }
+    first = end;
+  }
+}
+
+// Scattered stores to global memory are slow, so the order passes through shared memory if it fits.
+template <bool kSharedCounters>
+__global__ void __launch_bounds__(kSortThreads)
+    stages_kernel(Buckets buckets, Pairs pairs, int warps, bool has_shared_order) {
+  extern __shared__ int32_t shared[];
+  __shared__ int32_t stage_count;
+  const int64_t task = blockIdx.x;
+  const int64_t counter_count = int64_t{warps + 1} * buckets.count;
+  int32_t* query_counts = kSharedCounters ? shared : pairs.counters + task * counter_count;
+  int32_t* shared_order = shared + (kSharedCounters ? counter_count : 0);
+  int32_t* order = pairs.order + task * buckets.tokens;
+  Match* matches = pairs.matches + task * (pairs.plan.most_matches + 1);
+
+  if (threadIdx.x == 0) stage_count = 0;
+  for (int32_t i = threadIdx.x; i < buckets.count; i += kSortThreads) query_counts[i] = 0;
+  const BucketSort sort(buckets.of_task(task), buckets.tokens, buckets.count, warps,
+                        query_counts + buckets.count);
+  sort.count([&](int32_t token, int32_t bucket) {
+    if (token < buckets.queries) atomicAdd(query_counts + bucket, 1);
+  });
+  // Matches are counted in the upper half, and their tokens in the lower.
+  const uint64_t total = scan_sizes<uint64_t>(
+      buckets.count,
+      [&](int32_t bucket) {
+        const int32_t size = sort.size(bucket);
+        const int32_t queries = query_counts[bucket];
+        return queries > 0 && queries < size ? uint64_t{1} << 32 | size : 0;
+      },
+      [&](int32_t bucket, uint64_t before, uint64_t size) {
+        const auto first = static_cast<int32_t>(before);
+        sort.set_start(bucket, size == 0 ? BucketSort::kDropped : first);
+        if (size != 0) matches[before >> 32] = {first, query_counts[bucket]};
+      });
+  const auto rows = static_cast<int32_t>(total);
+  if (threadIdx.x == 0) matches[total >> 32] = {rows, 0};
+  sort.place([&](int32_t place, int32_t token, int32_t) {
+    if (has_shared_order) {
+      shared_order[place] = token;
+    } else {
+      order[place] = token;
+    }
+  });
+  if (has_shared_order) {
+    for (int32_t i = threadIdx.x; i < rows; i += kSortThreads) order[i] = shared_order[i];
+  }
+  pack_stages(matches, static_cast<int32_t>(total >> 32), pairs.plan.stage_rows,
+              pairs.stages + task * pairs.plan.most_stages, stage_count);
+  __syncthreads();
+  if (threadIdx.x == 0) pairs.stage_counts[task] = stage_count;
+}
+
+}  // namespace
+
+void launch_stages(const Problem& problem, const Buckets& buckets, const Pairs& pairs,
+                   cudaStream_t stream) {
+  const SortPlan sort = sort_plan(buckets.count);
+  const int64_t counter_bytes =
+      sort.is_shared ? (sort.warps + 1) * buckets.count * sizeof(int32_t) : 0;
+  const int64_t with_order = counter_bytes + buckets.tokens * sizeof(int32_t);
+  const bool has_shared_order = with_order <= shared_memory_limit() / 2;
+  const int bytes = has_shared_order ? with_order : counter_bytes;
+  const auto kernel = sort.is_shared ? stages_kernel<true> : stages_kernel<false>;
+  allow_shared_memory(kernel, bytes);
+  kernel<<<checked_grid(problem.check, int64_t{problem.entries} * problem.hashes), kSortThreads,
+           bytes, stream>>>(buckets, pairs, sort.warps, has_shared_order);
+  check_launch();
+}
+
+}  // namespace warpgather::lsh

@@ -1,0 +1,127 @@
+#include "lsh/cuda_tuning.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstdlib>
+
+#include "common/cuda/runtime.h"
+
+namespace warpgather::lsh {
+namespace {
+
+constexpr int64_t kKilobyte = 1024;
+constexpr int64_t kMegabyte = 1024 * kKilobyte;
+constexpr int32_t kSharedCounters = 8192;
+
+int32_t narrowed(int64_t count) {
+  return static_cast<int32_t>(count);
+}
+
+}  // namespace
+
+int knob(const char* name, int fallback) {
+  const char* text = std::getenv(name);
+  return text == nullptr ? fallback : std::atoi(text);
+}
+
+int64_t shared_memory_limit() {
+  constexpr int64_t kTuring = 64 * kKilobyte;
+  const int64_t limit = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
+  // Lets the tests take the paths of smaller GPUs.
+  const char* forced = std::getenv("WARPGATHER_CUDA_SHARED_KB");
+  if (forced == nullptr || *forced == '\0') return limit;
+  return std::min(limit, std::max<int64_t>(std::strtol(forced, nullptr, 10) * kKilobyte, kTuring));
+}
+
+int32_t bucket_count(const Problem& problem) {
+  const int64_t keys = problem.parties[kKeys].tokens;
+  return narrowed(problem.capacity <= std::max<int64_t>(2 * keys, 512) ? problem.capacity : keys);
+}
+
+SortPlan sort_plan(int32_t buckets) {
+  if (buckets > kSharedCounters) return {.warps = 4, .is_shared = false};
+  return {.warps = std::min(kSharedCounters / buckets, kSortThreads / kWarpSize),
+          .is_shared = true};
+}
+
+std::optional<TablePlan> table_plan(const Problem& problem, int side) {
+  if (problem.real != DType::float32) return {};
+  constexpr int64_t kQuadBytes = kQuad * sizeof(float);
+  constexpr int64_t kCarryBytes = 22 * kKilobyte;
+  const int64_t shared = shared_memory_limit();
+  // A third for the rows, and the rest for the tables.
+  const int64_t most_tokens = std::min<int64_t>(
+      kMostChunkTokens, static_cast<int64_t>(std::bit_floor<uint64_t>(shared / 3 / kQuadBytes)));
+  const int64_t most_sums = (shared - kCarryBytes) / kQuadBytes - most_tokens;
+  const int32_t buckets = bucket_count(problem);
+  if (buckets > std::min<int64_t>(most_sums, kSharedCounters)) return {};
+
+  const auto group_hashes = static_cast<int32_t>(
+      std::min<uint64_t>({std::bit_floor<uint64_t>(most_sums / buckets),
+                          std::bit_ceil<uint64_t>(problem.hashes), uint64_t{2} * kOctet}));
+  const int64_t groups = ceil_div(problem.hashes, group_hashes);
+  const int64_t tokens = problem.parties[1 - side].tokens;
+  const int64_t chunk_tokens = ceil_div(tokens, ceil_div(tokens, most_tokens));
+  const int64_t slices = ceil_div(problem.weight_channels(), kQuad);
+  // The fewest planes that leave the last wave of blocks about as full as any number does.
+  const int64_t processors = multiprocessors();
+  const auto cost = [&](int64_t planes) {
+    return ceil_div(problem.entries * slices * planes, processors) *
+           (4 * ceil_div(groups, planes) + 1);
+  };
+  int64_t planes = 1;
+  for (int64_t more = 2; more <= std::min<int64_t>(groups, 8); ++more) {
+    if (10 * cost(more) < 9 * cost(planes)) planes = more;
+  }
+  return TablePlan{
+      .group_hashes = group_hashes,
+      .groups = narrowed(groups),
+      .chunk_tokens = narrowed(chunk_tokens),
+      .chunks = narrowed(ceil_div(tokens, chunk_tokens)),
+      .run = narrowed(round_up(ceil_div(chunk_tokens, kTableThreads / group_hashes), 4)),
+      .slices = narrowed(slices),
+      .planes = narrowed(planes)};
+}
+
+PairPlan pair_plan(const Problem& problem, bool repeatable) {
+  const bool is_wide = problem.real == DType::float32 &&
+                       std::max(problem.weight_channels(), problem.value_channels()) > 32;
+  const int32_t width = is_wide ? 64 : 32;
+  const int64_t row_bytes = 2 * (width * size_of(problem.real) + kPacketBytes) + 8;
+  const int64_t shared = shared_memory_limit();
+  const int32_t stage_rows =
+      knob("ROWS", narrowed(std::clamp<int64_t>(shared / 2 / row_bytes / 16 * 16, 80, 192)));
+  const int64_t tokens = problem.all_tokens();
+  const int64_t most_matches = std::min(
+      {bucket_count(problem), problem.parties[kQueries].tokens, problem.parties[kKeys].tokens});
+
+  // Tokens are in one bucket of each hash, so a hash that has a plane to itself adds in order.
+  const int64_t plane_bytes =
+      problem.entries * tokens * size_of(problem.real) * round_up(problem.value_channels(), width);
+  const int32_t planes =
+      repeatable ? narrowed(std::clamp<int64_t>(32 * kMegabyte / plane_bytes, 1, problem.hashes))
+                 : 1;
+  const int32_t launch_hashes = repeatable ? planes : problem.hashes;
+  // Few stages for each block keep few entries in flight, whose rows then stay in the L2 cache.
+  const int64_t stages = ceil_div(tokens, stage_rows * 7 / 8);
+  const int64_t stages_each = std::clamp<int64_t>(
+      stages * problem.entries * launch_hashes / (8 * multiprocessors()), 1, knob("EACH", 6));
+  return {.width = width,
+          .threads = knob("THREADS", 256),
+          .stage_rows = stage_rows,
+          .most_matches = narrowed(most_matches),
+          // Two stages in a row of a sorting warp's would not have fitted in one.
+          .most_stages =
+              narrowed(std::min(most_matches, 2 * tokens / stage_rows + kSortThreads / kWarpSize)),
+          .blocks = narrowed(ceil_div(stages, stages_each)),
+          .launch_hashes = launch_hashes,
+          .planes = planes};
+}
+
+int32_t entries_per_turn(const Problem& problem, size_t bytes_for_all) {
+  const int64_t turns =
+      ceil_div(static_cast<int64_t>(bytes_for_all), knob("TURN", 256) * kMegabyte);
+  return narrowed(ceil_div(problem.entries, turns));
+}
+
+}  // namespace warpgather::lsh

@@ -1,0 +1,69 @@
+// How the CUDA kernels cut a problem up. These choices change only speed, and the order of sums.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "lsh/problem.h"
+
+namespace warpgather::lsh {
+
+int knob(const char* name, int fallback);
+
+inline constexpr int kQuad = 4;  // Channels that a thread moves together.
+inline constexpr int kSortThreads = 256;
+
+// See cuda_tables.cu.
+inline constexpr int kTableThreads = 1024;
+inline constexpr int kOctet = 8;  // Hashes whose sums lie in different banks.
+inline constexpr int kMostChunkTokens = 4096;
+
+struct TablePlan {
+  int32_t group_hashes;  // A power of two: how many tables a block holds at once.
+  int32_t groups;
+  int32_t chunk_tokens;
+  int32_t chunks;
+  int32_t run;     // A thread's share of a chunk's sorted tokens, a multiple of 4.
+  int32_t slices;  // Of kQuad channels.
+  int32_t planes;  // Blocks that share a slice's groups, each with sums of its own.
+
+  [[nodiscard]] WARPGATHER_INLINE int32_t octets() const {
+    return (group_hashes + kOctet - 1) / kOctet;
+  }
+};
+
+// See cuda_pairs.cu.
+struct PairPlan {
+  int32_t width;  // Channels of weights, and of values, that a block holds at once.
+  int32_t threads;
+  int32_t stage_rows;
+  int32_t most_matches;  // Of one hash of one entry, as are the next two.
+  int32_t most_stages;
+  int32_t blocks;
+  int32_t launch_hashes;
+  int32_t planes;  // Copies of the sums: one, or one for each hash of a launch.
+};
+
+// Of a block, on the current device.
+int64_t shared_memory_limit();
+
+// The problem's capacity, or the number of keys if that is far smaller.
+int32_t bucket_count(const Problem& problem);
+
+// How many of a block's warps sort, each with a counter for every bucket, and whether those fit in
+// shared memory.
+struct SortPlan {
+  int32_t warps;
+  bool is_shared;
+};
+SortPlan sort_plan(int32_t buckets);
+
+// For the plain sum into `side`. Empty if the tables would not fit in shared memory.
+std::optional<TablePlan> table_plan(const Problem& problem, int side);
+
+PairPlan pair_plan(const Problem& problem, bool repeatable);
+
+// How many entries are worked on at once, given the workspace that all would take.
+int32_t entries_per_turn(const Problem& problem, size_t bytes_for_all);
+
+}  // namespace warpgather::lsh
