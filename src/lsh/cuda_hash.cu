@@ -30,6 +30,7 @@ struct Job {
   int32_t entries;
   int32_t hashes;
   int32_t block_parts;
+  int32_t ahead;
   uint32_t query_blocks;  // Of one entry, as is the next.
   uint32_t entry_blocks;
 };
@@ -113,23 +114,38 @@ __global__ void __launch_bounds__(kThreads, 3) hash_kernel(const __grid_constant
   const int32_t token = min(place, side.tokens - 1);  // Spare lanes stay for the shuffles.
   const bool present = is_present(side.mask, entry, token);
 
-  constexpr int kQuads = (kEach + kQuad - 1) / kQuad;
-  Quad<float> vector[kQuads];
-  read_as_floats(side.vectors, side.vectors.rows.offset(entry, token), lane * kQuads, vector);
-
+  const int64_t row = side.vectors.rows.offset(entry, token);
+  if (job.ahead != 0 && side.vectors.is_aligned) {
+    const auto* data = static_cast<const std::byte*>(side.vectors.rows.data);
+    const int64_t size = size_of(side.vectors.rows.dtype);
+    const int32_t later = entry + job.ahead;
+    if (later < job.entries) {
+      const int64_t first = side.vectors.rows.offset(later, token) * size;
+      for (int byte = lane * 64; byte < side.vectors.rows.channels * size; byte += lanes * 64)
+        prefetch(data + first + byte);
+    }
+  }
   const int first_part = blockIdx.y * job.block_parts;
   const int parts = min(job.block_parts, hasher.parts - first_part);
   const int round_signs = parts * lanes * kPitch;
-  for (int i = threadIdx.x; i < parts * hasher.width; i += kThreads) {
-    const int32_t* given =
-        hasher.signs + entry * hasher.entry_signs() + first_part * hasher.width + i;
+  const int32_t* given = hasher.signs + entry * hasher.entry_signs() + first_part * hasher.width;
+  const int count = parts * hasher.width;
+  constexpr int kInFlight = 3;
+#pragma unroll 1
+  for (int first = threadIdx.x; first < count; first += kInFlight * kThreads) {
 #pragma unroll
-    for (int round = 0; round < kRounds; ++round) {
+    for (int step = 0; step < kInFlight * kRounds; ++step) {
+      const int round = step % kRounds;
+      const int i = first + step / kRounds * kThreads;
+      const int32_t sign = __ldg(given + round * hasher.parts * hasher.width + min(i, count - 1));
       // The first round's are flipped, so that the sign bits mark the positive results.
-      const bool is_plus = (given[round * hasher.parts * hasher.width] > 0) != (round == 0);
-      signs[round * round_signs + i / kEach * kPitch + i % kEach] = is_plus ? 1.0F : -1.0F;
+      const float factor = (sign > 0) != (round == 0) ? 1.0F : -1.0F;
+      if (i < count) signs[round * round_signs + i / kEach * kPitch + i % kEach] = factor;
     }
   }
+  constexpr int kQuads = (kEach + kQuad - 1) / kQuad;
+  Quad<float> vector[kQuads];
+  read_as_floats(side.vectors, row, lane * kQuads, vector);
   __syncthreads();
 
   // A lane writes the codes whose first bit it has.
@@ -270,6 +286,7 @@ void launch_hash(const Problem& problem, const CodeTargets& targets, float* scra
   const int64_t shares = std::clamp<int64_t>(3 * multiprocessors() / blocks, 1, hasher.parts);
   job.block_parts =
       std::min<int64_t>(ceil_div(hasher.parts, shares), kSharedSigns / kRounds / hasher.width);
+  job.ahead = knob("HA", ceil_div(3 * multiprocessors(), job.entry_blocks));
   const auto kernel =
       hasher.width > kMostEach ? hash_kernel<kMostEach, true> : kernel_for(hasher.width);
   kernel<<<dim3(blocks, ceil_div(hasher.parts, job.block_parts)), kThreads, 0, stream>>>(job);

@@ -3,8 +3,6 @@
 // A block copies a stage's rows to shared memory, and its warps take tiles of 16 receivers. A row
 // is read once and added to once for each hash, however skewed the buckets are. A bucket that is
 // too large for a stage goes by A (B^T C) instead of (A B^T) C, which is linear in its size.
-#include <cuda_pipeline.h>
-
 #include "common/cuda/exchange.cuh"
 #include "lsh/cuda_row_tile.cuh"
 
@@ -12,6 +10,7 @@ namespace warpgather::lsh {
 namespace {
 
 constexpr int kMostThreads = 256;
+constexpr int32_t kNoToken = -1;
 
 struct Job {
   Buckets buckets;
@@ -19,15 +18,15 @@ struct Job {
   int32_t entries;
   int32_t first_hash;
   int32_t hashes;
-  int32_t lines;
+  uint32_t high_bits;
 };
 
 // Rows of a stage.
 struct alignas(4) TileRows {
   uint8_t first;
-  uint8_t count;
+  uint8_t last;
   uint8_t first_other;
-  uint8_t others;
+  uint8_t last_other;
 };
 
 // A width of the weights' channels and one of the values'.
@@ -38,16 +37,16 @@ struct Pass {
 
 template <class Real, int kWidth>
 class StageWorker {
-  using Row = SharedRow<Real, kWidth>;
+  using Rows = SharedRows<Real, kWidth>;
   using Sums = RowTile<Real, kWidth>;
 
  public:
   static int shared_bytes(int rows) {
-    return rows * (2 * sizeof(Row) + sizeof(int32_t) + sizeof(TileRows)) + sizeof(int32_t);
+    return rows * (2 * Rows::kRowBytes + sizeof(int32_t) + sizeof(TileRows)) + sizeof(int32_t);
   }
 
-  __device__ __forceinline__ StageWorker(const Job& job, void* shared)
-      : job_(job), pairs_(job.pairs), weights_(static_cast<Row*>(shared)) {
+  __device__ __forceinline__ StageWorker(const Job& job, std::byte* shared)
+      : job_(job), pairs_(job.pairs), shared_(shared) {
     const uint32_t local_task = blockIdx.x / pairs_.plan.blocks;
     entry_ = local_task / job.hashes;
     const int32_t hash = local_task % job.hashes;
@@ -84,9 +83,12 @@ class StageWorker {
 
  private:
   __device__ __forceinline__ int capacity() const { return pairs_.plan.stage_rows; }
-  __device__ __forceinline__ Row* values() const { return weights_ + capacity(); }
+  __device__ __forceinline__ Rows weights() const { return Rows(shared_); }
+  __device__ __forceinline__ Rows values() const {
+    return Rows(shared_ + capacity() * Rows::kRowBytes);
+  }
   __device__ __forceinline__ int32_t* tokens() const {
-    return reinterpret_cast<int32_t*>(values() + capacity());
+    return reinterpret_cast<int32_t*>(shared_ + 2 * capacity() * Rows::kRowBytes);
   }
   __device__ __forceinline__ TileRows* tiles() const {
     return reinterpret_cast<TileRows*>(tokens() + capacity());
@@ -107,7 +109,7 @@ class StageWorker {
   __device__ __forceinline__ int32_t token_of(int32_t first, int32_t count) const {
     return threadIdx.x < count
                ? pairs_.order[int64_t{task_} * job_.buckets.tokens + first + threadIdx.x]
-               : 0;
+               : kNoToken;
   }
 
   // Ends all use of the rows in shared memory, and names the next.
@@ -126,48 +128,42 @@ class StageWorker {
     }
   }
 
-  // Only those tokens have values whose partners receive sums.
+  // A thread copies the same packet of eight rows at a time. Only those tokens have values whose
+  // partners receive sums.
   __device__ __forceinline__ void start_copies(const Pass& pass, int count,
                                                bool with_values) const {
-    constexpr int kRowPackets = kWidth * sizeof(Real) / kPacketBytes;
-    constexpr int kQuadPackets = sizeof(Quad<Real>) / kPacketBytes;
-    const int packet = threadIdx.x % kRowPackets;
-    const bool is_value = threadIdx.x / kRowPackets % 2 != 0;
+    constexpr int kRowThreads = 2 * Rows::kRowPackets;
+    struct alignas(16) Eight {
+      int32_t at[8];
+    };
+    const int packet = threadIdx.x % Rows::kRowPackets;
+    const bool is_value = threadIdx.x % kRowThreads >= Rows::kRowPackets;
     const int32_t row_bytes = (is_value ? pairs_.value_width : pairs_.weight_width) * sizeof(Real);
     const std::byte* source = (is_value ? pairs_.values : pairs_.weights) +
                               int64_t{entry_} * job_.buckets.tokens * row_bytes +
                               (is_value ? pass.value_channel : pass.weight_channel) * sizeof(Real) +
                               packet * kPacketBytes;
-    const int place =
-        is_value ? value_place(packet / kQuadPackets) * kQuadPackets + packet % kQuadPackets
-                 : packet;
-    std::byte* target =
-        reinterpret_cast<std::byte*>(is_value ? values() : weights_) + place * kPacketBytes;
-    const int32_t queries = job_.buckets.queries;
-    const int32_t first = !is_value || receives(kKeys) ? 0 : queries;
-    const int32_t end = is_value && !with_values          ? 0
-                        : !is_value || receives(kQueries) ? INT32_MAX
-                                                          : queries;
-#pragma unroll 4
-    for (int row = threadIdx.x / (2 * kRowPackets); row < count;
-         row += blockDim.x / (2 * kRowPackets)) {
-      const int32_t token = tokens()[row];
-      if (token < first || token >= end) continue;
-      __pipeline_memcpy_async(target + row * sizeof(Row), offset_by(source, token, row_bytes),
-                              kPacketBytes);
+    const Rows target = is_value ? values() : weights();
+    const uint32_t queries = job_.buckets.queries;
+    const uint32_t first = !is_value || receives(kKeys) ? 0 : queries;
+    const uint32_t end = !is_value || receives(kQueries) ? job_.buckets.tokens : queries;
+    const uint32_t wanted = is_value && !with_values ? 0 : end - first;
+#pragma unroll 1
+    for (int row = threadIdx.x / kRowThreads * 8; row < count;
+         row += blockDim.x / kRowThreads * 8) {
+      const Eight eight = *reinterpret_cast<const Eight*>(tokens() + row);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        start_copy(target.packet(i, packet) + row * Rows::kRowBytes,
+                   offset_by(source, eight.at[i], row_bytes), eight.at[i] - first < wanted);
+      }
     }
-    __pipeline_commit();
   }
 
-  __device__ __forceinline__ static void await_copies() {
-    __pipeline_wait_prior(0);
-    __syncthreads();
-  }
-
-  __device__ __forceinline__ void add_to_sums(const Sums& sums, const Pass& pass, int first,
-                                              int count) const {
-    sums.add_to(count, job_.lines, [&](int row) {
-      return offset_by(sums_ + pass.value_channel, tokens()[first + row],
+  __device__ __forceinline__ void add_to_sums(const Sums& sums, const Pass& pass,
+                                              RowRange own) const {
+    sums.add_to(own, [&](int row) {
+      return offset_by(sums_ + pass.value_channel, tokens()[row],
                        pairs_.value_width * sizeof(Real));
     });
   }
@@ -185,8 +181,9 @@ class StageWorker {
 #pragma unroll 1
       for (int done = 0; done < counts[side]; done += kTileRows) {
         *tile++ = {static_cast<uint8_t>(firsts[side] + done),
-                   static_cast<uint8_t>(min(counts[side] - done, kTileRows)),
-                   static_cast<uint8_t>(firsts[1 - side]), static_cast<uint8_t>(counts[1 - side])};
+                   static_cast<uint8_t>(firsts[side] + min(done + kTileRows, counts[side]) - 1),
+                   static_cast<uint8_t>(firsts[1 - side]),
+                   static_cast<uint8_t>(firsts[1 - side] + counts[1 - side] - 1)};
       }
     }
   }
@@ -208,10 +205,10 @@ class StageWorker {
       const int count = tile_count();
       for (int index = warp_in_block(); index < count; index += warps()) {
         const TileRows tile = tiles()[index];
-        Sums sums;
-        sums.add_pairs(weights_ + tile.first, tile.count, weights_ + tile.first_other,
-                       values() + tile.first_other, tile.others);
-        add_to_sums(sums, pass, tile.first, tile.count);
+        const RowRange own{tile.first, tile.last};
+        Sums sums(job_.high_bits);
+        sums.add_pairs(weights(), values(), own, {tile.first_other, tile.last_other});
+        add_to_sums(sums, pass, own);
       }
     });
   }
@@ -239,18 +236,18 @@ class StageWorker {
     const int channel = warp_in_block() % kMatrixTiles * kTileRows;
     const int share = warp_in_block() / kMatrixTiles;
     const int shares = warps() / kMatrixTiles;
-    Sums total;
+    Sums total(job_.high_bits);
     for_each_piece(pass, first, count, true, [&](int rows) {
-      Sums sums;
+      Sums sums(job_.high_bits);
 #pragma unroll 1
       for (int row = share * kTileColumns; row < rows; row += shares * kTileColumns) {
-        sums.add_outer_products(weights_, channel, values(), row, rows);
+        sums.add_outer_products(weights(), channel, values(), {row, rows - 1});
       }
       total.add(sums);
     });
     for (int turn = 0; turn < shares; ++turn) {
       __syncthreads();
-      if (turn == share) total.store(values() + channel, turn > 0);
+      if (turn == share) total.store(values(), channel, turn > 0);
     }
   }
 
@@ -270,10 +267,10 @@ class StageWorker {
         for_each_piece(pass, first_of(side), count_of(side), false, [&](int rows) {
           for (int first = warp_in_block() * kTileRows; first < rows;
                first += warps() * kTileRows) {
-            const int count = min(rows - first, kTileRows);
-            Sums sums;
-            sums.add_matrix_product(weights_ + first, count, values());
-            add_to_sums(sums, pass, first, count);
+            const RowRange own{first, min(first + kTileRows, rows) - 1};
+            Sums sums(job_.high_bits);
+            sums.add_matrix_product(weights(), own, values());
+            add_to_sums(sums, pass, own);
           }
         });
       });
@@ -282,15 +279,15 @@ class StageWorker {
 
   const Job& job_;
   const Pairs& pairs_;
-  Row* weights_;
+  std::byte* shared_;
   Real* sums_;
   int32_t entry_;
   int32_t task_;
 };
 
-template <class Real, int kWidth>
-__global__ void __launch_bounds__(kMostThreads, 2) pair_kernel(const __grid_constant__ Job job) {
-  extern __shared__ uint4 shared[];
+template <class Real, int kWidth, int kB = 2>
+__global__ void __launch_bounds__(kMostThreads, kB) pair_kernel(const __grid_constant__ Job job) {
+  extern __shared__ __align__(128) std::byte shared[];
   StageWorker<Real, kWidth>(job, shared).run();
 }
 
@@ -298,12 +295,15 @@ template <class Real, int kWidth>
 void launch(const Problem& problem, Job job, cudaStream_t stream) {
   const PairPlan& plan = job.pairs.plan;
   const int bytes = StageWorker<Real, kWidth>::shared_bytes(plan.stage_rows);
-  allow_shared_memory(pair_kernel<Real, kWidth>, bytes);
+  auto kernel = pair_kernel<Real, kWidth>;
+  if constexpr (kWidth == 64)
+    if (knob("KB", 2) == 3) kernel = pair_kernel<Real, kWidth, 3>;
+  allow_shared_memory(kernel, bytes);
   for (; job.first_hash < problem.hashes; job.first_hash += plan.launch_hashes) {
     job.hashes = smaller(plan.launch_hashes, problem.hashes - job.first_hash);
     const unsigned blocks =
         checked_grid(problem.check, int64_t{problem.entries} * job.hashes * plan.blocks);
-    pair_kernel<Real, kWidth><<<blocks, plan.threads, bytes, stream>>>(job);
+    kernel<<<blocks, plan.threads, bytes, stream>>>(job);
     check_launch();
   }
 }
@@ -313,7 +313,7 @@ void launch(const Problem& problem, Job job, cudaStream_t stream) {
 void launch_pair_sums(const Problem& problem, const Buckets& buckets, const Pairs& pairs,
                       cudaStream_t stream) {
   const Job job{
-      .buckets = buckets, .pairs = pairs, .entries = problem.entries, .lines = knob("LINES", 1)};
+      .buckets = buckets, .pairs = pairs, .entries = problem.entries, .high_bits = kTensorCoreBits};
   if (problem.real == DType::float64) return launch<double, 32>(problem, job, stream);
   if (pairs.plan.width == 32) return launch<float, 32>(problem, job, stream);
   launch<float, 64>(problem, job, stream);

@@ -29,8 +29,7 @@ class BucketSort {
   // Also calls `seen(token, bucket)` for each token that has a bucket, after a barrier.
   template <class Seen>
   __device__ __forceinline__ void count(const Seen& seen) const {
-    for (int64_t i = threadIdx.x; i < int64_t{warps_} * buckets_; i += kSortThreads)
-      counters_[i] = 0;
+    for (uint32_t i = threadIdx.x; i < warps_ * buckets_; i += kSortThreads) counters_[i] = 0;
     __syncthreads();
     for_own_tokens([&](int32_t token, int32_t bucket) {
       if (bucket == kNoBucket) return;
@@ -42,13 +41,18 @@ class BucketSort {
 
   [[nodiscard]] __device__ __forceinline__ int32_t size(int32_t bucket) const {
     int32_t total = 0;
-    for (int warp = 0; warp < warps_; ++warp) total += counters_[int64_t{warp} * buckets_ + bucket];
+#pragma unroll
+    for (int warp = 0; warp < kMostWarps; ++warp) {
+      if (warp < warps_) total += counters_[warp * buckets_ + bucket];
+    }
     return total;
   }
 
   __device__ __forceinline__ void set_start(int32_t bucket, int32_t start) const {
-    for (int warp = 0; warp < warps_; ++warp) {
-      int32_t& counter = counters_[int64_t{warp} * buckets_ + bucket];
+#pragma unroll
+    for (int warp = 0; warp < kMostWarps; ++warp) {
+      if (warp >= warps_) continue;
+      int32_t& counter = counters_[warp * buckets_ + bucket];
       const int32_t count = counter;
       counter = start;
       start += count;
@@ -75,26 +79,36 @@ class BucketSort {
   }
 
  private:
-  // __match_any_sync takes 62 cycles of a multiprocessor on an H100, and this about 10.
+  static constexpr int kMostWarps = kSortThreads / kWarpSize;
+
+  // __match_any_sync takes 62 cycles of a multiprocessor on an H100.
   __device__ __forceinline__ static uint32_t lanes_in_bucket(int32_t bucket, int bits) {
-    constexpr int kAtOnce = 3;
-    uint32_t peers = __ballot_sync(kWholeWarp, bucket != kNoBucket);
-#pragma unroll 1
-    for (int done = 0; done < bits; done += kAtOnce, bucket >>= kAtOnce) {
+    constexpr int kAtOnce = 9;
+    uint32_t strangers = __ballot_sync(kWholeWarp, bucket == kNoBucket);
+    const auto compare = [&](int first_bit) {
 #pragma unroll
       for (int bit = 0; bit < kAtOnce; ++bit) {
-        const bool is_set = (bucket & 1 << bit) != 0;
-        const uint32_t set = __ballot_sync(kWholeWarp, is_set);
-        peers &= is_set ? set : ~set;
+        uint32_t different;
+        asm volatile(
+            "{.reg .pred is_set;\n"
+            "setp.ne.u32 is_set, %1, 0;\n"
+            "vote.sync.ballot.b32 %0, is_set, 0xffffffff;\n"
+            "@is_set not.b32 %0, %0;}"
+            : "=r"(different)
+            : "r"(bucket >> first_bit & 1 << bit));
+        strangers |= different;
       }
-    }
-    return peers;
+    };
+    compare(0);
+#pragma unroll 1
+    for (int done = kAtOnce; done < bits; done += kAtOnce) compare(done);
+    return ~strangers;
   }
 
   // The whole warp calls `body`, with kNoBucket past the end.
   template <class Body>
   __device__ __forceinline__ void for_own_tokens(const Body& body) const {
-    constexpr int kInFlight = 8;
+    constexpr int kInFlight = 4;
     for (int32_t base = first_; base < end_; base += kInFlight * kWarpSize) {
       const int32_t first = base + threadIdx.x % kWarpSize;
       int32_t buckets[kInFlight];
@@ -103,14 +117,12 @@ class BucketSort {
         buckets[i] = first + i * kWarpSize < end_ ? __ldg(ids_ + first + i * kWarpSize) : kNoBucket;
       }
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        if (base + i * kWarpSize < end_) body(first + i * kWarpSize, buckets[i]);
-      }
+      for (int i = 0; i < kInFlight; ++i) body(first + i * kWarpSize, buckets[i]);
     }
   }
 
   const int32_t* ids_;
-  int32_t buckets_;
+  uint32_t buckets_;
   int warps_;
   int32_t* counters_;
   int32_t* own_;

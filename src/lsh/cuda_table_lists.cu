@@ -1,26 +1,28 @@
 // Lists what goes into each table, and what each token takes out, in the order in which the threads
 // of cuda_tables.cu read them. All slices of the channels share the lists.
+#include <algorithm>
+
 #include "lsh/cuda_sort.cuh"
 #include "lsh/cuda_terms.cuh"
 
 namespace warpgather::lsh {
 namespace {
 
-constexpr int kLookupThreads = 256;
+constexpr int kLookupTokens = 2 * kSortThreads;
 
 // A gap after every 32 terms, or threads that read one from each run would share a bank.
 __host__ __device__ constexpr int spaced(int place) {
   return place + place / kWarpSize;
 }
 
-// A block sorts one chunk for one hash.
-__global__ void __launch_bounds__(kSortThreads)
-    terms_kernel(Buckets buckets, Tables tables, int warps) {
+// Sorts one chunk for one hash.
+__device__ __forceinline__ void list_terms(const Buckets& buckets, const Tables& tables, int warps,
+                                           uint32_t block) {
   extern __shared__ int32_t shared[];
   const TablePlan& plan = tables.plan;
   Term* sorted = reinterpret_cast<Term*>(shared + warps * buckets.count);
-  const int32_t task = blockIdx.x / plan.chunks;
-  const int32_t chunk = blockIdx.x % plan.chunks;
+  const int32_t task = block / plan.chunks;
+  const int32_t chunk = block % plan.chunks;
   const int32_t hash = task % buckets.hashes;
   const int32_t own_hash = hash & (plan.group_hashes - 1);
   const int giver = 1 - tables.side;
@@ -55,37 +57,47 @@ __global__ void __launch_bounds__(kSortThreads)
   }
 }
 
-// A thread lists one token's slots for an octet of hashes. Each of eight neighbours begins with
-// another hash, so that they read different banks at every step.
-__global__ void __launch_bounds__(kLookupThreads)
-    lookups_kernel(Buckets buckets, Tables tables, uint32_t token_blocks) {
+// Lists some tokens' slots for an octet of hashes. Each of eight neighbours begins with another
+// hash, so that they read different banks at every step.
+__device__ __forceinline__ void list_lookups(const Buckets& buckets, const Tables& tables,
+                                             uint32_t block) {
   const TablePlan& plan = tables.plan;
   const int32_t tokens = buckets.size(tables.side);
-  const int32_t token = blockIdx.x % token_blocks * kLookupThreads + threadIdx.x;
-  if (token >= tokens) return;
-  const uint32_t list = blockIdx.x / token_blocks;
+  const uint32_t token_blocks = (tokens + kLookupTokens - 1) / kLookupTokens;
+  const int32_t first = block % token_blocks * kLookupTokens;
+  const uint32_t list = block / token_blocks;
   const int32_t octet = list % plan.octets();
   const int32_t group = list / plan.octets() % plan.groups;
   const int32_t entry = list / plan.octets() / plan.groups;
   const int32_t first_hash = group * plan.group_hashes;
-  const int32_t* ids = buckets.of_task(int64_t{entry} * buckets.hashes + first_hash) +
-                       buckets.first(tables.side) + token;
-  const int32_t hashes = min(plan.group_hashes, buckets.hashes - first_hash);
-  uint32_t slots[kOctet];
+  const int32_t hashes = min(plan.group_hashes, buckets.hashes - first_hash) - octet * kOctet;
+  const int32_t* ids =
+      buckets.of_task(int64_t{entry} * buckets.hashes + first_hash + octet * kOctet) +
+      buckets.first(tables.side);
+  uint4* lookups = lookups_of(tables, entry, group, tokens) + int64_t{octet} * tokens;
+#pragma unroll 2
+  for (int32_t token = first + threadIdx.x; token < min(first + kLookupTokens, tokens);
+       token += kSortThreads) {
+    uint32_t pairs[kOctet / 2]{};
 #pragma unroll
-  for (int i = 0; i < kOctet; ++i) {
-    const int hash = octet * kOctet + i;
-    const int32_t bucket = hash < hashes ? __ldg(ids + int64_t{hash} * buckets.tokens) : kNoBucket;
-    slots[i] = bucket == kNoBucket ? slot_of(plan, buckets.count, i) : slot_of(plan, bucket, hash);
+    for (int i = 0; i < kOctet; ++i) {
+      const int hash = (threadIdx.x + i) % kOctet;
+      const int32_t bucket =
+          hash < hashes ? __ldg(ids + int64_t{hash} * buckets.tokens + token) : kNoBucket;
+      const uint32_t slot = bucket == kNoBucket ? slot_of(plan, buckets.count, hash)
+                                                : slot_of(plan, bucket, octet * kOctet + hash);
+      pairs[i / 2] |= slot << 16 * (i % 2);
+    }
+    lookups[token] = {pairs[0], pairs[1], pairs[2], pairs[3]};
   }
-  using Eight = unsigned __int128;
-  Eight packed = 0;
-#pragma unroll
-  for (int i = 0; i < kOctet; ++i) packed |= Eight{slots[i]} << 16 * i;
-  const int turn = 16 * (token % kOctet);
-  packed = packed >> turn | packed << 1 << (127 - turn);
-  lookups_of(tables, entry, group, tokens)[int64_t{octet} * tokens + token] =
-      __builtin_bit_cast(uint4, packed);
+}
+
+// One list is bound by arithmetic and the other by memory, so they are made side by side.
+__global__ void __launch_bounds__(kSortThreads)
+    lists_kernel(Buckets buckets, Tables tables, int warps, uint32_t term_blocks,
+                 uint32_t lookup_blocks) {
+  if (blockIdx.x < lookup_blocks) list_lookups(buckets, tables, blockIdx.x);
+  if (blockIdx.x < term_blocks) list_terms(buckets, tables, warps, blockIdx.x);
 }
 
 }  // namespace
@@ -95,15 +107,12 @@ void launch_table_lists(const Problem& problem, const Buckets& buckets, const Ta
   const TablePlan& plan = tables.plan;
   const int warps = sort_plan(buckets.count).warps;
   const int bytes = (warps * buckets.count + spaced(plan.chunk_tokens)) * sizeof(int32_t);
-  allow_shared_memory(terms_kernel, bytes);
-  terms_kernel<<<checked_grid(problem.check,
-                              int64_t{problem.entries} * problem.hashes * plan.chunks),
-                 kSortThreads, bytes, stream>>>(buckets, tables, warps);
-  check_launch();
-  const int64_t token_blocks = ceil_div(buckets.size(tables.side), kLookupThreads);
-  lookups_kernel<<<checked_grid(problem.check,
-                                token_blocks * plan.octets() * plan.groups * problem.entries),
-                   kLookupThreads, 0, stream>>>(buckets, tables, token_blocks);
+  const int64_t term_blocks = int64_t{problem.entries} * problem.hashes * plan.chunks;
+  const int64_t lookup_blocks = ceil_div(buckets.size(tables.side), kLookupTokens) * plan.octets() *
+                                plan.groups * problem.entries;
+  allow_shared_memory(lists_kernel, bytes);
+  lists_kernel<<<checked_grid(problem.check, std::max(term_blocks, lookup_blocks)), kSortThreads,
+                 bytes, stream>>>(buckets, tables, warps, term_blocks, lookup_blocks);
   check_launch();
 }
 

@@ -22,6 +22,7 @@ struct Job {
   Tables tables;
   QuadRows rows;
   int32_t entries;
+  int32_t entries_ahead;
 };
 
 // Leaves what belongs to an unfinished bucket in the carries.
@@ -89,10 +90,40 @@ __device__ __forceinline__ void look_up(const uint4* lookups, int32_t tokens, co
   }
 }
 
+// Asks for this block's share of `count` things.
+template <class AddressOf>
+__device__ __forceinline__ void prefetch_share(int32_t count, int32_t slice, int32_t slices,
+                                               const AddressOf& address_of) {
+  const int32_t each = (count + slices - 1) / slices;
+  const int32_t end = min((slice + 1) * each, count);
+  for (int32_t i = slice * each + threadIdx.x; i < end; i += kTableThreads) prefetch(address_of(i));
+}
+
+// With one block to a multiprocessor, nothing hides the wait for its first rows and terms.
+template <class T>
+__device__ __forceinline__ void prefetch_chunk(const Job& job, int32_t entry, int32_t group,
+                                               int32_t chunk, int32_t slice) {
+  constexpr int kLineBytes = 128;
+  const TablePlan& plan = job.tables.plan;
+  const auto* terms = reinterpret_cast<const std::byte*>(terms_of(job.tables, entry, group, chunk));
+  prefetch_share(plan.run * kTableThreads * sizeof(Term) / kLineBytes, slice, plan.slices,
+                 [&](int32_t line) { return terms + line * kLineBytes; });
+  if (!job.rows.is_aligned) return;
+  const Rows& rows = job.rows.rows;
+  const int32_t first = chunk * plan.chunk_tokens;
+  const T* data = static_cast<const T*>(rows.data) + rows.offset(entry, first);
+  const int32_t count = min(plan.chunk_tokens, job.buckets.size(1 - job.tables.side) - first);
+  for (int32_t channel = 0; channel < rows.channels; channel += kLineBytes / 2 / sizeof(T)) {
+    prefetch_share(count, slice, plan.slices,
+                   [&](int32_t token) { return data + token * rows.token_stride + channel; });
+  }
+}
+
 template <class T>
 __global__ void __launch_bounds__(kTableThreads, 1) table_kernel(const __grid_constant__ Job job) {
   extern __shared__ Sum table[];
-  const auto& [buckets, tables, source, entries] = job;
+  const Buckets& buckets = job.buckets;
+  const Tables& tables = job.tables;
   const TablePlan& plan = tables.plan;
   const int slots = table_slots(plan, buckets);
   Carries& carries = *reinterpret_cast<Carries*>(table + slots);
@@ -104,7 +135,7 @@ __global__ void __launch_bounds__(kTableThreads, 1) table_kernel(const __grid_co
   const int32_t receivers = buckets.size(tables.side);
   const int32_t givers = buckets.size(1 - tables.side);
   Sum* sums = reinterpret_cast<Sum*>(tables.sums) +
-              ((int64_t{plane} * entries + entry) * plan.slices + slice) * receivers;
+              ((int64_t{plane} * job.entries + entry) * plan.slices + slice) * receivers;
 
   const auto read_rows = [&](int32_t first) {
     constexpr int kEach = kMostChunkTokens / kTableThreads;
@@ -137,6 +168,19 @@ __global__ void __launch_bounds__(kTableThreads, 1) table_kernel(const __grid_co
         for (int slot = threadIdx.x; slot < slots; slot += kTableThreads) table[slot] = {};
       }
       __syncthreads();
+      if (job.entries_ahead == 0) {
+      } else if (chunk + 1 < plan.chunks) {
+        prefetch_chunk<T>(job, entry, group, chunk + 1, slice);
+      } else {
+        const uint4* lookups = lookups_of(tables, entry, group, receivers);
+        prefetch_share(plan.octets() * receivers / 8, slice, plan.slices,
+                       [&](int32_t line) { return lookups + 8 * line; });
+        if (group + plan.planes < plan.groups) {
+          prefetch_chunk<T>(job, entry, group + plan.planes, 0, slice);
+        } else if (entry + job.entries_ahead < job.entries) {
+          prefetch_chunk<T>(job, entry + job.entries_ahead, plane, 0, slice);
+        }
+      }
       if (!has_hash) {
         carries.slots[threadIdx.x] = Term::kNoSlot;
       } else if (chunk == 0) {
@@ -168,7 +212,10 @@ void launch_table_sums(const Problem& problem, const Buckets& buckets, const Tab
     allow_shared_memory(table_kernel<T>, bytes);
     table_kernel<T>
         <<<checked_grid(problem.check, int64_t{problem.entries} * plan.planes * plan.slices),
-           kTableThreads, bytes, stream>>>({buckets, tables, quads_of(rows), problem.entries});
+           kTableThreads, bytes, stream>>>(
+            {buckets, tables, quads_of(rows), problem.entries,
+             knob("AHEAD",
+                  static_cast<int32_t>(ceil_div(multiprocessors(), plan.planes * plan.slices)))});
   });
   check_launch();
 }

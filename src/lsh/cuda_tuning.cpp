@@ -56,15 +56,19 @@ std::optional<TablePlan> table_plan(const Problem& problem, int side) {
   const int32_t buckets = bucket_count(problem);
   if (buckets > std::min<int64_t>(most_sums, kSharedCounters)) return {};
 
-  const auto group_hashes = static_cast<int32_t>(
+  auto group_hashes = static_cast<int32_t>(
       std::min<uint64_t>({std::bit_floor<uint64_t>(most_sums / buckets),
                           std::bit_ceil<uint64_t>(problem.hashes), uint64_t{2} * kOctet}));
+  const int64_t slices = ceil_div(problem.weight_channels(), kQuad);
+  const int64_t processors = multiprocessors();
+  while (group_hashes > 4 &&
+         2 * slices * problem.entries * ceil_div(problem.hashes, group_hashes) <= processors) {
+    group_hashes /= 2;
+  }
   const int64_t groups = ceil_div(problem.hashes, group_hashes);
   const int64_t tokens = problem.parties[1 - side].tokens;
   const int64_t chunk_tokens = ceil_div(tokens, ceil_div(tokens, most_tokens));
-  const int64_t slices = ceil_div(problem.weight_channels(), kQuad);
   // The fewest planes that leave the last wave of blocks about as full as any number does.
-  const int64_t processors = multiprocessors();
   const auto cost = [&](int64_t planes) {
     return ceil_div(problem.entries * slices * planes, processors) *
            (4 * ceil_div(groups, planes) + 1);
@@ -87,10 +91,10 @@ PairPlan pair_plan(const Problem& problem, bool repeatable) {
   const bool is_wide = problem.real == DType::float32 &&
                        std::max(problem.weight_channels(), problem.value_channels()) > 32;
   const int32_t width = is_wide ? 64 : 32;
-  const int64_t row_bytes = 2 * (width * size_of(problem.real) + kPacketBytes) + 8;
+  const int64_t row_bytes = 2 * width * size_of(problem.real) + 8;
   const int64_t shared = shared_memory_limit();
   const int32_t stage_rows =
-      knob("ROWS", narrowed(std::clamp<int64_t>(shared / 2 / row_bytes / 16 * 16, 80, 192)));
+      knob("ROWS", narrowed(std::clamp<int64_t>(shared / 4 / row_bytes / 8 * 8, 64, 104)));
   const int64_t tokens = problem.all_tokens();
   const int64_t most_matches = std::min(
       {bucket_count(problem), problem.parties[kQueries].tokens, problem.parties[kKeys].tokens});
@@ -107,7 +111,7 @@ PairPlan pair_plan(const Problem& problem, bool repeatable) {
   const int64_t stages_each = std::clamp<int64_t>(
       stages * problem.entries * launch_hashes / (8 * multiprocessors()), 1, knob("EACH", 6));
   return {.width = width,
-          .threads = knob("THREADS", 256),
+          .threads = knob("THREADS", 128),
           .stage_rows = stage_rows,
           .most_matches = narrowed(most_matches),
           // Two stages in a row of a sorting warp's would not have fitted in one.
@@ -120,7 +124,7 @@ PairPlan pair_plan(const Problem& problem, bool repeatable) {
 
 int32_t entries_per_turn(const Problem& problem, size_t bytes_for_all) {
   const int64_t turns =
-      ceil_div(static_cast<int64_t>(bytes_for_all), knob("TURN", 256) * kMegabyte);
+      ceil_div(static_cast<int64_t>(bytes_for_all), knob("TURN", 1024) * kMegabyte);
   return narrowed(ceil_div(problem.entries, turns));
 }
 
