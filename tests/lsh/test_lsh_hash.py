@@ -110,6 +110,7 @@ def generator_state(device):
 )
 def test_the_generator_is_used_exactly_once(device, sizes, shape):
     case = make_case(device, code_bits=9, **sizes)
+    torch.use_deterministic_algorithms(True)
     calls = [lambda case: case.results(), lambda case: [case.forward()]]
     calls += [lambda case: [case.attend(*case.inputs, package=wg.reference)]]
     if sizes["channels"] == 64:
