@@ -75,7 +75,7 @@ class PairSums {
     pairs_ = {.plan = plan,
               .counters = arena.take<int32_t>(
                   sort.is_shared ? 0 : tasks * (sort.warps + 1) * buckets.count),
-              .order = arena.take<int32_t>(tasks * buckets.tokens),
+              .order = arena.take<Member>(tasks * buckets.tokens),
               .matches = arena.take<Match>(tasks * (plan.most_matches + 1)),
               .stages = arena.take<Stage>(tasks * plan.most_stages),
               .stage_counts = arena.take<int32_t>(tasks),
@@ -83,24 +83,37 @@ class PairSums {
               .value_width = width(problem.value_channels()),
               .first_receiver = first_receiver,
               .receivers = receivers,
+              .exponents = arena.take<Exponents>(int64_t{problem.entries} * buckets.tokens),
               .weights = rows(buckets.tokens, problem.weight_channels()),
               .values = rows(buckets.tokens, problem.value_channels()),
               .sums = rows(int64_t{plan.planes} * receivers, problem.value_channels())};
   }
 
-  void run(const Problem& problem, cudaStream_t stream) const {
+  // Also leaves the queries' weights, after their step, in `query_weights` if that has data.
+  void run(const Problem& problem, const DenseRows& query_weights, cudaStream_t stream) const {
     const int64_t entry_sums = int64_t{pairs_.receivers} * pairs_.value_width;
     const int64_t plane_sums = problem.entries * entry_sums;
-    launch_stages(problem, buckets_, pairs_, stream);
-    clear_async(pairs_.sums, pairs_.plan.planes * plane_sums * size_of(real_), stream);
+    clear_async(pairs_.exponents, int64_t{sizeof(Exponents)} * problem.entries * buckets_.tokens,
+                stream);
     for (const int side : {kQueries, kKeys}) {
       const Party& party = problem.parties[side];
-      launch_pack(problem, party, party.weights, packed(pairs_.weights, pairs_.weight_width, side),
-                  stream);
+      const auto pack = [&](const Operand& operand, std::byte* rows, int64_t width,
+                            int16_t& exponent, const DenseRows& copy) {
+        const DenseRows packed{rows + buckets_.first(side) * width * size_of(real_), real_,
+                               static_cast<int32_t>(width), buckets_.tokens * width};
+        if (real_ == DType::float64)
+          return launch_pack(problem, party, operand, packed, {}, stream);
+        launch_pack(problem, party, operand, copy,
+                    {packed, pairs_.plan.width, buckets_.tokens, &exponent}, stream);
+      };
+      Exponents& first = pairs_.exponents[buckets_.first(side)];
+      pack(party.weights, pairs_.weights, pairs_.weight_width, first.weights,
+           side == kQueries ? query_weights : DenseRows{});
       if (!problem.parties[1 - side].weighted.wanted) continue;
-      launch_pack(problem, party, party.values, packed(pairs_.values, pairs_.value_width, side),
-                  stream);
+      pack(party.values, pairs_.values, pairs_.value_width, first.values, {});
     }
+    launch_stages(problem, buckets_, pairs_, stream);
+    clear_async(pairs_.sums, pairs_.plan.planes * plane_sums * size_of(real_), stream);
     launch_pair_sums(problem, buckets_, pairs_, stream);
     for (const int side : {kQueries, kKeys}) {
       const Party& party = problem.parties[side];
@@ -115,19 +128,7 @@ class PairSums {
     }
   }
 
-  // Where `run` leaves a party's weights, after their step.
-  [[nodiscard]] DenseRows weights(int side) const {
-    return packed(pairs_.weights, pairs_.weight_width, side);
-  }
-
  private:
-  [[nodiscard]] DenseRows packed(std::byte* rows, int64_t width, int side) const {
-    return {.data = rows + buckets_.first(side) * width * size_of(real_),
-            .dtype = real_,
-            .channels = static_cast<int32_t>(width),
-            .entry_stride = buckets_.tokens * width};
-  }
-
   Buckets buckets_;
   DType real_;
   Pairs pairs_{};
@@ -136,55 +137,52 @@ class PairSums {
 // The plain sum, where its tables fit in shared memory.
 class TableSums {
  public:
-  // The weights may be at hand, after their step.
   TableSums(const Problem& problem, const Buckets& buckets, int side, const TablePlan& plan,
-            const std::optional<DenseRows>& weights, Arena& arena)
-      : buckets_(buckets), stepped_(weights) {
+            Arena& arena)
+      : buckets_(buckets) {
     const int64_t groups = int64_t{problem.entries} * plan.groups;
     const int64_t receivers = buckets.size(side);
-    const int32_t width = plan.slices * kQuad;
-    tables_ = {.plan = plan,
-               .side = side,
-               .terms = arena.take<uint32_t>(groups * plan.chunks * plan.run * kTableThreads),
-               .lookups = arena.take<uint16_t>(groups * plan.octets() * receivers * kOctet),
-               .sums = arena.take<float>(receivers * width * problem.entries * plan.planes)};
-    if (problem.parties[1 - side].weights.step.kind == Step::copy) {
-      stepped_.reset();
-    } else if (!stepped_) {
-      const int64_t entry_stride = int64_t{buckets.size(1 - side)} * width;
-      stepped_ = {arena.take<float>(problem.entries * entry_stride), DType::float32, width,
-                  entry_stride};
-      packs_ = true;
-    }
+    const int32_t width = plan.slices * plan.slice_quads * kQuad;
+    tables_ = {
+        .plan = plan,
+        .side = side,
+        .terms = arena.take<uint32_t>(groups * plan.chunks * plan.run * plan.runs()),
+        .lookups = arena.take<uint16_t>(groups * plan.bundles() * receivers * plan.bundle_hashes()),
+        .sums = arena.take<float>(receivers * width * problem.entries * plan.planes)};
+    if (problem.parties[1 - side].weights.step.kind == Step::copy) return;
+    const int64_t entry_stride = int64_t{buckets.size(1 - side)} * width;
+    stepped_ = {arena.take<float>(problem.entries * entry_stride), DType::float32, width,
+                entry_stride};
   }
+
+  // Where the weights must be before `run`, if they have a step.
+  [[nodiscard]] const DenseRows& stepped() const { return stepped_; }
 
   void run(const Problem& problem, cudaStream_t stream) const {
     const Party& receiver = problem.parties[tables_.side];
-    const Party& giver = problem.parties[1 - tables_.side];
-    const int32_t width = tables_.plan.slices * kQuad;
-    Rows rows = giver.weights.rows;
-    if (stepped_) {
-      if (packs_) launch_pack(problem, giver, giver.weights, *stepped_, stream);
-      rows = dense_rows(stepped_->data, stepped_->dtype, width, stepped_->entry_stride,
-                        stepped_->channels);
-    }
+    const int32_t slice_channels = tables_.plan.slice_quads * kQuad;
+    const int32_t width = tables_.plan.slices * slice_channels;
+    const Rows rows = stepped_.data == nullptr ? problem.parties[1 - tables_.side].weights.rows
+                                               : dense_rows(stepped_.data, stepped_.dtype, width,
+                                                            stepped_.entry_stride, width);
     launch_table_lists(problem, buckets_, tables_, stream);
     launch_table_sums(problem, buckets_, tables_, rows, stream);
     const int64_t entry_sums = int64_t{receiver.tokens} * width;
-    launch_finish(problem, receiver,
-                  {.rows = dense_rows(tables_.sums, DType::float32, width, entry_sums, kQuad),
-                   .quad_stride = int64_t{receiver.tokens} * kQuad,
-                   .is_aligned = true,
-                   .planes = tables_.plan.planes,
-                   .plane_stride = problem.entries * entry_sums},
-                  receiver.plain, stream);
+    launch_finish(
+        problem, receiver,
+        {.rows = dense_rows(tables_.sums, DType::float32, width, entry_sums, slice_channels),
+         .slice_stride = int64_t{receiver.tokens} * slice_channels,
+         .slice_shift = tables_.plan.slice_quads / 2,
+         .is_aligned = true,
+         .planes = tables_.plan.planes,
+         .plane_stride = problem.entries * entry_sums},
+        receiver.plain, stream);
   }
 
  private:
   Buckets buckets_;
   Tables tables_{};
-  std::optional<DenseRows> stepped_;
-  bool packs_ = false;
+  DenseRows stepped_{};
 };
 
 // A plain sum is a weighted one in which every weight is 1.
@@ -207,8 +205,7 @@ class Turn {
     if (!problem.wants_plain()) return;
     const int side = problem.parties[kQueries].plain.wanted ? kQueries : kKeys;
     if (const auto plan = table_plan(problem, side)) {
-      const auto weights = weighted_ ? std::optional(weighted_->weights(1 - side)) : std::nullopt;
-      tables_.emplace(problem, buckets, side, *plan, weights, arena_);
+      tables_.emplace(problem, buckets, side, *plan, arena_);
     } else {
       plain_.emplace(plain_as_weighted(problem), buckets, true, arena_);
     }
@@ -218,9 +215,16 @@ class Turn {
 
   void run(const Problem& problem) const {
     finder_.run(problem, stream_);
-    if (weighted_) weighted_->run(problem, stream_);
+    // Only the output's gradient, which is the queries' weights, has a step before a plain sum.
+    const DenseRows stepped = tables_ ? tables_->stepped() : DenseRows{};
+    const Party& queries = problem.parties[kQueries];
+    if (weighted_) {
+      weighted_->run(problem, stepped, stream_);
+    } else if (stepped.data != nullptr) {
+      launch_pack(problem, queries, queries.weights, stepped, {}, stream_);
+    }
     if (tables_) tables_->run(problem, stream_);
-    if (plain_) plain_->run(plain_as_weighted(problem), stream_);
+    if (plain_) plain_->run(plain_as_weighted(problem), {}, stream_);
   }
 
  private:

@@ -1,4 +1,4 @@
-// The hash. A thread holds a token in its registers, or 64 channels of a wider one.
+// The hash. A thread transforms a token in its registers, or 64 channels of a wider one.
 #include <algorithm>
 
 #include "lsh/cuda_quads.cuh"
@@ -7,9 +7,9 @@ namespace warpgather::lsh {
 namespace {
 
 constexpr int kThreads = 128;
+constexpr int kResidentBlocks = 5;
 constexpr int kMostEach = 64;
 constexpr int kMostRegisterWidth = kMostEach * kWarpSize;
-constexpr int kSharedSigns = kRounds * kMostRegisterWidth;
 constexpr int kWideBlocks = 512;
 
 struct Side {
@@ -30,19 +30,50 @@ struct Job {
   int32_t entries;
   int32_t hashes;
   int32_t block_parts;
-  int32_t ahead;
   uint32_t query_blocks;  // Of one entry, as is the next.
   uint32_t entry_blocks;
 };
 
-template <int kQuads>
-__device__ __forceinline__ void read_as_floats(const QuadRows& vectors, int64_t row, int first,
-                                               Quad<float> (&quads)[kQuads]) {
-  if (vectors.rows.dtype != DType::float64) return read_quads<float>(vectors, row, first, 1, quads);
+// In quads, of a thread's channels in shared memory. An odd one puts threads in different banks.
+__host__ __device__ constexpr int pitch(int channels) {
+  return (channels + kQuad - 1) / kQuad | 1;
+}
+
+template <class Body>
+__device__ __forceinline__ void with_any_reader(const QuadRows& vectors, const Body& body) {
+  if (vectors.rows.dtype == DType::float64) return with_reader<double>(vectors, body);
+  with_stored_type<float>(vectors.rows.dtype, [&]<class T>() { with_reader<T>(vectors, body); });
+}
+
+// The block's tokens wait in shared memory between parts. In registers they would leave room for
+// too few warps to hide this read.
+template <int kEach>
+__device__ __forceinline__ void read_tokens(const Side& side, int32_t entry, int32_t first_token,
+                                            int lanes, Quad<float>* vectors) {
+  constexpr int kQuads = (kEach + kQuad - 1) / kQuad;
+  const Rows& rows = side.vectors.rows;
+  const int64_t first_row = rows.offset(entry, first_token);
+  const int last = side.tokens - 1 - first_token;
+  const int shift = 31 - __clz(lanes * kQuads);
+  with_any_reader(side.vectors, [&](const auto& read) {
+    using Stored = decltype(read(0, 0));
+    constexpr int kInFlight = smaller<int>(kQuads, 256 / sizeof(Stored));
+#pragma unroll 1
+    for (int done = 0; done < kQuads; done += kInFlight) {
+      Stored found[kInFlight];
 #pragma unroll
-  for (int i = 0; i < kQuads; ++i) {
-    quads[i] = widened<float>(read_stored<double, false>(vectors, row, first + i));
-  }
+      for (int i = 0; i < kInFlight; ++i) {
+        const int item = threadIdx.x + (done + i) * kThreads;
+        found[i] = read(first_row + min(item >> shift, last) * rows.token_stride,
+                        item & ((1 << shift) - 1));
+      }
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        const int thread = threadIdx.x / kQuads + (done + i) * (kThreads / kQuads);
+        vectors[thread * pitch(kEach) + threadIdx.x % kQuads] = widened<float>(found[i]);
+      }
+    }
+  });
 }
 
 template <int kApart, int kEach>
@@ -98,10 +129,11 @@ __device__ __forceinline__ uint64_t sign_bits(const float (&z)[kEach]) {
 }
 
 template <int kEach, bool kIsSpread>
-__global__ void __launch_bounds__(kThreads, 3) hash_kernel(const __grid_constant__ Job job) {
-  // A gap after each lane's signs puts the lanes in different banks.
-  constexpr int kPitch = kIsSpread ? kEach + kQuad : kEach;
-  __shared__ alignas(16) float signs[kSharedSigns / kEach * kPitch];
+__global__ void __launch_bounds__(kThreads, kResidentBlocks)
+    hash_kernel(const __grid_constant__ Job job) {
+  constexpr int kPitch = pitch(kEach) * kQuad;
+  extern __shared__ Quad<float> vectors[];
+  float* signs = vectors[kThreads * pitch(kEach)].at;
   const Hasher& hasher = job.hasher;
   const int lanes = kIsSpread ? hasher.width / kEach : 1;
   const int lane = kIsSpread ? threadIdx.x & (lanes - 1) : 0;
@@ -109,22 +141,11 @@ __global__ void __launch_bounds__(kThreads, 3) hash_kernel(const __grid_constant
   const uint32_t block = blockIdx.x - entry * job.entry_blocks;
   const bool is_key = block >= job.query_blocks;
   const Side& side = job.sides[is_key];
-  const int32_t place =
-      (block - (is_key ? job.query_blocks : 0)) * (kThreads / lanes) + threadIdx.x / lanes;
+  const int32_t first_token = (block - (is_key ? job.query_blocks : 0)) * (kThreads / lanes);
+  const int32_t place = first_token + threadIdx.x / lanes;
   const int32_t token = min(place, side.tokens - 1);  // Spare lanes stay for the shuffles.
   const bool present = is_present(side.mask, entry, token);
 
-  const int64_t row = side.vectors.rows.offset(entry, token);
-  if (job.ahead != 0 && side.vectors.is_aligned) {
-    const auto* data = static_cast<const std::byte*>(side.vectors.rows.data);
-    const int64_t size = size_of(side.vectors.rows.dtype);
-    const int32_t later = entry + job.ahead;
-    if (later < job.entries) {
-      const int64_t first = side.vectors.rows.offset(later, token) * size;
-      for (int byte = lane * 64; byte < side.vectors.rows.channels * size; byte += lanes * 64)
-        prefetch(data + first + byte);
-    }
-  }
   const int first_part = blockIdx.y * job.block_parts;
   const int parts = min(job.block_parts, hasher.parts - first_part);
   const int round_signs = parts * lanes * kPitch;
@@ -143,9 +164,7 @@ __global__ void __launch_bounds__(kThreads, 3) hash_kernel(const __grid_constant
       if (i < count) signs[round * round_signs + i / kEach * kPitch + i % kEach] = factor;
     }
   }
-  constexpr int kQuads = (kEach + kQuad - 1) / kQuad;
-  Quad<float> vector[kQuads];
-  read_as_floats(side.vectors, row, lane * kQuads, vector);
+  read_tokens<kEach>(side, entry, first_token, lanes, vectors);
   __syncthreads();
 
   // A lane writes the codes whose first bit it has.
@@ -160,15 +179,16 @@ __global__ void __launch_bounds__(kThreads, 3) hash_kernel(const __grid_constant
   const int64_t hash_stride = side.target.hash_stride;
 #pragma unroll 1
   for (int part = 0; part < parts; ++part) {
+    asm volatile("" : : : "memory");  // Or the compiler would keep the token in registers.
     float z[kEach];
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) z[i] = vector[i / kQuad].at[i % kQuad];
+    for (int i = 0; i < kEach; ++i)
+      z[i] = vectors[threadIdx.x * pitch(kEach) + i / kQuad].at[i % kQuad];
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
       const float* own = signs + round * round_signs + (part * lanes + lane) * kPitch;
       signed_transform<kEach, kIsSpread>(
-          z, static_cast<const float*>(__builtin_assume_aligned(own, kEach < kQuad ? 4 : 16)),
-          lanes);
+          z, static_cast<const float*>(__builtin_assume_aligned(own, 16)), lanes);
     }
     uint64_t window = sign_bits(z);
     uint64_t beyond = 0;
@@ -206,9 +226,10 @@ __global__ void __launch_bounds__(kThreads)
     const Side& side = job.sides[is_key];
     for (int part = 0; part < hasher.parts; ++part) {
       for (int quad = threadIdx.x; quad < width / kQuad; quad += kThreads) {
-        Quad<float> one[1];
-        read_as_floats(side.vectors, side.vectors.rows.offset(entry, token), quad, one);
-        reinterpret_cast<Quad<float>*>(z)[quad] = one[0];
+        with_any_reader(side.vectors, [&](const auto& read) {
+          reinterpret_cast<Quad<float>*>(z)[quad] =
+              widened<float>(read(side.vectors.rows.offset(entry, token), quad));
+        });
       }
       __syncthreads();
       for (int64_t round = 0; round < kRounds; ++round) {
@@ -283,13 +304,17 @@ void launch_hash(const Problem& problem, const CodeTargets& targets, float* scra
   job.entry_blocks = job.query_blocks + ceil_div(job.sides[kKeys].tokens, block_tokens);
   const unsigned blocks = checked_grid(problem.check, int64_t{job.entry_blocks} * problem.entries);
   // Blocks share the parts out if the tokens would not fill the GPU, or if the signs would not fit.
-  const int64_t shares = std::clamp<int64_t>(3 * multiprocessors() / blocks, 1, hasher.parts);
-  job.block_parts =
-      std::min<int64_t>(ceil_div(hasher.parts, shares), kSharedSigns / kRounds / hasher.width);
-  job.ahead = knob("HA", ceil_div(3 * multiprocessors(), job.entry_blocks));
+  const int64_t shares =
+      std::clamp<int64_t>(kResidentBlocks * multiprocessors() / blocks, 1, hasher.parts);
+  job.block_parts = std::min<int64_t>(ceil_div(hasher.parts, shares),
+                                      kMostRegisterWidth / std::max(hasher.width, kMostEach));
   const auto kernel =
       hasher.width > kMostEach ? hash_kernel<kMostEach, true> : kernel_for(hasher.width);
-  kernel<<<dim3(blocks, ceil_div(hasher.parts, job.block_parts)), kThreads, 0, stream>>>(job);
+  const int each = std::min(hasher.width, kMostEach);
+  const int bytes = (kThreads + kRounds * job.block_parts * (hasher.width / each)) * pitch(each) *
+                    sizeof(Quad<float>);
+  allow_shared_memory(kernel, bytes);
+  kernel<<<dim3(blocks, ceil_div(hasher.parts, job.block_parts)), kThreads, bytes, stream>>>(job);
   check_launch();
 }
 

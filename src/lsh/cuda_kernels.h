@@ -55,8 +55,9 @@ void launch_renumber(const Problem& problem, const Buckets& buckets, void* scrat
 // Rows that are read kQuad channels at a time, and may be the sum of several planes.
 struct QuadRows {
   Rows rows;
-  int64_t quad_stride;
-  bool is_aligned;  // Every quad is whole, and can be read with one instruction.
+  int64_t slice_stride;
+  int32_t slice_shift = 0;  // Two to this power of quads are adjacent, and make a slice.
+  bool is_aligned;          // Every quad is whole, and can be read with one instruction.
   int32_t planes = 1;
   int64_t plane_stride = 0;
 };
@@ -71,8 +72,23 @@ struct DenseRows {
   int64_t entry_stride;
 };
 
+// A split row is its halves times two to such a power. See cuda_mma.cuh.
+struct alignas(4) Exponents {
+  int16_t weights;
+  int16_t values;
+};
+
+// Float32 rows, of which each `width` channels are their high halves and then their low ones.
+struct SplitRows {
+  DenseRows rows;
+  int32_t width;
+  int32_t entry_tokens;
+  int16_t* exponents;  // One field of the rows' Exponents.
+};
+
+// To either or both. One that has no data is left out.
 void launch_pack(const Problem& problem, const Party& party, const Operand& operand,
-                 const DenseRows& target, cudaStream_t stream);
+                 const DenseRows& dense, const SplitRows& split, cudaStream_t stream);
 void launch_finish(const Problem& problem, const Party& party, const QuadRows& sums,
                    const Output& output, cudaStream_t stream);
 
@@ -81,9 +97,9 @@ void launch_finish(const Problem& problem, const Party& party, const QuadRows& s
 struct Tables {
   TablePlan plan;
   int32_t side;       // That receives the sums.
-  uint32_t* terms;    // [entries, groups, chunks, run / 4, kTableThreads, 4]
-  uint16_t* lookups;  // [entries, groups, octets, tokens, kOctet]
-  float* sums;        // [planes, entries, slices, tokens, kQuad]
+  uint32_t* terms;    // [entries, groups, chunks, run / 4, runs, 4]
+  uint16_t* lookups;  // [entries, groups, bundles, tokens, bundle_hashes]
+  float* sums;        // [planes, entries, slices, tokens, slice_quads, kQuad]
 };
 
 void launch_table_lists(const Problem& problem, const Buckets& buckets, const Tables& tables,
@@ -107,10 +123,15 @@ struct alignas(16) Stage {
   int32_t rows;
 };
 
+struct alignas(8) Member {
+  int32_t token;
+  Exponents exponents;
+};
+
 struct Pairs {
   PairPlan plan;
   int32_t* counters;      // [tasks, warps + 1, buckets], unless they fit in shared memory.
-  int32_t* order;         // [tasks, tokens]: the tokens of the matches.
+  Member* order;          // [tasks, tokens]: the tokens of the matches.
   Match* matches;         // [tasks, most_matches + 1]
   Stage* stages;          // [tasks, most_stages]
   int32_t* stage_counts;  // [tasks]
@@ -119,11 +140,13 @@ struct Pairs {
   int32_t value_width;
   int32_t first_receiver;  // The tokens that get sums: the queries, the keys, or all.
   int32_t receivers;
-  std::byte* weights;  // [entries, tokens, weight_width]
-  std::byte* values;   // [entries, tokens, value_width]
-  std::byte* sums;     // [planes, entries, receivers, value_width]
+  Exponents* exponents;  // [entries, tokens]
+  std::byte* weights;    // [entries, tokens, weight_width]
+  std::byte* values;     // [entries, tokens, value_width]
+  std::byte* sums;       // [planes, entries, receivers, value_width]
 };
 
+// The rows must have been packed.
 void launch_stages(const Problem& problem, const Buckets& buckets, const Pairs& pairs,
                    cudaStream_t stream);
 // Adds to the sums.

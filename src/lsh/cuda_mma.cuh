@@ -1,92 +1,99 @@
-// A warp's product of a 16x8 and an 8x8 matrix, to nearly the precision of its elements.
+// A warp's products on tensor cores, of floats that are split in two halves.
 //
-// Lane 4g + t holds, of the left factor, rows g and g + 8 at the inner indices t and t + 4; of the
-// right one, column g at the same two; and of the result, rows g and g + 8 of columns 2t and 2t
-// + 1.
+// A row is scaled by a power of two, so that its largest finite element is just below 2^14. Each
+// element is then the sum of two float16 numbers, to 22 bits, and a product takes three products of
+// those. That is half of the instructions that TF32 needs for as many bits, and the splitting is
+// done once, not once for each hash.
 #pragma once
 
-#include <type_traits>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+#include <cstring>
 
 #include "common/cuda/runtime.h"
 
 namespace warpgather::lsh {
 
-inline constexpr int kTileRows = 16;
-inline constexpr int kTileColumns = 8;
+// Of 2, and clamped: 0 below the normal floats.
+__device__ __forceinline__ float power_of_two(int exponent) {
+  return __int_as_float((max(min(exponent, 127), -127) + 127) << 23);
+}
 
-template <class Real>
-struct Tile {
-  Real at[2][2];  // [row g or g + 8][column 2t or 2t + 1]
-};
+__device__ __forceinline__ float finite_magnitude(float x) {
+  return isfinite(x) ? fabsf(x) : 0;
+}
 
-template <class Real>
-struct Left {
-  Real at[2][2];  // [inner index][row g or g + 8]
-};
+// A row whose elements are at most `largest` is its halves times two to this power.
+__device__ __forceinline__ int split_exponent(float largest) {
+  constexpr int kHeadroom = 13;
+  return max((__float_as_int(largest) >> 23) - 127 - kHeadroom, -126);
+}
 
-template <class Real>
-struct Right {
-  Real at[2];
-};
-
-// A tensor core reads this much of a float. The next 11 bits go into products of their own.
-inline constexpr uint32_t kTensorCoreBits = 0xffffe000;
-
-#if __CUDA_ARCH__ >= 800
-struct SplitFloat {
+// A word holds two float16 numbers.
+struct SplitWord {
   uint32_t high;
   uint32_t low;
-
-  __device__ __forceinline__ SplitFloat(float x, uint32_t high_bits)
-      : high(__float_as_uint(x) & high_bits), low(__float_as_uint(x - __uint_as_float(high))) {}
 };
 
-__device__ __forceinline__ void add_tf32_product(Tile<float>& sum, uint4 left, uint2 right) {
-  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
+__device__ __forceinline__ uint32_t word_of(__half2 pair) {
+  uint32_t word;
+  memcpy(&word, &pair, sizeof(word));
+  return word;
+}
+
+__device__ __forceinline__ SplitWord split(float x, float y) {
+  const __half2 high = __floats2half2_rn(x, y);
+  return {word_of(high), word_of(__floats2half2_rn(x - __low2float(high), y - __high2float(high)))};
+}
+
+__device__ __forceinline__ uint32_t multiply_pairs(uint32_t a, uint32_t b) {
+  asm("mul.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+// Lane 4g + t holds, of a 16x8 result, rows g and g + 8 of columns 2t and 2t + 1.
+struct Product {
+  float at[2][2];
+};
+
+// Of a 16x16 left factor, it holds the same in x and y, and in z and w eight columns on.
+struct Left {
+  uint4 high;
+  uint4 low;
+};
+
+// Of the 16x8 right factor, it holds rows 2t and 2t + 1 of column g in x, and in y eight rows on.
+// Tensor cores round toward zero, so a long sum should be made of short ones.
+__device__ __forceinline__ void add_product(Product& sum, uint4 left, uint2 right) {
+#if __CUDA_ARCH__ >= 800
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
       "{%8, %9}, {%0, %1, %2, %3};"
+#else
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%8}, "
+      "{%0, %1, %2, %3};\n"
+      "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%6, %7}, {%9}, "
+      "{%0, %1, %2, %3};"
+#endif
       : "+f"(sum.at[0][0]), "+f"(sum.at[0][1]), "+f"(sum.at[1][0]), "+f"(sum.at[1][1])
       : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "r"(right.x), "r"(right.y));
 }
-#endif
 
-// Adds the product to `sums`, which may be one tile three times over; three are less of a chain.
-// Tensor cores round toward zero, so a long sum should be made of short ones.
-//
-// `high_bits` is kTensorCoreBits. A compiler that knows it drops the masking of the high parts, and
-// then spends as many moves on lining up their registers.
-template <class Real>
-__device__ __forceinline__ void add_product(Tile<Real>* const (&sums)[3], const Left<Real>& left,
-                                            const Right<Real>& right, uint32_t high_bits) {
-#if __CUDA_ARCH__ >= 800
-  if constexpr (std::is_same_v<Real, float>) {
-    const auto split = [&](float x) { return SplitFloat(x, high_bits); };
-    const SplitFloat a[4]{split(left.at[0][0]), split(left.at[0][1]), split(left.at[1][0]),
-                          split(left.at[1][1])};
-    const SplitFloat b[2]{split(right.at[0]), split(right.at[1])};
-    const uint4 high{a[0].high, a[1].high, a[2].high, a[3].high};
-    add_tf32_product(*sums[0], {a[0].low, a[1].low, a[2].low, a[3].low}, {b[0].high, b[1].high});
-    add_tf32_product(*sums[1], high, {b[0].low, b[1].low});
-    add_tf32_product(*sums[2], high, {b[0].high, b[1].high});
-  } else
-#endif
-  {
-    const int lane = threadIdx.x % kWarpSize;
-#pragma unroll 1
-    for (int t = 0; t < 4; ++t) {
-#pragma unroll
-      for (int inner = 0; inner < 2; ++inner) {
-        Real rows[2];
-        Real columns[2];
-#pragma unroll
-        for (int i = 0; i < 2; ++i) {
-          rows[i] = __shfl_sync(kWholeWarp, left.at[inner][i], t, 4);
-          columns[i] = __shfl_sync(kWholeWarp, right.at[inner], (lane % 4 * 2 + i) * 4 + t);
-        }
-#pragma unroll
-        for (int i = 0; i < 4; ++i) sums[2]->at[i / 2][i % 2] += rows[i / 2] * columns[i % 2];
-      }
-    }
+// Every eight lanes name the eight packets of an 8x8 matrix in shared memory, and the four matrices
+// arrive in x, y, z and w: word t of packet g, or element g of packets 2t and 2t + 1.
+template <bool kTransposed>
+__device__ __forceinline__ uint4 read_matrices(uint32_t packet) {
+  uint4 words;
+  if constexpr (kTransposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+                 : "r"(packet));
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+                 : "r"(packet));
   }
+  return words;
 }
 
 }  // namespace warpgather::lsh

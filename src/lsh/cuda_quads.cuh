@@ -44,7 +44,9 @@ __device__ __forceinline__ Quad<Real> widened(const Quad<T>& stored) {
 // Zeros past the row's end.
 template <class T, bool kIsAligned>
 __device__ __forceinline__ Quad<T> read_stored(const QuadRows& source, int64_t row, int quad) {
-  const T* first = static_cast<const T*>(source.rows.data) + row + quad * source.quad_stride;
+  const T* first = static_cast<const T*>(source.rows.data) + row +
+                   (quad >> source.slice_shift) * source.slice_stride +
+                   (quad & ((1 << source.slice_shift) - 1)) * kQuad;
   const int left = source.rows.channels - quad * kQuad;
   Quad<T> stored{};
   if constexpr (kIsAligned) {
@@ -68,11 +70,11 @@ __device__ __forceinline__ void with_reader(const QuadRows& source, const Body& 
   }
 }
 
-// Quads `step` apart, whose loads are all in flight at once. The source is computed in `Source`.
-template <class Source, int kQuads, class Real>
+// Quads `step` apart, whose loads are all in flight at once.
+template <class Real, int kQuads>
 __device__ __forceinline__ void read_quads(const QuadRows& source, int64_t row, int first, int step,
                                            Quad<Real> (&quads)[kQuads]) {
-  with_stored_type<Source>(source.rows.dtype, [&]<class T>() {
+  with_stored_type<Real>(source.rows.dtype, [&]<class T>() {
     with_reader<T>(source, [&](const auto& read) {
       Quad<T> stored[kQuads];
 #pragma unroll

@@ -1,4 +1,9 @@
 // Takes rows into the sums and out of them, through their steps.
+#include <algorithm>
+#include <cfloat>
+#include <cuda/std/functional>
+
+#include "lsh/cuda_mma.cuh"
 #include "lsh/cuda_quads.cuh"
 
 namespace warpgather::lsh {
@@ -23,15 +28,18 @@ struct Job {
   Step::Kind kind;
   QuadRows before;
   Rows mask;
+  int32_t quads;
+  // Each of these is optional.
   Target target;
-  Target unstepped;  // Optional.
+  Target unstepped;
+  SplitRows split;
 };
 
-template <class Real>
-__device__ __forceinline__ Real sum_over_row(Real part) {
+template <class Real, class Combine>
+__device__ __forceinline__ Real over_row(Real part, const Combine& combine) {
 #pragma unroll
   for (int apart = 1; apart < kRowLanes; apart *= 2)
-    part += __shfl_xor_sync(kWholeWarp, part, apart);
+    part = combine(part, __shfl_xor_sync(kWholeWarp, part, apart));
   return part;
 }
 
@@ -49,6 +57,7 @@ struct Piece {
   __device__ __forceinline__ void write(const Target& target, int32_t entry, int32_t token,
                                         int first) const {
     const auto& [data, dtype, channels, entry_stride] = target.rows;
+    if (data == nullptr) return;
     const int64_t offset = entry * entry_stride + int64_t{token} * channels;
     with_stored_type<Real>(dtype, [&]<class T>() {
 #pragma unroll
@@ -69,9 +78,37 @@ struct Piece {
       }
     });
   }
+
+  // The first pairs of four quads come before their second pairs, as a tensor core's results do.
+  // Called by the whole warp.
+  __device__ __forceinline__ void write_split(const SplitRows& target, int32_t entry, int32_t token,
+                                              int first, float factor, bool writes) const {
+    const bool is_odd = first % 2 != 0;
+    auto* words = static_cast<uint32_t*>(target.rows.data) + entry * target.rows.entry_stride +
+                  int64_t{token} * target.rows.channels;
+#pragma unroll
+    for (int i = 0; i < kLaneQuads; ++i) {
+      const float* own = quads[i].at;
+      const auto pair = [&](int element) {
+        const float got = __shfl_xor_sync(kWholeWarp, is_odd ? own[element] : own[element + 2], 1);
+        return float2{(is_odd ? got : own[element]) * factor,
+                      (is_odd ? own[element + 2] : got) * factor};
+      };
+      const float2 x = pair(0);
+      const float2 y = pair(1);
+      const SplitWord two[2]{split(x.x, y.x), split(x.y, y.y)};
+      const int quad = first + i * kRowLanes;
+      const int channel = quad * kQuad;
+      if (!writes || channel >= target.rows.channels) continue;
+      const int within = channel & (target.width - 1);
+      uint32_t* high = words + (channel - within) + within / 16 * 8 + quad % 2 * 4 + (quad & 2);
+      *reinterpret_cast<uint2*>(high) = {two[0].high, two[1].high};
+      *reinterpret_cast<uint2*>(high + target.width / 2) = {two[0].low, two[1].low};
+    }
+  }
 };
 
-template <class Real>
+template <class Real, bool kSplits>
 __global__ void __launch_bounds__(kThreads) row_kernel(const __grid_constant__ Job job) {
   constexpr int kOwn = kLaneQuads * kQuad;
   const int32_t entry = blockIdx.x / job.entry_blocks;
@@ -79,7 +116,7 @@ __global__ void __launch_bounds__(kThreads) row_kernel(const __grid_constant__ J
       (blockIdx.x - entry * job.entry_blocks) * kBlockRows + threadIdx.x / kRowLanes;
   const int32_t token = min(place, job.tokens - 1);  // Spare lanes stay for the shuffles.
   const int lane = threadIdx.x % kRowLanes;
-  const int quads = (job.target.rows.channels + kQuad - 1) / kQuad;
+  const int quads = job.quads;
   const int64_t source_row = job.source.rows.offset(entry, token);
   const bool pulls_back = job.kind == Step::pull_back;
   const int64_t before_row = pulls_back ? job.before.rows.offset(entry, token) : 0;
@@ -106,37 +143,50 @@ __global__ void __launch_bounds__(kThreads) row_kernel(const __grid_constant__ J
     for (int i = 0; i < kOwn; ++i) row[i] *= static_cast<Real>(job.scale);
   };
 
-  Real inverse = 1;
+  const bool is_scaled = pulls_back || job.kind == Step::normalize;
+  const bool measures = is_scaled || kSplits;
+  Real squares = 0;
   Real along = 0;
-  const bool measures = pulls_back || job.kind == Step::normalize;
-  if (measures) {
-    Real squares = 0;
-    for (int first = 0; first < quads; first += kPieceQuads) {
-      read(first);
+  float largest = 0;
+  for (int first = 0; measures && first < quads; first += kPieceQuads) {
+    read(first);
 #pragma unroll
-      for (int i = 0; i < kOwn; ++i) {
-        const Real element = pulls_back ? before[i] : row[i];
-        squares += element * element;
-        along += element * row[i];
-      }
+    for (int i = 0; i < kOwn; ++i) {
+      const Real element = pulls_back ? before[i] : row[i];
+      squares += element * element;
+      along += element * row[i];
+      if constexpr (kSplits) largest = fmaxf(largest, finite_magnitude(row[i]));
     }
-    const Real norm = sqrt(sum_over_row(squares));
+  }
+  Real inverse = 1;
+  if (is_scaled) {
+    const Real norm = sqrt(over_row(squares, cuda::std::plus()));
     const bool is_clamped = norm < static_cast<Real>(kLeastNorm);
     inverse = 1 / (is_clamped ? static_cast<Real>(kLeastNorm) : norm);
-    along = sum_over_row(along) * inverse;
+    along = over_row(along, cuda::std::plus()) * inverse;
     if (is_clamped) along = 0;
   }
-  if (place >= job.tokens) return;
+  const bool writes = place < job.tokens;
+  int exponent = 0;
+  if constexpr (kSplits) {
+    largest = over_row(largest, [](float a, float b) { return fmaxf(a, b); });
+    const float bound = (largest + (pulls_back ? fabsf(along) : 0)) * inverse;
+    exponent = split_exponent(fminf(bound, FLT_MAX));
+    const int64_t index = int64_t{entry} * job.split.entry_tokens + token;
+    if (writes && lane == 0) job.split.exponents[2 * index] = static_cast<int16_t>(exponent);
+  }
 
   for (int first = 0; first < quads; first += kPieceQuads) {
     if (!measures || quads > kPieceQuads) read(first);
-    if (job.unstepped.rows.data != nullptr) row.write(job.unstepped, entry, token, first + lane);
+    if (writes) row.write(job.unstepped, entry, token, first + lane);
 #pragma unroll
     for (int i = 0; i < kOwn; ++i) {
       if (pulls_back) row[i] -= along * (before[i] * inverse);
       row[i] = present ? row[i] * inverse : 0;
     }
-    row.write(job.target, entry, token, first + lane);
+    if (writes) row.write(job.target, entry, token, first + lane);
+    if constexpr (kSplits)
+      row.write_split(job.split, entry, token, first + lane, power_of_two(-exponent), writes);
   }
 }
 
@@ -150,7 +200,7 @@ Target target_of(const DenseRows& rows) {
 
 void launch(const Problem& problem, const Party& party, const QuadRows& source, double scale,
             const Step& step, const DenseRows& target, const DenseRows& unstepped,
-            cudaStream_t stream) {
+            const SplitRows& split, cudaStream_t stream) {
   const Job job{.tokens = party.tokens,
                 .entry_blocks = static_cast<uint32_t>(ceil_div(party.tokens, kBlockRows)),
                 .source = source,
@@ -158,9 +208,14 @@ void launch(const Problem& problem, const Party& party, const QuadRows& source, 
                 .kind = step.kind,
                 .before = quads_of(step.before),
                 .mask = party.mask,
+                .quads = static_cast<int32_t>(
+                    ceil_div(std::max(target.channels, split.rows.channels), kQuad)),
                 .target = target_of(target),
-                .unstepped = target_of(unstepped)};
-  const auto kernel = problem.real == DType::float64 ? row_kernel<double> : row_kernel<float>;
+                .unstepped = target_of(unstepped),
+                .split = split};
+  const auto kernel = problem.real == DType::float64 ? row_kernel<double, false>
+                      : split.rows.data == nullptr   ? row_kernel<float, false>
+                                                     : row_kernel<float, true>;
   kernel<<<checked_grid(problem.check, int64_t{job.entry_blocks} * problem.entries), kThreads, 0,
            stream>>>(job);
   check_launch();
@@ -171,14 +226,14 @@ void launch(const Problem& problem, const Party& party, const QuadRows& source, 
 QuadRows quads_of(const Rows& rows) {
   const int64_t all = rows.channels | rows.batch_stride | rows.head_stride | rows.token_stride;
   return {.rows = rows,
-          .quad_stride = kQuad * rows.channel_stride,
+          .slice_stride = kQuad * rows.channel_stride,
           .is_aligned = rows.channel_stride == 1 && all % kQuad == 0 &&
                         is_aligned(rows.data, quad_alignment(rows.dtype))};
 }
 
 void launch_pack(const Problem& problem, const Party& party, const Operand& operand,
-                 const DenseRows& target, cudaStream_t stream) {
-  launch(problem, party, quads_of(operand.rows), 1, operand.step, target, {}, stream);
+                 const DenseRows& dense, const SplitRows& split, cudaStream_t stream) {
+  launch(problem, party, quads_of(operand.rows), 1, operand.step, dense, {}, split, stream);
 }
 
 void launch_finish(const Problem& problem, const Party& party, const QuadRows& sums,
@@ -186,7 +241,7 @@ void launch_finish(const Problem& problem, const Party& party, const QuadRows& s
   const int64_t entry_stride = int64_t{party.tokens} * output.channels;
   launch(problem, party, sums, output.scale, output.step,
          {output.data, output.dtype, output.channels, entry_stride},
-         {output.sums, problem.real, output.channels, entry_stride}, stream);
+         {output.sums, problem.real, output.channels, entry_stride}, {}, stream);
 }
 
 }  // namespace warpgather::lsh

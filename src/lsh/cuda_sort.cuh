@@ -24,6 +24,7 @@ class BucketSort {
     first_ = min(warp, warps) * each;
     end_ = min(first_ + each, tokens);
     own_ = counters + int64_t{min(warp, warps - 1)} * buckets;
+    read(first_, held_);
   }
 
   // Also calls `seen(token, bucket)` for each token that has a bucket, after a barrier.
@@ -80,6 +81,7 @@ class BucketSort {
 
  private:
   static constexpr int kMostWarps = kSortThreads / kWarpSize;
+  static constexpr int kInFlight = 16;
 
   // __match_any_sync takes 62 cycles of a multiprocessor on an H100.
   __device__ __forceinline__ static uint32_t lanes_in_bucket(int32_t bucket, int bits) {
@@ -105,19 +107,28 @@ class BucketSort {
     return ~strangers;
   }
 
+  __device__ __forceinline__ void read(int32_t base, int32_t (&buckets)[kInFlight]) const {
+    const int32_t first = base + threadIdx.x % kWarpSize;
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      buckets[i] = i * kWarpSize < end_ - first ? __ldg(ids_ + first + i * kWarpSize) : kNoBucket;
+    }
+  }
+
   // The whole warp calls `body`, with kNoBucket past the end.
   template <class Body>
   __device__ __forceinline__ void for_own_tokens(const Body& body) const {
-    constexpr int kInFlight = 4;
+    int32_t buckets[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) buckets[i] = held_[i];
+#pragma unroll 1
     for (int32_t base = first_; base < end_; base += kInFlight * kWarpSize) {
-      const int32_t first = base + threadIdx.x % kWarpSize;
-      int32_t buckets[kInFlight];
+      if (base != first_) read(base, buckets);
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
-        buckets[i] = first + i * kWarpSize < end_ ? __ldg(ids_ + first + i * kWarpSize) : kNoBucket;
+        if (i % 4 == 0 && base + i * kWarpSize >= end_) break;
+        body(base + i * kWarpSize + threadIdx.x % kWarpSize, buckets[i]);
       }
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) body(first + i * kWarpSize, buckets[i]);
     }
   }
 
@@ -128,6 +139,7 @@ class BucketSort {
   int32_t* own_;
   int32_t first_;
   int32_t end_;
+  int32_t held_[kInFlight];  // The buckets of the first tokens, which for a chunk may be all.
 };
 
 // Calls `use(index, sum of the earlier ones, size_of(index))` for each index, and returns the

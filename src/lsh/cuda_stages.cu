@@ -42,7 +42,9 @@ __global__ void __launch_bounds__(kSortThreads)
   const int64_t counter_count = int64_t{warps + 1} * buckets.count;
   int32_t* query_counts = kSharedCounters ? shared : pairs.counters + task * counter_count;
   int32_t* shared_order = shared + (kSharedCounters ? counter_count : 0);
-  int32_t* order = pairs.order + task * buckets.tokens;
+  Member* order = pairs.order + task * buckets.tokens;
+  const Exponents* exponents =
+      pairs.exponents + blockIdx.x / buckets.hashes * int64_t{buckets.tokens};
   Match* matches = pairs.matches + task * (pairs.plan.most_matches + 1);
 
   if (threadIdx.x == 0) stage_count = 0;
@@ -71,11 +73,17 @@ __global__ void __launch_bounds__(kSortThreads)
     if (has_shared_order) {
       shared_order[place] = token;
     } else {
-      order[place] = token;
+      order[place] = {token, exponents[token]};
     }
   });
   if (has_shared_order) {
-    for (int32_t i = threadIdx.x; i < rows; i += kSortThreads) order[i] = shared_order[i];
+#pragma unroll 8
+    for (int32_t i = threadIdx.x; i < rows; i += kSortThreads) {
+      const int32_t token = shared_order[i];
+      order[i] = {token,
+                  __builtin_bit_cast(Exponents,
+                                     __ldg(reinterpret_cast<const int32_t*>(exponents + token)))};
+    }
   }
   pack_stages(matches, static_cast<int32_t>(total >> 32), pairs.plan.stage_rows,
               pairs.stages + task * pairs.plan.most_stages, stage_count);
@@ -91,7 +99,7 @@ void launch_stages(const Problem& problem, const Buckets& buckets, const Pairs& 
   const int64_t counter_bytes =
       sort.is_shared ? (sort.warps + 1) * buckets.count * sizeof(int32_t) : 0;
   const int64_t with_order = counter_bytes + buckets.tokens * sizeof(int32_t);
-  const bool has_shared_order = with_order <= shared_memory_limit() / 2;
+  const bool has_shared_order = with_order <= shared_memory_limit() / 3;
   const int bytes = has_shared_order ? with_order : counter_bytes;
   const auto kernel = sort.is_shared ? stages_kernel<true> : stages_kernel<false>;
   allow_shared_memory(kernel, bytes);

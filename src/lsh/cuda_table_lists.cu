@@ -8,7 +8,7 @@
 namespace warpgather::lsh {
 namespace {
 
-constexpr int kLookupTokens = 2 * kSortThreads;
+constexpr int kLookupTokens = 4 * kSortThreads;
 
 // A gap after every 32 terms, or threads that read one from each run would share a bank.
 __host__ __device__ constexpr int spaced(int place) {
@@ -39,7 +39,7 @@ __device__ __forceinline__ void list_terms(const Buckets& buckets, const Tables&
   });
 
   uint4* terms = terms_of(tables, task / buckets.hashes, hash / plan.group_hashes, chunk);
-  const int runs = kTableThreads / plan.group_hashes;
+  const int runs = plan.runs() / plan.group_hashes;
   for (int index = threadIdx.x; index < runs * plan.run / 4; index += kSortThreads) {
     const int run = index & (runs - 1);
     const int step = index >> (31 - __clz(runs));
@@ -52,52 +52,62 @@ __device__ __forceinline__ void list_terms(const Buckets& buckets, const Tables&
     const auto marked = [&](int i) {
       return five[i].bits | (five[i].slot() != five[i + 1].slot() ? Term::kLast : 0);
     };
-    terms[step * kTableThreads + run * plan.group_hashes + own_hash] = {marked(0), marked(1),
-                                                                        marked(2), marked(3)};
+    terms[step * plan.runs() + run * plan.group_hashes + own_hash] = {marked(0), marked(1),
+                                                                      marked(2), marked(3)};
   }
 }
 
-// Lists some tokens' slots for an octet of hashes. Each of eight neighbours begins with another
-// hash, so that they read different banks at every step.
+// Lists some tokens' slots for a bundle of hashes. Each token begins one hash on from its
+// neighbour, so that they read different banks at every step.
+template <int kSliceQuads>
 __device__ __forceinline__ void list_lookups(const Buckets& buckets, const Tables& tables,
                                              uint32_t block) {
+  constexpr int kHashes = kBankQuads / kSliceQuads;
+  constexpr int kEach = kLookupTokens / kSortThreads;
   const TablePlan& plan = tables.plan;
   const int32_t tokens = buckets.size(tables.side);
   const uint32_t token_blocks = (tokens + kLookupTokens - 1) / kLookupTokens;
-  const int32_t first = block % token_blocks * kLookupTokens;
+  const int32_t first = block % token_blocks * kLookupTokens + threadIdx.x;
   const uint32_t list = block / token_blocks;
-  const int32_t octet = list % plan.octets();
-  const int32_t group = list / plan.octets() % plan.groups;
-  const int32_t entry = list / plan.octets() / plan.groups;
+  const int32_t bundle = list % plan.bundles();
+  const int32_t group = list / plan.bundles() % plan.groups;
+  const int32_t entry = list / plan.bundles() / plan.groups;
   const int32_t first_hash = group * plan.group_hashes;
-  const int32_t hashes = min(plan.group_hashes, buckets.hashes - first_hash) - octet * kOctet;
-  const int32_t* ids =
-      buckets.of_task(int64_t{entry} * buckets.hashes + first_hash + octet * kOctet) +
-      buckets.first(tables.side);
-  uint4* lookups = lookups_of(tables, entry, group, tokens) + int64_t{octet} * tokens;
-#pragma unroll 2
-  for (int32_t token = first + threadIdx.x; token < min(first + kLookupTokens, tokens);
-       token += kSortThreads) {
-    uint32_t pairs[kOctet / 2]{};
+  const int32_t hashes = min(plan.group_hashes, buckets.hashes - first_hash);
+  const int32_t* ids = buckets.of_task(int64_t{entry} * buckets.hashes + first_hash) +
+                       buckets.first(tables.side) + first;
+  uint32_t words[kEach][kHashes / 2]{};
 #pragma unroll
-    for (int i = 0; i < kOctet; ++i) {
-      const int hash = (threadIdx.x + i) % kOctet;
+  for (int step = 0; step < kHashes; ++step) {
+    const int turned = (threadIdx.x + step) % kHashes;
+    const int hash = bundle * kHashes + turned;
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      const bool exists = hash < hashes && first + i * kSortThreads < tokens;
       const int32_t bucket =
-          hash < hashes ? __ldg(ids + int64_t{hash} * buckets.tokens + token) : kNoBucket;
-      const uint32_t slot = bucket == kNoBucket ? slot_of(plan, buckets.count, hash)
-                                                : slot_of(plan, bucket, octet * kOctet + hash);
-      pairs[i / 2] |= slot << 16 * (i % 2);
+          exists ? __ldg(ids + int64_t{hash} * buckets.tokens + i * kSortThreads) : kNoBucket;
+      const uint32_t slot =
+          bucket == kNoBucket ? slot_of(plan, buckets.count, turned) : slot_of(plan, bucket, hash);
+      words[i][step / 2] |= slot << 16 * (step % 2);
     }
-    lookups[token] = {pairs[0], pairs[1], pairs[2], pairs[3]};
+  }
+  auto* lookups =
+      lookups_of<kSliceQuads>(tables, entry, group, tokens) + int64_t{bundle} * tokens + first;
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) {
+    Lookup<kSliceQuads> lookup;
+    memcpy(&lookup, words[i], sizeof(lookup));
+    if (first + i * kSortThreads < tokens) lookups[i * kSortThreads] = lookup;
   }
 }
 
 // One list is bound by arithmetic and the other by memory, so they are made side by side.
-__global__ void __launch_bounds__(kSortThreads)
+template <int kSliceQuads>
+__global__ void __launch_bounds__(kSortThreads, 6)
     lists_kernel(Buckets buckets, Tables tables, int warps, uint32_t term_blocks,
                  uint32_t lookup_blocks) {
-  if (blockIdx.x < lookup_blocks) list_lookups(buckets, tables, blockIdx.x);
   if (blockIdx.x < term_blocks) list_terms(buckets, tables, warps, blockIdx.x);
+  if (blockIdx.x < lookup_blocks) list_lookups<kSliceQuads>(buckets, tables, blockIdx.x);
 }
 
 }  // namespace
@@ -108,11 +118,12 @@ void launch_table_lists(const Problem& problem, const Buckets& buckets, const Ta
   const int warps = sort_plan(buckets.count).warps;
   const int bytes = (warps * buckets.count + spaced(plan.chunk_tokens)) * sizeof(int32_t);
   const int64_t term_blocks = int64_t{problem.entries} * problem.hashes * plan.chunks;
-  const int64_t lookup_blocks = ceil_div(buckets.size(tables.side), kLookupTokens) * plan.octets() *
-                                plan.groups * problem.entries;
-  allow_shared_memory(lists_kernel, bytes);
-  lists_kernel<<<checked_grid(problem.check, std::max(term_blocks, lookup_blocks)), kSortThreads,
-                 bytes, stream>>>(buckets, tables, warps, term_blocks, lookup_blocks);
+  const int64_t lookup_blocks = ceil_div(buckets.size(tables.side), kLookupTokens) *
+                                plan.bundles() * plan.groups * problem.entries;
+  const auto kernel = plan.slice_quads == 1 ? lists_kernel<1> : lists_kernel<2>;
+  allow_shared_memory(kernel, bytes);
+  kernel<<<checked_grid(problem.check, std::max(term_blocks, lookup_blocks)), kSortThreads, bytes,
+           stream>>>(buckets, tables, warps, term_blocks, lookup_blocks);
   check_launch();
 }
 

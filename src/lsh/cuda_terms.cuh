@@ -1,18 +1,20 @@
 // The lists that cuda_table_lists.cu writes for cuda_tables.cu.
 #pragma once
 
+#include <type_traits>
+
 #include "lsh/cuda_kernels.h"
 
 namespace warpgather::lsh {
 
 // A block's tables are interleaved, so that a slot's bank is that of its hash. After them come
-// kOctet slots of zeros, for tokens that have no bucket.
+// a bundle of slots of zeros, for tokens that have no bucket.
 __device__ __forceinline__ uint32_t slot_of(const TablePlan& plan, int32_t bucket, int32_t hash) {
   return bucket * plan.group_hashes + hash;
 }
 
 __host__ __device__ inline int32_t table_slots(const TablePlan& plan, const Buckets& buckets) {
-  return buckets.count * plan.group_hashes + kOctet;
+  return buckets.count * plan.group_hashes + plan.bundle_hashes();
 }
 
 // A token of a chunk, to be added to a slot. Those of a hash are sorted by slot.
@@ -31,20 +33,25 @@ struct Term {
   [[nodiscard]] __device__ __forceinline__ bool is_last() const { return (bits & kLast) != 0; }
 };
 
-// A group's terms of one chunk, as [run / 4, kTableThreads]. Thread t has hash `t % group_hashes`.
+// A group's terms of one chunk, as [run / 4, runs]. Run r is of hash `r % group_hashes`.
 __device__ __forceinline__ uint4* terms_of(const Tables& tables, int32_t entry, int32_t group,
                                            int32_t chunk) {
   const TablePlan& plan = tables.plan;
   const int64_t list = (int64_t{entry} * plan.groups + group) * plan.chunks + chunk;
-  return reinterpret_cast<uint4*>(tables.terms) + list * (plan.run / 4) * kTableThreads;
+  return reinterpret_cast<uint4*>(tables.terms) + list * (plan.run / 4) * plan.runs();
 }
 
-// A group's slots for each receiving token, as [octets, tokens].
-__device__ __forceinline__ uint4* lookups_of(const Tables& tables, int32_t entry, int32_t group,
-                                             int32_t tokens) {
+// A receiver's slots for a bundle of hashes, two to a word.
+template <int kSliceQuads>
+using Lookup = std::conditional_t<kSliceQuads == 1, uint4, uint2>;
+
+// A group's, as [bundles, tokens].
+template <int kSliceQuads>
+__device__ __forceinline__ Lookup<kSliceQuads>* lookups_of(const Tables& tables, int32_t entry,
+                                                           int32_t group, int32_t tokens) {
   const TablePlan& plan = tables.plan;
-  return reinterpret_cast<uint4*>(tables.lookups) +
-         (int64_t{entry} * plan.groups + group) * plan.octets() * tokens;
+  return reinterpret_cast<Lookup<kSliceQuads>*>(tables.lookups) +
+         (int64_t{entry} * plan.groups + group) * plan.bundles() * tokens;
 }
 
 }  // namespace warpgather::lsh

@@ -17,6 +17,11 @@ int32_t narrowed(int64_t count) {
   return static_cast<int32_t>(count);
 }
 
+// The largest power of two that is at most `count`, or 0.
+int64_t floor_of_two(int64_t count) {
+  return static_cast<int64_t>(std::bit_floor<uint64_t>(count));
+}
+
 }  // namespace
 
 int knob(const char* name, int fallback) {
@@ -46,55 +51,64 @@ SortPlan sort_plan(int32_t buckets) {
 
 std::optional<TablePlan> table_plan(const Problem& problem, int side) {
   if (problem.real != DType::float32) return {};
-  constexpr int64_t kQuadBytes = kQuad * sizeof(float);
-  constexpr int64_t kCarryBytes = 22 * kKilobyte;
+  const Party& giver = problem.parties[1 - side];
   const int64_t shared = shared_memory_limit();
-  // A third for the rows, and the rest for the tables.
-  const int64_t most_tokens = std::min<int64_t>(
-      kMostChunkTokens, static_cast<int64_t>(std::bit_floor<uint64_t>(shared / 3 / kQuadBytes)));
-  const int64_t most_sums = (shared - kCarryBytes) / kQuadBytes - most_tokens;
-  const int32_t buckets = bucket_count(problem);
-  if (buckets > std::min<int64_t>(most_sums, kSharedCounters)) return {};
-
-  auto group_hashes = static_cast<int32_t>(
-      std::min<uint64_t>({std::bit_floor<uint64_t>(most_sums / buckets),
-                          std::bit_ceil<uint64_t>(problem.hashes), uint64_t{2} * kOctet}));
-  const int64_t slices = ceil_div(problem.weight_channels(), kQuad);
   const int64_t processors = multiprocessors();
-  while (group_hashes > 4 &&
+  const int64_t buckets = bucket_count(problem);
+  const int64_t quads = ceil_div(problem.weight_channels(), kQuad);
+  constexpr int64_t kSumBytes = kQuad * sizeof(float);
+  const int64_t stored_bytes =
+      giver.weights.step.kind == Step::copy ? kQuad * size_of(giver.weights.rows.dtype) : kSumBytes;
+  const int64_t most_tokens =
+      std::min<int64_t>(kMostChunkTokens, floor_of_two(shared / 3 / kSumBytes));
+  const int64_t chunk_tokens = ceil_div(giver.tokens, ceil_div(giver.tokens, most_tokens));
+  const auto tables_that_fit = [&](int64_t slice_quads) {
+    constexpr int64_t kCarryBytes = 22 * kKilobyte;
+    const int64_t left = shared - kCarryBytes - chunk_tokens * slice_quads * stored_bytes;
+    return floor_of_two(std::max<int64_t>(left, 0) / (buckets * slice_quads * kSumBytes));
+  };
+  if (buckets > kSharedCounters || tables_that_fit(1) == 0) return {};
+
+  // Two threads on a row meet in fewer banks, if a whole bundle of tables still fits.
+  const int64_t slice_quads = knob("SQ", quads > 1 && tables_that_fit(2) >= kBankQuads / 2 ? 2 : 1);
+  const int64_t slices = ceil_div(quads, slice_quads);
+  int64_t group_hashes =
+      std::min({tables_that_fit(slice_quads), floor_of_two(2 * problem.hashes - 1),
+                2 * kBankQuads / slice_quads});
+  while (group_hashes > 2 &&
          2 * slices * problem.entries * ceil_div(problem.hashes, group_hashes) <= processors) {
     group_hashes /= 2;
   }
   const int64_t groups = ceil_div(problem.hashes, group_hashes);
-  const int64_t tokens = problem.parties[1 - side].tokens;
-  const int64_t chunk_tokens = ceil_div(tokens, ceil_div(tokens, most_tokens));
-  // The fewest planes that leave the last wave of blocks about as full as any number does.
+  // More planes fill the last wave of blocks better, but each has to be written and read.
   const auto cost = [&](int64_t planes) {
     return ceil_div(problem.entries * slices * planes, processors) *
            (4 * ceil_div(groups, planes) + 1);
   };
   int64_t planes = 1;
-  for (int64_t more = 2; more <= std::min<int64_t>(groups, 8); ++more) {
+  for (int64_t more = 2; more <= std::min<int64_t>(groups, 16); ++more) {
     if (10 * cost(more) < 9 * cost(planes)) planes = more;
   }
-  return TablePlan{
-      .group_hashes = group_hashes,
-      .groups = narrowed(groups),
-      .chunk_tokens = narrowed(chunk_tokens),
-      .chunks = narrowed(ceil_div(tokens, chunk_tokens)),
-      .run = narrowed(round_up(ceil_div(chunk_tokens, kTableThreads / group_hashes), 4)),
-      .slices = narrowed(slices),
-      .planes = narrowed(planes)};
+  return TablePlan{.slice_quads = narrowed(slice_quads),
+                   .slices = narrowed(slices),
+                   .group_hashes = narrowed(group_hashes),
+                   .groups = narrowed(groups),
+                   .chunk_tokens = narrowed(chunk_tokens),
+                   .chunks = narrowed(ceil_div(giver.tokens, chunk_tokens)),
+                   .run = narrowed(round_up(
+                       ceil_div(chunk_tokens * slice_quads * group_hashes, kTableThreads), 4)),
+                   .planes = narrowed(planes)};
 }
 
 PairPlan pair_plan(const Problem& problem, bool repeatable) {
   const bool is_wide = problem.real == DType::float32 &&
                        std::max(problem.weight_channels(), problem.value_channels()) > 32;
   const int32_t width = is_wide ? 64 : 32;
-  const int64_t row_bytes = 2 * width * size_of(problem.real) + 8;
+  const int64_t row_bytes = 2 * width * size_of(problem.real);
   const int64_t shared = shared_memory_limit();
   const int32_t stage_rows =
-      knob("ROWS", narrowed(std::clamp<int64_t>(shared / 4 / row_bytes / 8 * 8, 64, 104)));
+      knob("ROWS", narrowed(std::clamp<int64_t>((shared / 4 - 3 * kKilobyte) / row_bytes / 8 * 8,
+                                                64, kPairThreads)));
   const int64_t tokens = problem.all_tokens();
   const int64_t most_matches = std::min(
       {bucket_count(problem), problem.parties[kQueries].tokens, problem.parties[kKeys].tokens});
@@ -109,9 +123,8 @@ PairPlan pair_plan(const Problem& problem, bool repeatable) {
   // Few stages for each block keep few entries in flight, whose rows then stay in the L2 cache.
   const int64_t stages = ceil_div(tokens, stage_rows * 7 / 8);
   const int64_t stages_each = std::clamp<int64_t>(
-      stages * problem.entries * launch_hashes / (8 * multiprocessors()), 1, knob("EACH", 6));
+      stages * problem.entries * launch_hashes / (8 * multiprocessors()), 1, knob("EACH", 12));
   return {.width = width,
-          .threads = knob("THREADS", 128),
           .stage_rows = stage_rows,
           .most_matches = narrowed(most_matches),
           // Two stages in a row of a sorting warp's would not have fitted in one.

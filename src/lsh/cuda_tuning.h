@@ -15,27 +15,32 @@ inline constexpr int kSortThreads = 256;
 
 // See cuda_tables.cu.
 inline constexpr int kTableThreads = 1024;
-inline constexpr int kOctet = 8;  // Hashes whose sums lie in different banks.
+inline constexpr int kBankQuads = 8;  // What one access to shared memory serves.
 inline constexpr int kMostChunkTokens = 4096;
 
 struct TablePlan {
+  int32_t slice_quads;  // 1 or 2: a block's channels, and the threads that work on a row together.
+  int32_t slices;
   int32_t group_hashes;  // A power of two: how many tables a block holds at once.
   int32_t groups;
   int32_t chunk_tokens;
   int32_t chunks;
   int32_t run;     // A thread's share of a chunk's sorted tokens, a multiple of 4.
-  int32_t slices;  // Of kQuad channels.
   int32_t planes;  // Blocks that share a slice's groups, each with sums of its own.
 
-  [[nodiscard]] WARPGATHER_INLINE int32_t octets() const {
-    return (group_hashes + kOctet - 1) / kOctet;
+  [[nodiscard]] WARPGATHER_INLINE int32_t runs() const { return kTableThreads / slice_quads; }
+  // A bundle is as many hashes as have their sums in different banks. A group has one or two.
+  [[nodiscard]] WARPGATHER_INLINE int32_t bundle_hashes() const { return kBankQuads / slice_quads; }
+  [[nodiscard]] WARPGATHER_INLINE int32_t bundles() const {
+    return group_hashes > bundle_hashes() ? 2 : 1;
   }
 };
 
-// See cuda_pairs.cu.
+// See cuda_pairs.cu. A stage has at most as many rows.
+inline constexpr int kPairThreads = 128;
+
 struct PairPlan {
   int32_t width;  // Channels of weights, and of values, that a block holds at once.
-  int32_t threads;
   int32_t stage_rows;
   int32_t most_matches;  // Of one hash of one entry, as are the next two.
   int32_t most_stages;

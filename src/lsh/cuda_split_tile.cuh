@@ -1,0 +1,254 @@
+// The weighted sums of 16 rows in float32, in a warp's registers, on tensor cores.
+//
+// A staged row is its high halves and then its low ones (see cuda_mma.cuh). Within every 16
+// channels, `write_split` of cuda_rows.cu has ordered them so that lane 4g + t ends up with quad t.
+#pragma once
+
+#include <climits>
+
+#include "lsh/cuda_mma.cuh"
+#include "lsh/cuda_quads.cuh"
+#include "lsh/cuda_staged.cuh"
+
+namespace warpgather::lsh {
+
+__device__ __forceinline__ int largest_in_warp(int number) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_max_sync(kWholeWarp, number);
+#else
+#pragma unroll
+  for (int apart = 1; apart < kWarpSize; apart *= 2)
+    number = max(number, __shfl_xor_sync(kWholeWarp, number, apart));
+  return number;
+#endif
+}
+
+__device__ __forceinline__ void add_atomically(float* sums, const Quad<float>& quad) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};"
+               :
+               : "l"(__cvta_generic_to_global(sums)), "f"(quad.at[0]), "f"(quad.at[1]),
+                 "f"(quad.at[2]), "f"(quad.at[3]));
+#else
+#pragma unroll
+  for (int i = 0; i < kQuad; ++i) atomicAdd(sums + i, quad.at[i]);
+#endif
+}
+
+// A tile starts as zeros, and either is set once, or is 16 rows of the matrix weights^T x values.
+template <int kChannels, bool lines = true>
+class SplitTile {
+ public:
+  using Real = float;
+  static constexpr int kWidth = kChannels;
+  using Rows = Staged<kWidth * sizeof(Real)>;
+
+  // (own weights x others' weights^T) x others' values.
+  __device__ __forceinline__ void set_pairs(const Rows& rows, RowRange own, RowRange others) {
+    // A dot product of halves is below 64 * 2^28, and must fit in a float16.
+    constexpr int kDotExponent = 19;
+    exponent_ = largest_term_exponent(rows, others) + kDotExponent;
+    Left held[kSteps];
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) held[step] = own_weights(rows, own, step);
+    const auto scaled_dots = [&](int eight, SplitWord(&words)[2]) {
+      Product dots{};
+      Product corrections[2]{};
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) {
+        const uint4 found = read_matrices<false>(rows.weights.address(
+            others[eight + lane_ % 8], lane_ / 8 % 2 + lane_ / 16 * kPackets, 2 * step));
+        add_product(corrections[0], held[step].low, {found.x, found.y});
+        add_product(corrections[1], held[step].high, {found.z, found.w});
+        add_product(dots, held[step].high, {found.x, found.y});
+      }
+      const float2 factors = term_factors(rows, others, eight, exponent_);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const auto dot = [&](int i) {
+          return corrections[0].at[half][i] + corrections[1].at[half][i] + dots.at[half][i];
+        };
+        words[half] = split(dot(0) * factors.x, dot(1) * factors.y);
+      }
+    };
+#pragma unroll 1
+    for (; others.has(0); others.first += kTileRows) {
+      SplitWord near[2];
+      SplitWord far[2]{};
+      if (others.has(8)) {
+        scaled_dots(0, near);
+        scaled_dots(8, far);
+      } else {
+        scaled_dots(0, near);
+      }
+      add_values({{near[0].high, near[1].high, far[0].high, far[1].high},
+                  {near[0].low, near[1].low, far[0].low, far[1].low}},
+                 rows, others);
+    }
+  }
+
+  // The tile has the matrix's rows from `first_channel`.
+  __device__ __forceinline__ void add_to_matrix(const Rows& rows, int first_channel,
+                                                RowRange others) {
+    const int exponent = largest_term_exponent(rows, others);
+    SplitTile piece;
+#pragma unroll 1
+    for (; others.has(0); others.first += kTileRows) {
+      const float2 near = term_factors(rows, others, 0, exponent);
+      const float2 far = term_factors(rows, others, 8, exponent);
+      const uint32_t factors[2]{word_of(__float22half2_rn(near)), word_of(__float22half2_rn(far))};
+      const auto scaled_weights = [&](int first_packet) -> uint4 {
+        const uint4 found = read_matrices<true>(rows.weights.address(
+            others[lane_ % 8 + lane_ / 16 * 8], first_channel / 8 + lane_ / 8 % 2, first_packet));
+        return {multiply_pairs(found.x, factors[0]), multiply_pairs(found.y, factors[0]),
+                multiply_pairs(found.z, factors[1]), multiply_pairs(found.w, factors[1])};
+      };
+      piece.add_values({scaled_weights(0), scaled_weights(kPackets)}, rows, others);
+    }
+    const float factor = power_of_two(exponent);
+#pragma unroll
+    for (int i = 0; i < kWidth / 2; ++i) element(i) += piece.element(i) * factor;
+  }
+
+  // Called by the whole block, also by warps past the matrix's last row. Puts the matrix in the
+  // place of the values, and returns its exponent.
+  __device__ __forceinline__ int store_matrix(const Rows& rows, int first_channel) {
+    __shared__ int exponents[kPairWarps];
+    float largest = 0;
+#pragma unroll
+    for (int i = 0; i < kWidth / 2; ++i) largest = fmaxf(largest, finite_magnitude(element(i)));
+    int exponent = largest_in_warp(split_exponent(largest));
+    if (lane_ == 0) exponents[first_channel / kTileRows] = exponent;
+    __syncthreads();
+#pragma unroll
+    for (const int other : exponents) exponent = max(exponent, other);
+    if (first_channel >= kWidth) return exponent;
+    const float factor = power_of_two(-exponent);
+#pragma unroll
+    for (int i = 0; i < 2 * kPackets; ++i) {
+      const auto word = [&](int packet) -> uint32_t& {
+        return reinterpret_cast<uint32_t*>(
+            rows.values.packet(first_channel + lane_ / 4 + i % 2 * 8, packet))[lane_ % 4];
+      };
+      const SplitWord found = split(element(2 * i) * factor, element(2 * i + 1) * factor);
+      word(i / 2) = found.high;
+      word(i / 2 + kPackets) = found.low;
+    }
+    return exponent;
+  }
+
+  // Own weights x the stored matrix.
+  __device__ __forceinline__ void set_matrix_product(const Rows& rows, RowRange own, int exponent) {
+    exponent_ = exponent;
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      add_values(own_weights(rows, own, step), rows, {step * kTileRows, INT_MAX});
+    }
+  }
+
+  // `sums_of(row)` is where a row goes, in global memory.
+  template <class SumsOf>
+  __device__ __forceinline__ void add_to(const Rows& rows, RowRange own,
+                                         const SumsOf& sums_of) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (!own.has(8 * half)) return;
+      const int index = 8 * half + lane_ / 4;
+      const float factor = power_of_two(rows.exponents[own[index]].weights + exponent_);
+      const auto quad = [&](int step) -> Quad<float> {
+        const float* first = products_[2 * step].at[half];
+        const float* second = products_[2 * step + 1].at[half];
+        return {first[0] * factor, first[1] * factor, second[0] * factor, second[1] * factor};
+      };
+      if constexpr (!lines) {
+        if (!own.has(index)) continue;
+        float* sums = sums_of(own[index]) + lane_ % 4 * kQuad;
+#pragma unroll
+        for (int step = 0; step < kSteps; ++step) add_atomically(sums + 16 * step, quad(step));
+        continue;
+      }
+      // Neighbouring rows trade quads, so that an instruction's atomics cover whole cache lines.
+      const bool is_odd = index % 2 != 0;
+      float* const sums[2]{sums_of(own[index & ~1]) + lane_ % 8 * kQuad,
+                           sums_of(own[index | 1]) + lane_ % 8 * kQuad};
+#pragma unroll
+      for (int step = 0; step < kSteps; step += 2) {
+        Quad<float> two[2]{quad(step), quad(step + 1)};
+#pragma unroll
+        for (int i = 0; i < kQuad; ++i) {
+          const float got = __shfl_xor_sync(kWholeWarp, is_odd ? two[0].at[i] : two[1].at[i], 4);
+          two[0].at[i] = is_odd ? got : two[0].at[i];
+          two[1].at[i] = is_odd ? two[1].at[i] : got;
+        }
+        if (own.has(index & ~1)) add_atomically(sums[0] + 16 * step, two[0]);
+        if (own.has(index | 1)) add_atomically(sums[1] + 16 * step, two[1]);
+      }
+    }
+  }
+
+ private:
+  static constexpr int kSteps = kWidth / 16;
+  static constexpr int kPackets = kWidth / 8;  // Of high halves.
+
+  __device__ __forceinline__ float& element(int i) { return products_[i / 4].at[i / 2 % 2][i % 2]; }
+
+  // Of a row's weights times its values.
+  __device__ __forceinline__ static int term_exponent(const Rows& rows, int row) {
+    const Exponents exponents = rows.exponents[row];
+    return exponents.weights + exponents.values;
+  }
+
+  __device__ __forceinline__ int largest_term_exponent(const Rows& rows, RowRange range) const {
+    int largest = term_exponent(rows, range[lane_]);
+#pragma unroll 1
+    for (int done = kWarpSize; range.has(done); done += kWarpSize) {
+      largest = max(largest, term_exponent(rows, range[done + lane_]));
+    }
+    return largest_in_warp(largest);
+  }
+
+  // What brings rows 2t and 2t + 1 of the eight from `first` to a common exponent; 0 past the end.
+  __device__ __forceinline__ float2 term_factors(const Rows& rows, RowRange range, int first,
+                                                 int exponent) const {
+    const auto factor = [&](int index) {
+      const float found = power_of_two(term_exponent(rows, range[index]) - exponent);
+      return range.has(index) ? found : 0;
+    };
+    return {factor(first + lane_ % 4 * 2), factor(first + lane_ % 4 * 2 + 1)};
+  }
+
+  __device__ __forceinline__ Left own_weights(const Rows& rows, RowRange own, int step) const {
+    const auto halves = [&](int first_packet) {
+      return read_matrices<false>(
+          rows.weights.address(own[lane_ % 16], lane_ / 16, first_packet + 2 * step));
+    };
+    return {halves(0), halves(kPackets)};
+  }
+
+  // The tile += factors x the first 16 of those rows of values.
+  __device__ __forceinline__ void add_values(const Left& factors, const Rows& rows,
+                                             RowRange range) {
+#pragma unroll
+    for (int first = 0; first < kPackets; first += 4) {
+      uint4 found[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        found[i] = read_matrices<true>(
+            rows.values.address(range[lane_ % 16], lane_ / 16 * kPackets, first + i));
+      }
+      // Four sums take turns, so that none waits for its own last product.
+#pragma unroll
+      for (int i = 0; i < 12; ++i) {
+        const uint4& words = found[i % 4];
+        add_product(products_[first + i % 4], i < 4 ? factors.low : factors.high,
+                    i / 4 == 1 ? uint2{words.z, words.w} : uint2{words.x, words.y});
+      }
+    }
+  }
+
+  const int lane_ = threadIdx.x % kWarpSize;
+  int exponent_ = 0;  // Beside that of a row's own weights.
+  Product products_[kPackets]{};
+};
+
+}  // namespace warpgather::lsh

@@ -1,0 +1,74 @@
+// Packed rows in shared memory, and how they get there.
+#pragma once
+
+#include "lsh/cuda_kernels.h"
+
+namespace warpgather::lsh {
+
+inline constexpr int kTileRows = 16;
+inline constexpr int kPairWarps = kPairThreads / kWarpSize;
+
+// The packets of a row are shuffled by its number, so that eight rows have any one packet in eight
+// different banks. Gaps between rows would do that too, but an asynchronous copy that moves the
+// halves of a sector apart fetches the sector twice.
+template <int kBytes>
+struct SharedRows {
+  std::byte* first;  // Aligned to 128 bytes.
+
+  [[nodiscard]] __device__ __forceinline__ std::byte* packet(int row, int packet) const {
+    return first + row * kBytes + (packet ^ (row & 7)) * kPacketBytes;
+  }
+
+  // For instructions that name shared memory. `own` differs between lanes, `common` is known at
+  // compile time, and they have no bit in common.
+  [[nodiscard]] __device__ __forceinline__ uint32_t address(int row, int own, int common) const {
+    const auto address = static_cast<uint32_t>(__cvta_generic_to_shared(packet(row, own)));
+    return (address ^ (common & 7) * kPacketBytes) + (common & ~7) * kPacketBytes;
+  }
+};
+
+template <int kRowBytes>
+struct Staged {
+  SharedRows<kRowBytes> weights;
+  SharedRows<kRowBytes> values;
+  Exponents* exponents;
+};
+
+// Of staged rows. A lane that would read past the last reads the last, so that nothing from another
+// bucket is ever multiplied.
+struct RowRange {
+  int first;
+  int last;
+
+  [[nodiscard]] __device__ __forceinline__ int operator[](int index) const {
+    return min(first + index, last);
+  }
+  [[nodiscard]] __device__ __forceinline__ bool has(int index) const {
+    return first + index <= last;
+  }
+};
+
+// Starts to copy a packet to shared memory, if it is wanted, with no branch.
+__device__ __forceinline__ void start_copy(void* target, const void* source, bool is_wanted) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile(
+      "{.reg .pred wanted;\n"
+      "setp.ne.u32 wanted, %2, 0;\n"
+      "@wanted cp.async.cg.shared.global [%0], [%1], 16;}"
+      :
+      : "r"(static_cast<uint32_t>(__cvta_generic_to_shared(target))),
+        "l"(__cvta_generic_to_global(source)), "r"(static_cast<uint32_t>(is_wanted)));
+#else
+  if (is_wanted) *static_cast<uint4*>(target) = __ldg(static_cast<const uint4*>(source));
+#endif
+}
+
+// Of the whole block.
+__device__ __forceinline__ void await_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_all;" : : : "memory");
+#endif
+  __syncthreads();
+}
+
+}  // namespace warpgather::lsh
