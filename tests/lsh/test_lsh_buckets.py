@@ -151,3 +151,12 @@ def test_results_repeat_bit_for_bit(backend, dtype, capacity_bits):
         torch.use_deterministic_algorithms(False)
     for run in runs[1:]:
         assert_same_bits(run, runs[0])
+
+
+@pytest.mark.parametrize("kilobytes", [pytest.param(64, marks=SANITIZE), 99, 163])
+def test_the_plans_for_gpus_with_less_shared_memory(gpu, kilobytes, monkeypatch):
+    monkeypatch.setenv("WARPGATHER_CUDA_SHARED_KB", str(kilobytes))
+    check_attention_on_buckets(gpu, "mixed", torch.float32, 64, 64)
+    check_attention_on_buckets(gpu, "mixed", torch.float64, 32, 30)
+    for capacity in (512, 2**11, 2**12, 2**13):
+        check_long_sums(gpu, 100, 4097, capacity)

@@ -95,3 +95,30 @@ def test_float16_sums_may_pass_its_range_before_they_are_normalised(backend):
     case = case.but(value=1000 * (case.value + 1), grad_output=100 * case.grad_output)
     assert case.value.float().sum(1).min() > torch.finfo(torch.float16).max
     assert_matches_reference(case)
+
+
+def _row_errors(got, want):
+    return (got.cpu().double() - want).norm(dim=-1) / want.norm(dim=-1)
+
+
+@pytest.mark.parametrize("bucket", [(20, 30), (200, 300)], ids=str)
+@pytest.mark.parametrize("name", ["query_weight", "key_weight", "value"])
+def test_every_row_is_accurate_among_rows_of_any_size(backend, name, bucket):
+    """Tensor cores work on float16 halves, whose range is far smaller."""
+    codes = codes_of_buckets([bucket] * 4, hashes=1)
+    case = make_sums(backend, torch.float32, *codes, 512, weights=70, channels=70)
+    rows = getattr(case, name)
+    case = case.but(**{name: rows * 10 ** (50 * torch.rand_like(rows[..., :1]) - 25)})
+    errors = _row_errors(case.weighted(), case.expected()[1])
+    assert errors.median() < 1e-6
+    assert errors.max() < 1e-3  # One term can be nearly all of a sum, and its dot product near 0.
+
+
+@pytest.mark.parametrize("bucket", [(20, 30), (200, 300)], ids=str)
+def test_an_infinite_value_leaves_the_other_channels_right(backend, bucket):
+    case = make_sums(backend, torch.float32, *codes_of_buckets([bucket]), 512)
+    expected = case.expected()
+    case.value[0, 3, 0] = torch.inf
+    for got, want in zip(case.results(), expected, strict=True):
+        assert not got[..., 0].isfinite().any()
+        assert _row_errors(got[..., 1:], want[..., 1:]).max() < 2e-5
