@@ -98,7 +98,7 @@ class PairSums {
     for (const int side : {kQueries, kKeys}) {
       const Party& party = problem.parties[side];
       const auto pack = [&](const Operand& operand, std::byte* rows, int64_t width,
-                            int16_t& exponent, const DenseRows& copy) {
+                            int8_t& exponent, const DenseRows& copy) {
         const DenseRows packed{rows + buckets_.first(side) * width * size_of(real_), real_,
                                static_cast<int32_t>(width), buckets_.tokens * width};
         if (real_ == DType::float64)

@@ -73,9 +73,9 @@ struct DenseRows {
 };
 
 // A split row is its halves times two to such a power. See cuda_mma.cuh.
-struct alignas(4) Exponents {
-  int16_t weights;
-  int16_t values;
+struct alignas(2) Exponents {
+  int8_t weights;
+  int8_t values;
 };
 
 // Float32 rows, of which each `width` channels are their high halves and then their low ones.
@@ -83,7 +83,7 @@ struct SplitRows {
   DenseRows rows;
   int32_t width;
   int32_t entry_tokens;
-  int16_t* exponents;  // One field of the rows' Exponents.
+  int8_t* exponents;  // One field of the rows' Exponents.
 };
 
 // To either or both. One that has no data is left out.
@@ -125,7 +125,7 @@ struct alignas(16) Stage {
 
 struct alignas(8) Member {
   int32_t token;
-  Exponents exponents;
+  uint32_t exponents;  // The bytes of its Exponents.
 };
 
 struct Pairs {

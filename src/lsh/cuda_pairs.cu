@@ -31,7 +31,8 @@ struct alignas(4) TileRows {
 // What a block knows of the rows that follow this in its shared memory.
 struct alignas(128) Lists {
   int32_t tokens[kPairThreads];
-  Exponents exponents[kPairThreads];
+  int32_t weight_exponents[kPairThreads];
+  int32_t term_exponents[kPairThreads];
   TileRows tiles[kPairThreads];
   int32_t tile_count;
 };
@@ -58,7 +59,8 @@ class StageWorker {
         lists_(*reinterpret_cast<Lists*>(shared)),
         rows_{{shared + sizeof(Lists)},
               {shared + sizeof(Lists) + capacity() * kRowBytes},
-              lists_.exponents} {
+              lists_.weight_exponents,
+              lists_.term_exponents} {
     const uint32_t local_task = blockIdx.x / pairs_.plan.blocks;
     entry_ = local_task / job.hashes;
     const int32_t hash = local_task % job.hashes;
@@ -115,7 +117,9 @@ class StageWorker {
   __device__ __forceinline__ void set_members(Member member) const {
     __syncthreads();
     lists_.tokens[threadIdx.x] = member.token;
-    lists_.exponents[threadIdx.x] = member.exponents;
+    const int32_t weights = static_cast<int8_t>(member.exponents);
+    lists_.weight_exponents[threadIdx.x] = weights;
+    lists_.term_exponents[threadIdx.x] = weights + static_cast<int8_t>(member.exponents >> 8);
     if (threadIdx.x == 0) lists_.tile_count = 0;
     __syncthreads();
   }
@@ -296,9 +300,9 @@ void launch_pair_sums(const Problem& problem, const Buckets& buckets, const Pair
   const Job job{.buckets = buckets, .pairs = pairs, .entries = problem.entries};
   if (problem.real == DType::float64) return launch<DoubleTile>(problem, job, stream);
   if (pairs.plan.width == 32) return launch<SplitTile<32>>(problem, job, stream);
-  if (knob("LINES", 1) == 0) return launch<SplitTile<64, false>>(problem, job, stream);
-  if (knob("KB", 4) == 3) return launch<SplitTile<64>, 3>(problem, job, stream);
-  launch<SplitTile<64>>(problem, job, stream);
+  if (knob("KB", 3) == 4) return launch<SplitTile<64, false>, 4>(problem, job, stream);
+  if (knob("LINES", 0) == 1) return launch<SplitTile<64, true>, 3>(problem, job, stream);
+  launch<SplitTile<64, false>, 3>(problem, job, stream);
 }
 
 }  // namespace warpgather::lsh

@@ -173,7 +173,7 @@ __global__ void __launch_bounds__(kThreads) row_kernel(const __grid_constant__ J
     const float bound = (largest + (pulls_back ? fabsf(along) : 0)) * inverse;
     exponent = split_exponent(fminf(bound, FLT_MAX));
     const int64_t index = int64_t{entry} * job.split.entry_tokens + token;
-    if (writes && lane == 0) job.split.exponents[2 * index] = static_cast<int16_t>(exponent);
+    if (writes && lane == 0) job.split.exponents[2 * index] = static_cast<int8_t>(exponent);
   }
 
   for (int first = 0; first < quads; first += kPieceQuads) {

@@ -154,7 +154,7 @@ class SplitTile {
     for (int half = 0; half < 2; ++half) {
       if (!own.has(8 * half)) return;
       const int index = 8 * half + lane_ / 4;
-      const float factor = power_of_two(rows.exponents[own[index]].weights + exponent_);
+      const float factor = power_of_two(rows.weight_exponents[own[index]] + exponent_);
       const auto quad = [&](int step) -> Quad<float> {
         const float* first = products_[2 * step].at[half];
         const float* second = products_[2 * step + 1].at[half];
@@ -192,17 +192,11 @@ class SplitTile {
 
   __device__ __forceinline__ float& element(int i) { return products_[i / 4].at[i / 2 % 2][i % 2]; }
 
-  // Of a row's weights times its values.
-  __device__ __forceinline__ static int term_exponent(const Rows& rows, int row) {
-    const Exponents exponents = rows.exponents[row];
-    return exponents.weights + exponents.values;
-  }
-
   __device__ __forceinline__ int largest_term_exponent(const Rows& rows, RowRange range) const {
-    int largest = term_exponent(rows, range[lane_]);
+    int largest = rows.term_exponents[range[lane_]];
 #pragma unroll 1
     for (int done = kWarpSize; range.has(done); done += kWarpSize) {
-      largest = max(largest, term_exponent(rows, range[done + lane_]));
+      largest = max(largest, rows.term_exponents[range[done + lane_]]);
     }
     return largest_in_warp(largest);
   }
@@ -211,7 +205,7 @@ class SplitTile {
   __device__ __forceinline__ float2 term_factors(const Rows& rows, RowRange range, int first,
                                                  int exponent) const {
     const auto factor = [&](int index) {
-      const float found = power_of_two(term_exponent(rows, range[index]) - exponent);
+      const float found = power_of_two(rows.term_exponents[range[index]] - exponent);
       return range.has(index) ? found : 0;
     };
     return {factor(first + lane_ % 4 * 2), factor(first + lane_ % 4 * 2 + 1)};

@@ -31,7 +31,8 @@ template <int kRowBytes>
 struct Staged {
   SharedRows<kRowBytes> weights;
   SharedRows<kRowBytes> values;
-  Exponents* exponents;
+  const int32_t* weight_exponents;
+  const int32_t* term_exponents;  // Of a row's weights times its values.
 };
 
 // Of staged rows. A lane that would read past the last reads the last, so that nothing from another

@@ -32,7 +32,8 @@ __device__ __forceinline__ void pack_stages(const Match* matches, int32_t count,
   }
 }
 
-// Scattered stores to global memory are slow, so the order passes through shared memory if it fits.
+// Scattered accesses to global memory are slow, so the order passes through shared memory if it
+// fits.
 template <bool kSharedCounters>
 __global__ void __launch_bounds__(kSortThreads)
     stages_kernel(Buckets buckets, Pairs pairs, int warps, bool has_shared_order) {
@@ -41,16 +42,22 @@ __global__ void __launch_bounds__(kSortThreads)
   const int64_t task = blockIdx.x;
   const int64_t counter_count = int64_t{warps + 1} * buckets.count;
   int32_t* query_counts = kSharedCounters ? shared : pairs.counters + task * counter_count;
-  int32_t* shared_order = shared + (kSharedCounters ? counter_count : 0);
+  auto* shared_order = reinterpret_cast<uint16_t*>(shared + (kSharedCounters ? counter_count : 0));
+  uint16_t* shared_exponents = shared_order + buckets.tokens;
   Member* order = pairs.order + task * buckets.tokens;
-  const Exponents* exponents =
-      pairs.exponents + blockIdx.x / buckets.hashes * int64_t{buckets.tokens};
+  const auto* exponents = reinterpret_cast<const uint16_t*>(pairs.exponents) +
+                          blockIdx.x / buckets.hashes * int64_t{buckets.tokens};
   Match* matches = pairs.matches + task * (pairs.plan.most_matches + 1);
 
   if (threadIdx.x == 0) stage_count = 0;
   for (int32_t i = threadIdx.x; i < buckets.count; i += kSortThreads) query_counts[i] = 0;
   const BucketSort sort(buckets.of_task(task), buckets.tokens, buckets.count, warps,
                         query_counts + buckets.count);
+  if (has_shared_order) {
+#pragma unroll 16
+    for (int32_t i = threadIdx.x; i < buckets.tokens; i += kSortThreads)
+      shared_exponents[i] = __ldg(exponents + i);
+  }
   sort.count([&](int32_t token, int32_t bucket) {
     if (token < buckets.queries) atomicAdd(query_counts + bucket, 1);
   });
@@ -73,16 +80,14 @@ __global__ void __launch_bounds__(kSortThreads)
     if (has_shared_order) {
       shared_order[place] = token;
     } else {
-      order[place] = {token, exponents[token]};
+      order[place] = {token, __ldg(exponents + token)};
     }
   });
   if (has_shared_order) {
 #pragma unroll 8
     for (int32_t i = threadIdx.x; i < rows; i += kSortThreads) {
       const int32_t token = shared_order[i];
-      order[i] = {token,
-                  __builtin_bit_cast(Exponents,
-                                     __ldg(reinterpret_cast<const int32_t*>(exponents + token)))};
+      order[i] = {token, shared_exponents[token]};
     }
   }
   pack_stages(matches, static_cast<int32_t>(total >> 32), pairs.plan.stage_rows,
@@ -99,7 +104,8 @@ void launch_stages(const Problem& problem, const Buckets& buckets, const Pairs& 
   const int64_t counter_bytes =
       sort.is_shared ? (sort.warps + 1) * buckets.count * sizeof(int32_t) : 0;
   const int64_t with_order = counter_bytes + buckets.tokens * sizeof(int32_t);
-  const bool has_shared_order = with_order <= shared_memory_limit() / 3;
+  const bool has_shared_order =
+      buckets.tokens <= UINT16_MAX && with_order < shared_memory_limit() - kStaticSharedBytes;
   const int bytes = has_shared_order ? with_order : counter_bytes;
   const auto kernel = sort.is_shared ? stages_kernel<true> : stages_kernel<false>;
   allow_shared_memory(kernel, bytes);

@@ -45,41 +45,62 @@ class TableWorker {
                                          table_slots(plan_, job.buckets) * kSliceQuads) +
               own_quad()) {}
 
+  // The sums of a thread's first receivers stay in its registers from one group to the next.
   __device__ __forceinline__ void run() const {
+    const int32_t tokens = job_.buckets.size(job_.tables.side);
+    Sum* sums =
+        reinterpret_cast<Sum*>(job_.tables.sums) + threadIdx.x +
+        ((int64_t{plane_} * job_.entries + entry_) * plan_.slices + slice_) * tokens * kSliceQuads;
+    const int32_t own_tokens = (tokens - own_run() + kRuns - 1) / kRuns;
+    if (plan_.chunks == 1) read_rows(0);
+    Sum held[kHeld]{};
     for (int32_t group = plane_; group < plan_.groups; group += plan_.planes) {
       fill_tables(group);
+      const auto* lookups = lookups_of<kSliceQuads>(job_.tables, entry_, group, tokens) + own_run();
       __syncthreads();
-      if (plan_.bundles() == 1) {
-        look_up<1>(group);
-      } else {
-        look_up<2>(group);
+      look_up(lookups, tokens, own_tokens, held);
+#pragma unroll 1
+      for (int32_t done = kHeld; done < own_tokens; done += kBatch) {
+        Sum batch[kBatch]{};
+        Sum* first = sums + done * kTableThreads;
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) {
+          if (group != plane_ && done + i < own_tokens) batch[i] = first[i * kTableThreads];
+        }
+        look_up(lookups + done * kRuns, tokens, own_tokens - done, batch);
+        write(batch, own_tokens - done, first);
       }
     }
+    write(held, own_tokens, sums);
   }
 
  private:
+  static constexpr int kHeld = kMostChunkTokens / kRuns;
+  static constexpr int kBatch = 4;
+
   __device__ __forceinline__ static int own_quad() { return threadIdx.x % kSliceQuads; }
   __device__ __forceinline__ static int own_run() { return threadIdx.x / kSliceQuads; }
   __device__ __forceinline__ Sum& slot(uint32_t index) const { return table_[index * kSliceQuads]; }
 
   __device__ __forceinline__ void read_rows(int32_t chunk) const {
-    constexpr int kEach = kMostChunkTokens / kRuns;
+    constexpr int kInFlight = 8;
     const Rows& rows = job_.rows.rows;
     const int32_t first = chunk * plan_.chunk_tokens;
     const int32_t count = min(plan_.chunk_tokens, job_.buckets.size(1 - job_.tables.side) - first);
-    const int64_t first_row = rows.offset(entry_, first + own_run());
+    const int64_t first_row = rows.offset(entry_, first);
     with_reader<T>(job_.rows, [&](const auto& read) {
-      Quad<T> found[kEach]{};
+#pragma unroll 1
+      for (int token = own_run(); token < count; token += kInFlight * kRuns) {
+        Quad<T> found[kInFlight];
 #pragma unroll
-      for (int i = 0; i < kEach; ++i) {
-        if (own_run() + i * kRuns >= count) continue;
-        found[i] =
-            read(first_row + i * kRuns * rows.token_stride, slice_ * kSliceQuads + own_quad());
-      }
+        for (int i = 0; i < kInFlight; ++i) {
+          found[i] = read(first_row + min(token + i * kRuns, count - 1) * rows.token_stride,
+                          slice_ * kSliceQuads + own_quad());
+        }
 #pragma unroll
-      for (int i = 0; i < kEach; ++i) {
-        if (own_run() + i * kRuns >= count) continue;
-        rows_[(own_run() + i * kRuns) * kSliceQuads] = found[i];
+        for (int i = 0; i < kInFlight; ++i) {
+          if (token + i * kRuns < count) rows_[(token + i * kRuns) * kSliceQuads] = found[i];
+        }
       }
     });
   }
@@ -90,7 +111,7 @@ class TableWorker {
     for (int32_t chunk = 0; chunk < plan_.chunks; ++chunk) {
       const uint4* terms = terms_of(job_.tables, entry_, group, chunk) + own_run();
       const uint4 first = has_hash ? __ldg(terms) : uint4{};
-      if (plan_.chunks > 1 || group == plane_) read_rows(chunk);
+      if (plan_.chunks > 1) read_rows(chunk);
       if (chunk == 0) {
         if (group != plane_) __syncthreads();
         for (int index = own_run(); index < table_slots(plan_, job_.buckets); index += kRuns)
@@ -113,23 +134,25 @@ class TableWorker {
   template <bool kTablesAreEmpty>
   __device__ __forceinline__ void add_run(const uint4* terms, uint4 next) const {
     Sum sum{};
-    Term term{};
+    Term term{Term::kLast};
 #pragma unroll 2
     for (int left = plan_.run / 4; left > 0; --left) {
       const Term four[4]{{next.x}, {next.y}, {next.z}, {next.w}};
-      if (left > 1) terms += kRuns;
-      next = __ldg(terms);
+      terms += kRuns;
+      if (left > 1) next = __ldg(terms);
       Quad<T> found[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) found[i] = read_whole(rows_ + four[i].token() * kSliceQuads);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
+        // Into the new row's registers: the old sum's may still be waiting to be stored.
+        Sum row = widened<float>(found[i]);
+        if (!term.is_last()) row += sum;
+        sum = row;
         term = four[i];
-        sum += widened<float>(found[i]);
         if (!term.is_last()) continue;
         if constexpr (!kTablesAreEmpty) sum += slot(term.slot());
         slot(term.slot()) = sum;
-        sum = {};
       }
     }
     carries_.sums[threadIdx.x] = sum;
@@ -151,40 +174,42 @@ class TableWorker {
     slot(index) = sum;
   }
 
-  template <int kBundles>
-  __device__ __forceinline__ void look_up(int32_t group) const {
-    constexpr int kWords = sizeof(Lookup<kSliceQuads>) / sizeof(uint32_t);
-    constexpr int kInFlight = 2 * kSliceQuads;
-    const int32_t tokens = job_.buckets.size(job_.tables.side);
-    const auto* lookups = lookups_of<kSliceQuads>(job_.tables, entry_, group, tokens);
-    Sum* sums =
-        reinterpret_cast<Sum*>(job_.tables.sums) + own_quad() +
-        ((int64_t{plane_} * job_.entries + entry_) * plan_.slices + slice_) * tokens * kSliceQuads;
+  // For the first `count` of this thread's receivers from `lookups` on.
+  template <int kCount>
+  __device__ __forceinline__ void look_up(const Lookup<kSliceQuads>* lookups, int32_t tokens,
+                                          int32_t count, Sum (&sums)[kCount]) const {
+    constexpr int kInFlight = smaller(kCount, 4 * kSliceQuads);
+    constexpr int kWords = sizeof(*lookups) / sizeof(uint32_t);
 #pragma unroll 1
-    for (int32_t first = own_run(); first < tokens; first += kInFlight * kRuns) {
-      uint32_t words[kInFlight][kBundles * kWords];
-      Sum earlier[kInFlight]{};
+    for (int bundle = 0; bundle < plan_.bundles(); ++bundle, lookups += tokens) {
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        const int32_t token = first + i * kRuns < tokens ? first + i * kRuns : first;
+      for (int first = 0; first < kCount; first += kInFlight) {
+        if (first >= count) break;
+        Lookup<kSliceQuads> found[kInFlight]{};
 #pragma unroll
-        for (int bundle = 0; bundle < kBundles; ++bundle) {
-          const auto lookup = __ldg(lookups + bundle * tokens + token);
-          memcpy(words[i] + bundle * kWords, &lookup, sizeof(lookup));
+        for (int i = 0; i < kInFlight; ++i) {
+          if (first + i < count) found[i] = __ldg(lookups + (first + i) * kRuns);
         }
-        if (group != plane_) earlier[i] = sums[token * kSliceQuads];
-      }
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        if (first + i * kRuns >= tokens) break;
-        Sum sum = earlier[i];
+        for (int i = 0; i < kInFlight; ++i) {
+          uint32_t words[kWords];
+          memcpy(words, found + i, sizeof(words));
 #pragma unroll
-        for (const uint32_t two : words[i]) {
-          sum += slot(two & 0xffff);
-          sum += slot(two >> 16);
+          for (const uint32_t two : words) {
+            sums[first + i] += slot(two & 0xffff);
+            sums[first + i] += slot(two >> 16);
+          }
         }
-        sums[(first + i * kRuns) * kSliceQuads] = sum;
       }
+    }
+  }
+
+  template <int kCount>
+  __device__ __forceinline__ static void write(const Sum (&sums)[kCount], int32_t count,
+                                               Sum* target) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (i < count) target[i * kTableThreads] = sums[i];
     }
   }
 

@@ -63,14 +63,17 @@ std::optional<TablePlan> table_plan(const Problem& problem, int side) {
       std::min<int64_t>(kMostChunkTokens, floor_of_two(shared / 3 / kSumBytes));
   const int64_t chunk_tokens = ceil_div(giver.tokens, ceil_div(giver.tokens, most_tokens));
   const auto tables_that_fit = [&](int64_t slice_quads) {
-    constexpr int64_t kCarryBytes = 22 * kKilobyte;
+    constexpr int64_t kCarryBytes = 12 * kKilobyte;
     const int64_t left = shared - kCarryBytes - chunk_tokens * slice_quads * stored_bytes;
     return floor_of_two(std::max<int64_t>(left, 0) / (buckets * slice_quads * kSumBytes));
   };
   if (buckets > kSharedCounters || tables_that_fit(1) == 0) return {};
 
-  // Two threads on a row meet in fewer banks, if a whole bundle of tables still fits.
-  const int64_t slice_quads = knob("SQ", quads > 1 && tables_that_fit(2) >= kBankQuads / 2 ? 2 : 1);
+  // Two threads on a row meet in fewer banks, if a whole bundle of tables still fits. There are
+  // more groups then, and each would read several chunks again.
+  const int64_t slice_quads = knob(
+      "SQ",
+      quads > 1 && chunk_tokens == giver.tokens && tables_that_fit(2) >= kBankQuads / 2 ? 2 : 1);
   const int64_t slices = ceil_div(quads, slice_quads);
   int64_t group_hashes =
       std::min({tables_that_fit(slice_quads), floor_of_two(2 * problem.hashes - 1),
@@ -107,7 +110,7 @@ PairPlan pair_plan(const Problem& problem, bool repeatable) {
   const int64_t row_bytes = 2 * width * size_of(problem.real);
   const int64_t shared = shared_memory_limit();
   const int32_t stage_rows =
-      knob("ROWS", narrowed(std::clamp<int64_t>((shared / 4 - 3 * kKilobyte) / row_bytes / 8 * 8,
+      knob("ROWS", narrowed(std::clamp<int64_t>((shared / 3 - 3 * kKilobyte) / row_bytes / 8 * 8,
                                                 64, kPairThreads)));
   const int64_t tokens = problem.all_tokens();
   const int64_t most_matches = std::min(

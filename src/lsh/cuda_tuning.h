@@ -14,7 +14,7 @@ inline constexpr int kQuad = 4;  // Channels that a thread moves together.
 inline constexpr int kSortThreads = 256;
 
 // See cuda_tables.cu.
-inline constexpr int kTableThreads = 1024;
+inline constexpr int kTableThreads = 512;
 inline constexpr int kBankQuads = 8;  // What one access to shared memory serves.
 inline constexpr int kMostChunkTokens = 4096;
 

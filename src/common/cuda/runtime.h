@@ -40,16 +40,17 @@ inline int64_t multiprocessors() {
   return device_attribute(cudaDevAttrMultiProcessorCount);
 }
 
-// Lets a kernel have `bytes` of dynamic shared memory beside a kilobyte of static. It asks for all
+inline constexpr int kStaticSharedBytes = 1024;
+
+// Lets a kernel have `bytes` of dynamic shared memory beside that much static. It asks for all
 // that there is: another thread may be about to launch the same kernel with more.
 template <class... Parameters>
 void allow_shared_memory(void (*kernel)(Parameters...), int64_t bytes) {
-  constexpr int kStaticBytes = 1024;
   constexpr int kUnaskedBytes = 48 * 1024;
-  if (bytes + kStaticBytes <= kUnaskedBytes) return;
+  if (bytes + kStaticSharedBytes <= kUnaskedBytes) return;
   check_cuda(cudaFuncSetAttribute(
       reinterpret_cast<const void*>(kernel), cudaFuncAttributeMaxDynamicSharedMemorySize,
-      device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - kStaticBytes));
+      device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - kStaticSharedBytes));
 }
 
 void check_current_device(const Checker& check, Device device);
