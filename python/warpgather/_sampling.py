@@ -54,8 +54,10 @@ def register(
             flag: slot < len(needed) and needed[slot] and has_gradient(slot, *inputs)
             for flag, slot in gradient_slots.items()
         }
-        run = partial(backward, **wanted, repeatable=torch.are_deterministic_algorithms_enabled())
-        run = _dispatch.without_second_derivative(name, run)
+        repeatable = torch.are_deterministic_algorithms_enabled()
+        run = _dispatch.without_second_derivative(
+            name, partial(backward, **wanted, repeatable=repeatable)
+        )
         results: list[Tensor | None] = [None] * len(needed)
         for (flag, slot), found in zip(
             gradient_slots.items(), run(grad_output, *inputs), strict=True

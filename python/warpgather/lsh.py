@@ -145,7 +145,6 @@ def _sum(
     return getattr(reference.lsh, op)(query_codes, key_codes, *pair, value, **options)
 
 
-@torch.library.register_fake(_hash)
 def _fake_hash(
     query: Tensor, key: Tensor, query_mask: Any, key_mask: Any, signs: Tensor, hashes: int, _: int
 ) -> tuple[Tensor, ...]:
@@ -158,7 +157,6 @@ def _fake_hash(
     )
 
 
-@torch.library.register_fake(_cumulation)
 def _fake_cumulation(*inputs: Any) -> Tensor:
     names = (argument.name for argument in _cumulation._schema.arguments)
     tensors = dict(zip(names, inputs[:-1], strict=False))
@@ -170,4 +168,6 @@ def _fake_cumulation(*inputs: Any) -> Tensor:
     return value.new_empty(*tensors["query_codes"].shape[:2], value.shape[2])
 
 
+torch.library.register_fake(_hash, _fake_hash)
+torch.library.register_fake(_cumulation, _fake_cumulation)
 _native.explain_missing_cuda(_hash, _cumulation)

@@ -44,18 +44,22 @@ WARPGATHER_INLINE void for_each_slab(int64_t width, const Body& body) {
   });
 }
 
-// targets[i] += sum over j of factor(i, j) * sources[j]
-template <class Real, class Factor>
-void add_product(const RowList<Real>& targets, const Factor& factor, const RowList<Real>& sources) {
+// targets[i] += sum over j of factors(i, j) * sources[j], for a block of sources. Inlined, its
+// loops would run out of registers for addresses.
+template <class Real, class Factors>
+__attribute__((noinline)) void add_product(RowList<Real> targets, Factors factors,
+                                           RowList<Real> sources) {
   constexpr int kMostRows = kVectorBytes == 64 ? 4 : 2;  // For half of the vector registers.
-  for_each_run<kMostRows>(targets.count, [&]<int kRows>(int64_t first_row) {
-    for_each_slab<Real, 4>(sources.width, [&]<int kChannels>(int64_t channel) {
-      using Some = Slab<Real, kChannels>;
+  for_each_slab<Real, 4>(sources.width, [&]<int kChannels>(int64_t channel) {
+    using Some = Slab<Real, kChannels>;
+    const Real* slabs[kBlock];
+    for (int64_t j = 0; j < sources.count; ++j) slabs[j] = sources[j] + channel;
+    for_each_run<kMostRows>(targets.count, [&]<int kRows>(int64_t first_row) {
       Some sums[kRows]{};
       for (int64_t j = 0; j < sources.count; ++j) {
-        const Some source = Some::read(sources[j] + channel);
+        const Some source = Some::read(slabs[j]);
 #pragma GCC unroll 4
-        for (int row = 0; row < kRows; ++row) sums[row].add(source, factor(first_row + row, j));
+        for (int row = 0; row < kRows; ++row) sums[row].add(source, factors(first_row + row, j));
       }
 #pragma GCC unroll 4
       for (int row = 0; row < kRows; ++row) sums[row].add_to(targets[first_row + row] + channel);
@@ -65,7 +69,7 @@ void add_product(const RowList<Real>& targets, const Factor& factor, const RowLi
 
 // dots[i * kBlock + j] = dot(a[i], b[j])
 template <class Real>
-void dot_products(const RowList<Real>& a, const RowList<Real>& b, Real* dots) {
+__attribute__((noinline)) void dot_products(RowList<Real> a, RowList<Real> b, Real* dots) {
   constexpr int kLanes = kVectorBytes / sizeof(Real);
   constexpr int kMostRows = kVectorBytes == 64 ? 4 : 2;
   for (int first = 0; first < b.count; first += 4) {

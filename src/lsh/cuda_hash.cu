@@ -184,7 +184,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
 #pragma unroll
     for (int i = 0; i < kEach; ++i)
       z[i] = vectors[threadIdx.x * pitch(kEach) + i / kQuad].at[i % kQuad];
-#pragma unroll 1
+#pragma unroll
     for (int round = 0; round < kRounds; ++round) {
       const float* own = signs + round * round_signs + (part * lanes + lane) * kPitch;
       signed_transform<kEach, kIsSpread>(

@@ -273,22 +273,24 @@ class StageWorker {
   int32_t task_;
 };
 
-template <class Tile, int kB>
-__global__ void __launch_bounds__(kPairThreads, kB) pair_kernel(const __grid_constant__ Job job) {
+// With registers for a fourth block, the compiler puts dependent products next to each other.
+template <class Tile>
+__global__ void __launch_bounds__(kPairThreads, Tile::kWidth == 64 ? 3 : 4)
+    pair_kernel(const __grid_constant__ Job job) {
   extern __shared__ __align__(128) std::byte shared[];
   StageWorker<Tile>(job, shared).run();
 }
 
-template <class Tile, int kB = 4>
+template <class Tile>
 void launch(const Problem& problem, Job job, cudaStream_t stream) {
   const PairPlan& plan = job.pairs.plan;
   const int bytes = StageWorker<Tile>::shared_bytes(plan.stage_rows);
-  allow_shared_memory(pair_kernel<Tile, kB>, bytes);
+  allow_shared_memory(pair_kernel<Tile>, bytes);
   for (; job.first_hash < problem.hashes; job.first_hash += plan.launch_hashes) {
     job.hashes = smaller(plan.launch_hashes, problem.hashes - job.first_hash);
     const unsigned blocks =
         checked_grid(problem.check, int64_t{problem.entries} * job.hashes * plan.blocks);
-    pair_kernel<Tile, kB><<<blocks, kPairThreads, bytes, stream>>>(job);
+    pair_kernel<Tile><<<blocks, kPairThreads, bytes, stream>>>(job);
     check_launch();
   }
 }
@@ -300,9 +302,7 @@ void launch_pair_sums(const Problem& problem, const Buckets& buckets, const Pair
   const Job job{.buckets = buckets, .pairs = pairs, .entries = problem.entries};
   if (problem.real == DType::float64) return launch<DoubleTile>(problem, job, stream);
   if (pairs.plan.width == 32) return launch<SplitTile<32>>(problem, job, stream);
-  if (knob("KB", 3) == 4) return launch<SplitTile<64, false>, 4>(problem, job, stream);
-  if (knob("LINES", 0) == 1) return launch<SplitTile<64, true>, 3>(problem, job, stream);
-  launch<SplitTile<64, false>, 3>(problem, job, stream);
+  launch<SplitTile<64>>(problem, job, stream);
 }
 
 }  // namespace warpgather::lsh

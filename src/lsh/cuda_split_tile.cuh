@@ -36,7 +36,7 @@ __device__ __forceinline__ void add_atomically(float* sums, const Quad<float>& q
 }
 
 // A tile starts as zeros, and either is set once, or is 16 rows of the matrix weights^T x values.
-template <int kChannels, bool lines = true>
+template <int kChannels>
 class SplitTile {
  public:
   using Real = float;
@@ -152,36 +152,16 @@ class SplitTile {
                                          const SumsOf& sums_of) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      if (!own.has(8 * half)) return;
-      const int index = 8 * half + lane_ / 4;
-      const float factor = power_of_two(rows.weight_exponents[own[index]] + exponent_);
-      const auto quad = [&](int step) -> Quad<float> {
+      const int row = own.first + 8 * half + lane_ / 4;
+      if (row > own.last) continue;
+      const float factor = power_of_two(rows.weight_exponents[row] + exponent_);
+      float* sums = sums_of(row) + lane_ % 4 * kQuad;
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) {
         const float* first = products_[2 * step].at[half];
         const float* second = products_[2 * step + 1].at[half];
-        return {first[0] * factor, first[1] * factor, second[0] * factor, second[1] * factor};
-      };
-      if constexpr (!lines) {
-        if (!own.has(index)) continue;
-        float* sums = sums_of(own[index]) + lane_ % 4 * kQuad;
-#pragma unroll
-        for (int step = 0; step < kSteps; ++step) add_atomically(sums + 16 * step, quad(step));
-        continue;
-      }
-      // Neighbouring rows trade quads, so that an instruction's atomics cover whole cache lines.
-      const bool is_odd = index % 2 != 0;
-      float* const sums[2]{sums_of(own[index & ~1]) + lane_ % 8 * kQuad,
-                           sums_of(own[index | 1]) + lane_ % 8 * kQuad};
-#pragma unroll
-      for (int step = 0; step < kSteps; step += 2) {
-        Quad<float> two[2]{quad(step), quad(step + 1)};
-#pragma unroll
-        for (int i = 0; i < kQuad; ++i) {
-          const float got = __shfl_xor_sync(kWholeWarp, is_odd ? two[0].at[i] : two[1].at[i], 4);
-          two[0].at[i] = is_odd ? got : two[0].at[i];
-          two[1].at[i] = is_odd ? two[1].at[i] : got;
-        }
-        if (own.has(index & ~1)) add_atomically(sums[0] + 16 * step, two[0]);
-        if (own.has(index | 1)) add_atomically(sums[1] + 16 * step, two[1]);
+        add_atomically(sums + 16 * step, {first[0] * factor, first[1] * factor, second[0] * factor,
+                                          second[1] * factor});
       }
     }
   }

@@ -21,15 +21,19 @@ __device__ __forceinline__ void list_terms(const Buckets& buckets, const Tables&
   extern __shared__ int32_t shared[];
   const TablePlan& plan = tables.plan;
   Term* sorted = reinterpret_cast<Term*>(shared + warps * buckets.count);
-  const int32_t task = block / plan.chunks;
+  const int32_t all_hashes = plan.groups * plan.group_hashes;
   const int32_t chunk = block % plan.chunks;
-  const int32_t hash = task % buckets.hashes;
+  const int32_t hash = block / plan.chunks % all_hashes;
+  const int32_t entry = block / plan.chunks / all_hashes;
   const int32_t own_hash = hash & (plan.group_hashes - 1);
   const int giver = 1 - tables.side;
   const int32_t first = chunk * plan.chunk_tokens;
-  const BucketSort sort(buckets.of_task(task) + buckets.first(giver) + first,
-                        min(plan.chunk_tokens, buckets.size(giver) - first), buckets.count, warps,
-                        shared);
+  // The hashes that fill up the last group have no tokens.
+  const int32_t tokens =
+      hash < buckets.hashes ? min(plan.chunk_tokens, buckets.size(giver) - first) : 0;
+  const BucketSort sort(
+      buckets.of_task(int64_t{entry} * buckets.hashes + hash) + buckets.first(giver) + first,
+      tokens, buckets.count, warps, shared);
   sort.count([](int32_t, int32_t) {});
   const int32_t total = scan_sizes<int32_t>(
       buckets.count, [&](int32_t bucket) { return sort.size(bucket); },
@@ -38,7 +42,7 @@ __device__ __forceinline__ void list_terms(const Buckets& buckets, const Tables&
     sorted[spaced(place)] = Term::of(slot_of(plan, bucket, own_hash), token);
   });
 
-  uint4* terms = terms_of(tables, task / buckets.hashes, hash / plan.group_hashes, chunk);
+  uint4* terms = terms_of(tables, entry, hash / plan.group_hashes, chunk);
   const int runs = plan.runs() / plan.group_hashes;
   for (int index = threadIdx.x; index < runs * plan.run / 4; index += kSortThreads) {
     const int run = index & (runs - 1);
@@ -117,7 +121,8 @@ void launch_table_lists(const Problem& problem, const Buckets& buckets, const Ta
   const TablePlan& plan = tables.plan;
   const int warps = sort_plan(buckets.count).warps;
   const int bytes = (warps * buckets.count + spaced(plan.chunk_tokens)) * sizeof(int32_t);
-  const int64_t term_blocks = int64_t{problem.entries} * problem.hashes * plan.chunks;
+  const int64_t term_blocks =
+      int64_t{problem.entries} * plan.groups * plan.group_hashes * plan.chunks;
   const int64_t lookup_blocks = ceil_div(buckets.size(tables.side), kLookupTokens) *
                                 plan.bundles() * plan.groups * problem.entries;
   const auto kernel = plan.slice_quads == 1 ? lists_kernel<1> : lists_kernel<2>;

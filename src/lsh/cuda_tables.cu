@@ -22,6 +22,7 @@ struct Job {
   Tables tables;
   QuadRows rows;
   int32_t entries;
+  int32_t wave_entries;  // So many are worked on at once.
 };
 
 // A thread has one quad of the slice.
@@ -53,21 +54,24 @@ class TableWorker {
         ((int64_t{plane_} * job_.entries + entry_) * plan_.slices + slice_) * tokens * kSliceQuads;
     const int32_t own_tokens = (tokens - own_run() + kRuns - 1) / kRuns;
     if (plan_.chunks == 1) read_rows(0);
+    prefetch_rows();
     Sum held[kHeld]{};
     for (int32_t group = plane_; group < plan_.groups; group += plan_.planes) {
-      fill_tables(group);
-      const auto* lookups = lookups_of<kSliceQuads>(job_.tables, entry_, group, tokens) + own_run();
-      __syncthreads();
-      look_up(lookups, tokens, own_tokens, held);
+      add_chunks(group);
+      const auto* lookups = lookups_of<kSliceQuads>(job_.tables, entry_, group, tokens);
+      look_up(lookups, tokens, 0, held, [&] {
+        add_carries();
+        __syncthreads();
+      });
 #pragma unroll 1
-      for (int32_t done = kHeld; done < own_tokens; done += kBatch) {
+      for (int32_t done = kHeld; done * kRuns < tokens; done += kBatch) {
         Sum batch[kBatch]{};
         Sum* first = sums + done * kTableThreads;
 #pragma unroll
         for (int i = 0; i < kBatch; ++i) {
           if (group != plane_ && done + i < own_tokens) batch[i] = first[i * kTableThreads];
         }
-        look_up(lookups + done * kRuns, tokens, own_tokens - done, batch);
+        look_up(lookups, tokens, done, batch, [] {});
         write(batch, own_tokens - done, first);
       }
     }
@@ -77,6 +81,7 @@ class TableWorker {
  private:
   static constexpr int kHeld = kMostChunkTokens / kRuns;
   static constexpr int kBatch = 4;
+  static constexpr int kAhead = 2;  // Loads of terms in flight.
 
   __device__ __forceinline__ static int own_quad() { return threadIdx.x % kSliceQuads; }
   __device__ __forceinline__ static int own_run() { return threadIdx.x / kSliceQuads; }
@@ -105,41 +110,57 @@ class TableWorker {
     });
   }
 
-  __device__ __forceinline__ void fill_tables(int32_t group) const {
-    const bool has_hash =
-        group * plan_.group_hashes + (own_run() & (plan_.group_hashes - 1)) < job_.buckets.hashes;
+  // This block's share of the next wave's first rows, all of whose blocks would wait at once.
+  __device__ __forceinline__ void prefetch_rows() const {
+    const int32_t entry = entry_ + job_.wave_entries;
+    if (entry >= job_.entries || !job_.rows.is_aligned) return;
+    const Rows& rows = job_.rows.rows;
+    const T* first = static_cast<const T*>(rows.data) + rows.offset(entry, 0);
+    for (int32_t token = slice_ * kTableThreads + threadIdx.x; token < plan_.chunk_tokens;
+         token += plan_.slices * kTableThreads) {
+#pragma unroll 1
+      for (int32_t channel = 0; channel < rows.channels; channel += 64 / sizeof(T)) {
+        prefetch(first + token * rows.token_stride + channel);
+      }
+    }
+  }
+
+  // Fills the tables, but for the last chunk's carries.
+  __device__ __forceinline__ void add_chunks(int32_t group) const {
     for (int32_t chunk = 0; chunk < plan_.chunks; ++chunk) {
       const uint4* terms = terms_of(job_.tables, entry_, group, chunk) + own_run();
-      const uint4 first = has_hash ? __ldg(terms) : uint4{};
-      if (plan_.chunks > 1) read_rows(chunk);
-      if (chunk == 0) {
+      uint4 ahead[kAhead];
+#pragma unroll
+      for (int i = 0; i < kAhead; ++i) ahead[i] = read_terms(terms, i);
+      if (chunk > 0) {
+        add_carries();
+      } else {
         if (group != plane_) __syncthreads();
         for (int index = own_run(); index < table_slots(plan_, job_.buckets); index += kRuns)
           slot(index) = {};
       }
+      if (plan_.chunks > 1) read_rows(chunk);
       __syncthreads();
-      if (!has_hash) {
-        carries_.slots[threadIdx.x] = Term::kNoSlot;
-      } else if (chunk == 0) {
-        add_run<true>(terms, first);
+      if (chunk == 0) {
+        add_run<true>(terms, ahead);
       } else {
-        add_run<false>(terms, first);
+        add_run<false>(terms, ahead);
       }
-      __syncthreads();
-      add_carries();
     }
+  }
+
+  // Past the end, the last again: a load with a condition is followed by moves that wait for it.
+  __device__ __forceinline__ uint4 read_terms(const uint4* terms, int step) const {
+    return Packet<uint32_t, 4>::read_now(terms + min(step, plan_.run / 4 - 1) * kRuns).words;
   }
 
   // Leaves what belongs to an unfinished bucket in the carries.
   template <bool kTablesAreEmpty>
-  __device__ __forceinline__ void add_run(const uint4* terms, uint4 next) const {
+  __device__ __forceinline__ void add_run(const uint4* terms, uint4 (&ahead)[kAhead]) const {
     Sum sum{};
     Term term{Term::kLast};
-#pragma unroll 2
-    for (int left = plan_.run / 4; left > 0; --left) {
-      const Term four[4]{{next.x}, {next.y}, {next.z}, {next.w}};
-      terms += kRuns;
-      if (left > 1) next = __ldg(terms);
+    const auto add_four = [&](const uint4& words) {
+      const Term four[4]{{words.x}, {words.y}, {words.z}, {words.w}};
       Quad<T> found[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) found[i] = read_whole(rows_ + four[i].token() * kSliceQuads);
@@ -154,6 +175,21 @@ class TableWorker {
         if constexpr (!kTablesAreEmpty) sum += slot(term.slot());
         slot(term.slot()) = sum;
       }
+    };
+    const int steps = plan_.run / 4;
+    int step = 0;
+#pragma unroll 1
+    for (; step + kAhead <= steps; step += kAhead) {
+#pragma unroll
+      for (int i = 0; i < kAhead; ++i) {
+        add_four(ahead[i]);
+        ahead[i] = read_terms(terms, step + kAhead + i);
+        __syncwarp();
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kAhead - 1; ++i) {
+      if (step + i < steps) add_four(ahead[i]);
     }
     carries_.sums[threadIdx.x] = sum;
     carries_.slots[threadIdx.x] = term.is_last() ? Term::kNoSlot : term.slot();
@@ -161,6 +197,7 @@ class TableWorker {
 
   // The first thread with a carry for a slot adds them all, in order.
   __device__ __forceinline__ void add_carries() const {
+    __syncthreads();
     const int thread = threadIdx.x;
     const int apart = plan_.group_hashes * kSliceQuads;
     const uint32_t index = carries_.slots[thread];
@@ -174,32 +211,35 @@ class TableWorker {
     slot(index) = sum;
   }
 
-  // For the first `count` of this thread's receivers from `lookups` on.
-  template <int kCount>
+  // For this thread's receivers after the first `done`. `finish_tables` is called while their
+  // first slots are on the way.
+  template <int kCount, class Finish>
   __device__ __forceinline__ void look_up(const Lookup<kSliceQuads>* lookups, int32_t tokens,
-                                          int32_t count, Sum (&sums)[kCount]) const {
-    constexpr int kInFlight = smaller(kCount, 4 * kSliceQuads);
-    constexpr int kWords = sizeof(*lookups) / sizeof(uint32_t);
+                                          int32_t done, Sum (&sums)[kCount],
+                                          const Finish& finish_tables) const {
+    using Slots = Packet<uint32_t, sizeof(*lookups) / sizeof(uint32_t)>;
 #pragma unroll 1
     for (int bundle = 0; bundle < plan_.bundles(); ++bundle, lookups += tokens) {
+      const auto read = [&](int i) {
+        return Slots::read_now(lookups + min((done + i) * kRuns + own_run(), tokens - 1));
+      };
+      constexpr int kInFlight = smaller(kCount, 4 * kSliceQuads);
+      Slots ahead[kInFlight];
 #pragma unroll
-      for (int first = 0; first < kCount; first += kInFlight) {
-        if (first >= count) break;
-        Lookup<kSliceQuads> found[kInFlight]{};
+      for (int i = 0; i < kInFlight; ++i) ahead[i] = read(i);
+      if (bundle == 0) finish_tables();
 #pragma unroll
-        for (int i = 0; i < kInFlight; ++i) {
-          if (first + i < count) found[i] = __ldg(lookups + (first + i) * kRuns);
+      for (int i = 0; i < kCount; ++i) {
+        if (i % kBatch == 0 && (done + i) * kRuns >= tokens) break;
+        uint32_t words[Slots::kBytes / sizeof(uint32_t)];
+        memcpy(words, ahead + i % kInFlight, sizeof(words));
+#pragma unroll
+        for (const uint32_t two : words) {
+          sums[i] += slot(two & 0xffff);
+          sums[i] += slot(two >> 16);
         }
-#pragma unroll
-        for (int i = 0; i < kInFlight; ++i) {
-          uint32_t words[kWords];
-          memcpy(words, found + i, sizeof(words));
-#pragma unroll
-          for (const uint32_t two : words) {
-            sums[first + i] += slot(two & 0xffff);
-            sums[first + i] += slot(two >> 16);
-          }
-        }
+        if (i + kInFlight < kCount) ahead[i % kInFlight] = read(i + kInFlight);
+        if (i % 2 == 1) __syncwarp();
       }
     }
   }
@@ -242,7 +282,9 @@ void launch(const Job& job, unsigned blocks, cudaStream_t stream) {
 void launch_table_sums(const Problem& problem, const Buckets& buckets, const Tables& tables,
                        const Rows& rows, cudaStream_t stream) {
   const TablePlan& plan = tables.plan;
-  const Job job{buckets, tables, quads_of(rows), problem.entries};
+  const Job job{
+      buckets, tables, quads_of(rows), problem.entries,
+      knob("AHEAD", static_cast<int32_t>(ceil_div(multiprocessors(), plan.planes * plan.slices)))};
   const unsigned blocks =
       checked_grid(problem.check, int64_t{problem.entries} * plan.planes * plan.slices);
   dispatch_computed_in<float>(rows.dtype, [&]<class T>() {

@@ -125,8 +125,8 @@ PairPlan pair_plan(const Problem& problem, bool repeatable) {
   const int32_t launch_hashes = repeatable ? planes : problem.hashes;
   // Few stages for each block keep few entries in flight, whose rows then stay in the L2 cache.
   const int64_t stages = ceil_div(tokens, stage_rows * 7 / 8);
-  const int64_t stages_each = std::clamp<int64_t>(
-      stages * problem.entries * launch_hashes / (8 * multiprocessors()), 1, knob("EACH", 12));
+  const int64_t stages_each =
+      std::clamp<int64_t>(stages * problem.entries * launch_hashes / (8 * multiprocessors()), 1, 8);
   return {.width = width,
           .stage_rows = stage_rows,
           .most_matches = narrowed(most_matches),
