@@ -84,6 +84,7 @@ if(WARPGATHER_HAS_CUDA)
     src/lsh/cuda.cpp
     src/lsh/cuda_tuning.cpp
     src/lsh/cuda_hash.cu
+    src/lsh/cuda_hash_products.cu
     src/lsh/cuda_buckets.cu
     src/lsh/cuda_rows.cu
     src/lsh/cuda_table_lists.cu

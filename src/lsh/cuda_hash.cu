@@ -1,6 +1,8 @@
-// The hash. A thread transforms a token in its registers, or 64 channels of a wider one.
+// The hash by butterflies. A thread transforms a token in its registers, or 64 channels of a wider
+// one.
 #include <algorithm>
 
+#include "lsh/cuda_hash.cuh"
 #include "lsh/cuda_quads.cuh"
 
 namespace warpgather::lsh {
@@ -11,28 +13,6 @@ constexpr int kResidentBlocks = 5;
 constexpr int kMostEach = 64;
 constexpr int kMostRegisterWidth = kMostEach * kWarpSize;
 constexpr int kWideBlocks = 512;
-
-struct Side {
-  QuadRows vectors;
-  Rows mask;
-  int32_t tokens;
-  CodeTarget target;
-  int64_t entry_stride;
-
-  [[nodiscard]] __device__ __forceinline__ int32_t* codes(int32_t entry, int32_t token) const {
-    return target.data + entry * entry_stride + token * target.token_stride;
-  }
-};
-
-struct Job {
-  Side sides[2];
-  Hasher hasher;
-  int32_t entries;
-  int32_t hashes;
-  int32_t block_parts;
-  uint32_t query_blocks;  // Of one entry, as is the next.
-  uint32_t entry_blocks;
-};
 
 // In quads, of a thread's channels in shared memory. An odd one puts threads in different banks.
 __host__ __device__ constexpr int pitch(int channels) {
@@ -48,8 +28,8 @@ __device__ __forceinline__ void with_any_reader(const QuadRows& vectors, const B
 // The block's tokens wait in shared memory between parts. In registers they would leave room for
 // too few warps to hide this read.
 template <int kEach>
-__device__ __forceinline__ void read_tokens(const Side& side, int32_t entry, int32_t first_token,
-                                            int lanes, Quad<float>* vectors) {
+__device__ __forceinline__ void read_tokens(const HashSide& side, int32_t entry,
+                                            int32_t first_token, int lanes, Quad<float>* vectors) {
   constexpr int kQuads = (kEach + kQuad - 1) / kQuad;
   const Rows& rows = side.vectors.rows;
   const int64_t first_row = rows.offset(entry, first_token);
@@ -76,20 +56,6 @@ __device__ __forceinline__ void read_tokens(const Side& side, int32_t entry, int
   });
 }
 
-template <int kApart, int kEach>
-__device__ __forceinline__ void butterflies(float (&z)[kEach]) {
-  if constexpr (kApart > 0) {
-#pragma unroll
-    for (int i = 0; i < kEach; ++i) {
-      if ((i & kApart) != 0) continue;
-      const float sum = z[i] + z[i + kApart];
-      z[i + kApart] = z[i] - z[i + kApart];
-      z[i] = sum;
-    }
-    butterflies<kApart / 2>(z);
-  }
-}
-
 // A product with a sign is exact, so fusing it rounds as the definition does. Adding +0 turns -0
 // into +0, and then no later sum is -0.
 template <int kEach, bool kIsSpread>
@@ -97,13 +63,7 @@ __device__ __forceinline__ void signed_transform(float (&z)[kEach], const float*
   if constexpr (kIsSpread || kEach == 1) {
 #pragma unroll
     for (int i = 0; i < kEach; ++i) z[i] = fmaf(z[i], signs[i], 0.0F);
-    for (int apart = lanes / 2; apart > 0; apart /= 2) {
-      const float own_sign = (threadIdx.x & apart) != 0 ? -1.0F : 1.0F;
-#pragma unroll
-      for (int i = 0; i < kEach; ++i) {
-        z[i] = fmaf(z[i], own_sign, __shfl_xor_sync(kWholeWarp, z[i], apart));
-      }
-    }
+    butterflies_across_lanes(z, lanes);
     butterflies<kEach / 2>(z);
   } else {
     constexpr int kHalf = kEach / 2;
@@ -130,24 +90,23 @@ __device__ __forceinline__ uint64_t sign_bits(const float (&z)[kEach]) {
 
 template <int kEach, bool kIsSpread>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
-    hash_kernel(const __grid_constant__ Job job) {
+    hash_kernel(const __grid_constant__ HashJob job, int32_t block_parts) {
   constexpr int kPitch = pitch(kEach) * kQuad;
   extern __shared__ Quad<float> vectors[];
   float* signs = vectors[kThreads * pitch(kEach)].at;
   const Hasher& hasher = job.hasher;
   const int lanes = kIsSpread ? hasher.width / kEach : 1;
   const int lane = kIsSpread ? threadIdx.x & (lanes - 1) : 0;
-  const int32_t entry = blockIdx.x / job.entry_blocks;
-  const uint32_t block = blockIdx.x - entry * job.entry_blocks;
-  const bool is_key = block >= job.query_blocks;
-  const Side& side = job.sides[is_key];
-  const int32_t first_token = (block - (is_key ? job.query_blocks : 0)) * (kThreads / lanes);
+  const HashShare share = job.share();
+  const HashSide& side = share.side;
+  const int32_t entry = share.entry;
+  const int32_t first_token = share.first_token;
   const int32_t place = first_token + threadIdx.x / lanes;
   const int32_t token = min(place, side.tokens - 1);  // Spare lanes stay for the shuffles.
   const bool present = is_present(side.mask, entry, token);
 
-  const int first_part = blockIdx.y * job.block_parts;
-  const int parts = min(job.block_parts, hasher.parts - first_part);
+  const int first_part = blockIdx.y * block_parts;
+  const int parts = min(block_parts, hasher.parts - first_part);
   const int round_signs = parts * lanes * kPitch;
   const int32_t* given = hasher.signs + entry * hasher.entry_signs() + first_part * hasher.width;
   const int count = parts * hasher.width;
@@ -213,7 +172,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
 
 // For tokens that a warp's registers cannot hold: a block works on one, in the workspace.
 __global__ void __launch_bounds__(kThreads)
-    wide_hash_kernel(const __grid_constant__ Job job, float* scratch) {
+    wide_hash_kernel(const __grid_constant__ HashJob job, float* scratch) {
   const Hasher& hasher = job.hasher;
   const int width = hasher.width;
   float* z = scratch + int64_t{blockIdx.x} * width;
@@ -223,7 +182,7 @@ __global__ void __launch_bounds__(kThreads)
     const auto entry = static_cast<int32_t>(item / tokens);
     const bool is_key = item % tokens >= queries;
     const auto token = static_cast<int32_t>(item % tokens - (is_key ? queries : 0));
-    const Side& side = job.sides[is_key];
+    const HashSide& side = job.sides[is_key];
     for (int part = 0; part < hasher.parts; ++part) {
       for (int quad = threadIdx.x; quad < width / kQuad; quad += kThreads) {
         with_any_reader(side.vectors, [&](const auto& read) {
@@ -281,40 +240,40 @@ auto kernel_for(int width) {
 }  // namespace
 
 int64_t hash_scratch_size(const Problem& problem) {
-  return wide_blocks(problem) * problem.hasher.width;
+  return wide_blocks(problem) * problem.hasher.width + projections_size(problem);
 }
 
 void launch_hash(const Problem& problem, const CodeTargets& targets, float* scratch,
                  cudaStream_t stream) {
   if (problem.entries == 0 || problem.all_tokens() == 0) return;
   const Hasher& hasher = problem.hasher;
-  Job job{.hasher = hasher, .entries = problem.entries, .hashes = problem.hashes};
+  HashJob job{.hasher = hasher, .entries = problem.entries, .hashes = problem.hashes};
   for (const int side : {kQueries, kKeys}) {
     const Party& party = problem.parties[side];
     job.sides[side] = {quads_of(party.source), party.mask, party.tokens, targets.sides[side],
                        targets.entry_strides[side]};
   }
+  if (projections_size(problem) > 0) return launch_hash_by_products(problem, job, scratch, stream);
   if (const int64_t blocks = wide_blocks(problem); blocks > 0) {
     wide_hash_kernel<<<blocks, kThreads, 0, stream>>>(job, scratch);
     return check_launch();
   }
 
-  const int block_tokens = kThreads / std::max(hasher.width / kMostEach, 1);
-  job.query_blocks = ceil_div(job.sides[kQueries].tokens, block_tokens);
-  job.entry_blocks = job.query_blocks + ceil_div(job.sides[kKeys].tokens, block_tokens);
-  const unsigned blocks = checked_grid(problem.check, int64_t{job.entry_blocks} * problem.entries);
+  const unsigned blocks =
+      job.share_out(problem.check, kThreads / std::max(hasher.width / kMostEach, 1));
   // Blocks share the parts out if the tokens would not fill the GPU, or if the signs would not fit.
   const int64_t shares =
       std::clamp<int64_t>(kResidentBlocks * multiprocessors() / blocks, 1, hasher.parts);
-  job.block_parts = std::min<int64_t>(ceil_div(hasher.parts, shares),
-                                      kMostRegisterWidth / std::max(hasher.width, kMostEach));
+  const int32_t block_parts = std::min<int64_t>(
+      ceil_div(hasher.parts, shares), kMostRegisterWidth / std::max(hasher.width, kMostEach));
   const auto kernel =
       hasher.width > kMostEach ? hash_kernel<kMostEach, true> : kernel_for(hasher.width);
   const int each = std::min(hasher.width, kMostEach);
-  const int bytes = (kThreads + kRounds * job.block_parts * (hasher.width / each)) * pitch(each) *
+  const int bytes = (kThreads + kRounds * block_parts * (hasher.width / each)) * pitch(each) *
                     sizeof(Quad<float>);
   allow_shared_memory(kernel, bytes);
-  kernel<<<dim3(blocks, ceil_div(hasher.parts, job.block_parts)), kThreads, bytes, stream>>>(job);
+  kernel<<<dim3(blocks, ceil_div(hasher.parts, block_parts)), kThreads, bytes, stream>>>(
+      job, block_parts);
   check_launch();
 }
 

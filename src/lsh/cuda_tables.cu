@@ -22,7 +22,7 @@ struct Job {
   Tables tables;
   QuadRows rows;
   int32_t entries;
-  int32_t wave_entries;  // So many are worked on at once.
+  int32_t pf;
 };
 
 // A thread has one quad of the slice.
@@ -53,8 +53,9 @@ class TableWorker {
         reinterpret_cast<Sum*>(job_.tables.sums) + threadIdx.x +
         ((int64_t{plane_} * job_.entries + entry_) * plan_.slices + slice_) * tokens * kSliceQuads;
     const int32_t own_tokens = (tokens - own_run() + kRuns - 1) / kRuns;
+    if (job_.pf & 1)
+      prefetch_list(terms_of(job_.tables, entry_, plane_, 0), plan_.run * kRuns * sizeof(Term));
     if (plan_.chunks == 1) read_rows(0);
-    prefetch_rows();
     Sum held[kHeld]{};
     for (int32_t group = plane_; group < plan_.groups; group += plan_.planes) {
       add_chunks(group);
@@ -110,18 +111,13 @@ class TableWorker {
     });
   }
 
-  // This block's share of the next wave's first rows, all of whose blocks would wait at once.
-  __device__ __forceinline__ void prefetch_rows() const {
-    const int32_t entry = entry_ + job_.wave_entries;
-    if (entry >= job_.entries || !job_.rows.is_aligned) return;
-    const Rows& rows = job_.rows.rows;
-    const T* first = static_cast<const T*>(rows.data) + rows.offset(entry, 0);
-    for (int32_t token = slice_ * kTableThreads + threadIdx.x; token < plan_.chunk_tokens;
-         token += plan_.slices * kTableThreads) {
+  // The blocks of an entry would all wait for memory at the same places in its lists.
+  __device__ __forceinline__ void prefetch_list(const void* list, int64_t bytes) const {
+    constexpr int kLineBytes = 128;
 #pragma unroll 1
-      for (int32_t channel = 0; channel < rows.channels; channel += 64 / sizeof(T)) {
-        prefetch(first + token * rows.token_stride + channel);
-      }
+    for (int64_t done = threadIdx.x * kLineBytes; done < bytes;
+         done += kTableThreads * kLineBytes) {
+      prefetch(static_cast<const std::byte*>(list) + done);
     }
   }
 
@@ -132,6 +128,14 @@ class TableWorker {
       uint4 ahead[kAhead];
 #pragma unroll
       for (int i = 0; i < kAhead; ++i) ahead[i] = read_terms(terms, i);
+      if (job_.pf & 1) {
+        const bool is_last = chunk + 1 == plan_.chunks;
+        if (!is_last || group + plan_.planes < plan_.groups) {
+          prefetch_list(terms_of(job_.tables, entry_, is_last ? group + plan_.planes : group,
+                                 is_last ? 0 : chunk + 1),
+                        plan_.run * kRuns * sizeof(Term));
+        }
+      }
       if (chunk > 0) {
         add_carries();
       } else {
@@ -282,9 +286,7 @@ void launch(const Job& job, unsigned blocks, cudaStream_t stream) {
 void launch_table_sums(const Problem& problem, const Buckets& buckets, const Tables& tables,
                        const Rows& rows, cudaStream_t stream) {
   const TablePlan& plan = tables.plan;
-  const Job job{
-      buckets, tables, quads_of(rows), problem.entries,
-      knob("AHEAD", static_cast<int32_t>(ceil_div(multiprocessors(), plan.planes * plan.slices)))};
+  const Job job{buckets, tables, quads_of(rows), problem.entries, knob("PF", 1)};
   const unsigned blocks =
       checked_grid(problem.check, int64_t{problem.entries} * plan.planes * plan.slices);
   dispatch_computed_in<float>(rows.dtype, [&]<class T>() {
