@@ -28,7 +28,8 @@ if(WARPGATHER_SANITIZE)
 endif()
 
 # The public functions, which each library has for its own context.
-set(entries src/ms_deform_attn/entry.cpp src/geometric_kernel_attn/entry.cpp src/lsh/entry.cpp)
+set(entries src/ms_deform_attn/entry.cpp src/geometric_kernel_attn/entry.cpp src/lsh/entry.cpp
+            src/max_pool2d/entry.cpp)
 
 add_library(warpgather STATIC
   ${entries}
@@ -41,6 +42,8 @@ add_library(warpgather STATIC
   src/geometric_kernel_attn/problem.cpp
   src/deformable_aggregation/problem.cpp
   src/deformable_aggregation/cpu.cpp
+  src/max_pool2d/problem.cpp
+  src/max_pool2d/cpu.cpp
   src/lsh/problem.cpp
   src/lsh/cpu.cpp
   src/lsh/cpu_buckets.cpp)
@@ -53,6 +56,7 @@ include(cmake/CpuKernels.cmake)
 warpgather_add_cpu_kernels(warpgather
   FUSED src/ms_deform_attn/cpu_kernels.cpp src/deformable_aggregation/cpu_kernels.cpp
         src/lsh/cpu_hash.cpp src/lsh/cpu_rows.cpp src/lsh/cpu_sums.cpp
+        src/max_pool2d/cpu_maxima.cpp src/max_pool2d/cpu_gradients.cpp
   UNFUSED src/ms_deform_attn/cpu_samples.cpp src/deformable_aggregation/cpu_samples.cpp)
 
 include(cmake/Cuda.cmake)
@@ -76,6 +80,11 @@ if(WARPGATHER_HAS_CUDA)
     src/ms_deform_attn/cuda_sorted_scatter.cu
     src/ms_deform_attn/cuda_pack.cu
     src/ms_deform_attn/cuda_reference_gradient.cu
+    src/max_pool2d/cuda.cpp
+    src/max_pool2d/cuda_tuning.cpp
+    src/max_pool2d/cuda_tiles.cu
+    src/max_pool2d/cuda_pixels.cu
+    src/max_pool2d/cuda_general.cu
     src/deformable_aggregation/cuda.cu
     src/deformable_aggregation/cuda_tuning.cpp
     src/deformable_aggregation/cuda_forward.cu

@@ -24,10 +24,10 @@ def test_a_good_install_passes(capsys):
     output = capsys.readouterr().out
     for fact in (wg.__version__, torch.__version__, f"{_native.ops._cpu_isa()} kernels"):
         assert fact in output
-    assert output.count(" ok\n") == 16 * (1 + torch.cuda.device_count())
+    assert output.count(" ok\n") == 20 * (1 + torch.cuda.device_count())
 
 
-@pytest.mark.parametrize("operator", ["ms_deform_attn", "lsh_attention"])
+@pytest.mark.parametrize("operator", ["ms_deform_attn", "lsh_attention", "max_pool2d"])
 def test_a_wrong_result_fails_with_a_remedy(capsys, monkeypatch, operator):
     right = getattr(wg, operator)
     monkeypatch.setattr(wg, operator, lambda *a, **k: right(*a, **k) * 1.0001)

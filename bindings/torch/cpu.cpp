@@ -7,6 +7,7 @@
 #include "deformable_aggregation.h"
 #include "geometric_kernel_attn.h"
 #include "lsh.h"
+#include "max_pool2d.h"
 #include "ms_deform_attn.h"
 
 namespace warpgather::binding {
@@ -49,6 +50,7 @@ STABLE_TORCH_LIBRARY(warpgather, library) {
   geometric::define(library);
   aggregation::define(library);
   lsh::define(library);
+  pooling::define(library);
 }
 
 STABLE_TORCH_LIBRARY_IMPL(warpgather, CompositeExplicitAutograd, library) {
@@ -60,6 +62,7 @@ STABLE_TORCH_LIBRARY_IMPL(warpgather, CPU, library) {
   geometric::implement<CpuBackend>(library);
   aggregation::implement<CpuBackend>(library);
   lsh::implement<CpuBackend>(library);
+  pooling::implement<CpuBackend>(library);
 }
 
 }  // namespace warpgather::binding

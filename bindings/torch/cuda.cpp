@@ -7,6 +7,7 @@
 #include "deformable_aggregation.h"
 #include "geometric_kernel_attn.h"
 #include "lsh.h"
+#include "max_pool2d.h"
 #include "ms_deform_attn.h"
 
 namespace warpgather::binding {
@@ -56,6 +57,7 @@ STABLE_TORCH_LIBRARY_IMPL(warpgather, CUDA, library) {
   geometric::implement<CudaBackend>(library);
   aggregation::implement<CudaBackend>(library);
   lsh::implement<CudaBackend>(library);
+  pooling::implement<CudaBackend>(library);
 }
 
 }  // namespace warpgather::binding

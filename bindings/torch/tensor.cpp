@@ -45,16 +45,15 @@ Device device_of(const char* op, const char* name, const Tensor& tensor) {
   return {};
 }
 
-// Returns the number of elements, with empty axes counted as 1.
+// Empty axes count as 1.
 template <size_t kMostAxes>
-int64_t fill_dense_strides(std::span<const int64_t> sizes,
+void fill_dense_strides(std::span<const int64_t> sizes,
                            std::array<int64_t, kMostAxes>& strides) {
   int64_t stride = 1;
   for (size_t axis = sizes.size(); axis-- > 0;) {
     strides.at(axis) = stride;
     stride *= std::max<int64_t>(sizes[axis], 1);
   }
-  return stride;
 }
 
 // Touching fresh memory 4 KB at a time can take longer than the kernel that fills it.
@@ -104,9 +103,16 @@ void fail_to_allocate(const char* op, size_t bytes, Device device) {
 
 Tensor allocate(const char* op, std::span<const int64_t> sizes, DType dtype, Device device) {
   std::array<int64_t, 8> strides{};
-  const int64_t elements = fill_dense_strides(sizes, strides);
-  const int32_t code = dtype_codes().at(static_cast<size_t>(dtype));
-  const size_t element_bytes = aoti_torch_dtype_element_size(code);
+  fill_dense_strides(sizes, strides);
+  const auto type = static_cast<ScalarType>(dtype_codes().at(static_cast<size_t>(dtype)));
+  return allocate_strided(op, sizes, strides, type, device);
+}
+
+Tensor allocate_strided(const char* op, std::span<const int64_t> sizes,
+                        std::span<const int64_t> strides, ScalarType type, Device device) {
+  const auto code = static_cast<int32_t>(type);
+  size_t bytes = aoti_torch_dtype_element_size(code);
+  for (const int64_t size : sizes) bytes *= size;
 
   // Straight to the allocator: torch::stable::empty looks its operator up by name at every call.
   AtenTensorHandle handle = nullptr;
@@ -114,12 +120,10 @@ Tensor allocate(const char* op, std::span<const int64_t> sizes, DType dtype, Dev
           static_cast<int64_t>(sizes.size()), sizes.data(), strides.data(), code,
           device.is_host() ? aoti_torch_device_type_cpu() : aoti_torch_device_type_cuda(),
           device.ordinal, &handle) != AOTI_TORCH_SUCCESS) {
-    fail_to_allocate(op, elements * element_bytes, device);
+    fail_to_allocate(op, bytes, device);
   }
   Tensor tensor(handle);
-  if (device.is_host()) {
-    ask_for_huge_pages(tensor.mutable_data_ptr(), tensor.numel() * element_bytes);
-  }
+  if (device.is_host()) ask_for_huge_pages(tensor.mutable_data_ptr(), bytes);
   return tensor;
 }
 

@@ -33,6 +33,10 @@ std::optional<Tensor> dense(const std::optional<Tensor>& tensor);
 
 // Dense and uninitialised.
 Tensor allocate(const char* op, std::span<const int64_t> sizes, DType dtype, Device device);
+// Likewise, with the axes in any order, and in types that the core has no name for.
+Tensor allocate_strided(const char* op, std::span<const int64_t> sizes,
+                        std::span<const int64_t> strides, torch::headeronly::ScalarType type,
+                        Device device);
 
 // The one size of a shape that follows from the others.
 inline constexpr int64_t kRest = -1;

@@ -8,6 +8,7 @@ from warpgather._deformable_aggregation import deformable_aggregation
 from warpgather._feature_maps import feature_maps_format
 from warpgather._geometric_kernel_attn import geometric_kernel_attn
 from warpgather._lsh_attention import lsh_attention
+from warpgather._max_pool2d import max_pool2d
 from warpgather._ms_deform_attn import ms_deform_attn
 
 __all__ = [
@@ -17,6 +18,7 @@ __all__ = [
     "geometric_kernel_attn",
     "lsh",
     "lsh_attention",
+    "max_pool2d",
     "ms_deform_attn",
     "nn",
     "reference",

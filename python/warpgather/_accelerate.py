@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from warpgather._adapters import transformers, transformers_layer, transformers_yoso
+from warpgather._adapters import torch_pooling, transformers, transformers_layer, transformers_yoso
 
 # Each has KIND, recognises, is_replaced, obstacle and attributes.
 _ADAPTERS = (transformers, transformers_yoso)
@@ -31,6 +31,9 @@ class Report:
     """Layers that resemble a known one but were left alone, with the reason."""
     fused: list[str] = field(default_factory=list, kw_only=True)
     """Layers around replaced ones, whose softmax and locations this call moved into the kernel."""
+    pooling: list[str] = field(default_factory=list, kw_only=True)
+    """The `torch.nn.MaxPool2d` layers that this call replaced. The other lists hold attention."""
+    _earlier_pooling: int = field(default=0, repr=False, compare=False, kw_only=True)
     _swaps: list[_Swap] = field(default_factory=list, repr=False)
     _kinds: set[str] = field(default_factory=set, repr=False, compare=False)
 
@@ -51,23 +54,33 @@ class Report:
             self._swaps.append(_Swap(layer, name, ours, vars(layer).get(name)))
             setattr(layer, name, ours)
 
-    def __str__(self) -> str:
+    def _counts(self) -> list[str]:
+        """One for each sort of layer that was found."""
+        counts = []
         if self.replaced or self.already_replaced:
             kinds = " or ".join(sorted(self._kinds))
-            summary = f"warpgather replaced {len(self.replaced)} {kinds} attention layer(s)"
-            if self.already_replaced:
-                summary += f"; {len(self.already_replaced)} already ran on it"
+            counts.append(f"{len(self.replaced)} {kinds} attention layer(s)")
+        if self.pooling or self._earlier_pooling:
+            counts.append(f"{len(self.pooling)} max pooling layer(s)")
+        return counts
+
+    def __str__(self) -> str:
+        if counts := self._counts():
+            summary = f"warpgather replaced {' and '.join(counts)}"
+            if earlier := len(self.already_replaced) + self._earlier_pooling:
+                summary += f"; {earlier} already ran on it"
         else:
             summary = (
                 "warpgather found no layer to replace, and the model is unchanged. It knows "
-                "MultiScaleDeformableAttention and YosoSelfAttention, of transformers models"
+                "MultiScaleDeformableAttention and YosoSelfAttention, of transformers models, and "
+                "torch.nn.MaxPool2d"
             )
         reasons = (f"  left {name} alone: {reason}" for name, reason in self.skipped.items())
         return "\n".join([f"{summary}.", *reasons])
 
 
 def accelerate(model: nn.Module) -> Report:
-    """Makes the deformable and YOSO attention layers of `model` run on warpgather, in place.
+    """Moves a model's deformable attention, YOSO attention and max pooling to warpgather, in place.
 
     Other models, the classes and the `state_dict` stay as they are, and a second call changes
     nothing. Warns if no layer is found, or if one is left alone.
@@ -98,6 +111,11 @@ def accelerate(model: nn.Module) -> Report:
         if transformers.is_replaced(inner) and transformers_layer.can_fuse(layer):
             report._set(layer, transformers_layer.attributes(layer))
             report.fused.append(name)
-    if report.skipped or not (report.replaced or report.already_replaced):
+        if torch_pooling.is_replaced(layer):
+            report._earlier_pooling += 1
+        elif torch_pooling.is_plain(layer):
+            report._set(layer, torch_pooling.attributes(layer))
+            report.pooling.append(name)
+    if report.skipped or not report._counts():
         warnings.warn(str(report), stacklevel=2)
     return report

@@ -86,11 +86,23 @@ def _lsh_attention_trial(dtype: torch.dtype) -> _Trial:
     )
 
 
+def _max_pool2d_trial(dtype: torch.dtype) -> _Trial:
+    """In both layouts."""
+    normal = partial(torch.randn, generator=torch.Generator().manual_seed(0))
+
+    def call(function: Callable[..., Tensor], planes: Tensor, pixels: Tensor) -> Tensor:
+        return torch.cat([function(x, 3, 2, 1) for x in (planes, pixels.permute(0, 3, 1, 2))])
+
+    inputs = normal(2, 16, 21, 35).to(dtype), normal(2, 21, 35, 16).to(dtype)
+    return _Trial(call, inputs, normal(4, 16, 11, 18).to(dtype))
+
+
 _OPERATORS = {
     "ms_deform_attn": _ms_deform_attn_trial,
     "geometric_kernel_attn": _geometric_kernel_attn_trial,
     "deformable_aggregation": _deformable_aggregation_trial,
     "lsh_attention": _lsh_attention_trial,
+    "max_pool2d": _max_pool2d_trial,
 }
 
 

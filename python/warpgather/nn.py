@@ -1,15 +1,25 @@
 """Layers around the operators."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from warpgather import _dispatch
 from warpgather._geometry import Shapes, Starts
+from warpgather._max_pool2d import max_pool2d
 from warpgather._ms_deform_attn import around_reference_points
 
-__all__ = ["MSDeformAttn"]
+__all__ = ["MSDeformAttn", "MaxPool2d"]
+
+
+class MaxPool2d(nn.MaxPool2d):
+    """`torch.nn.MaxPool2d`, with the same arguments and results, on `warpgather.max_pool2d`."""
+
+    def forward(self, input: Tensor) -> Any:
+        window = self.kernel_size, self.stride, self.padding, self.dilation
+        return max_pool2d(input, *window, bool(self.ceil_mode), self.return_indices)
 
 
 class MSDeformAttn(nn.Module):

@@ -2,6 +2,7 @@
 
 from warpgather.reference import lsh
 from warpgather.reference._lsh_attention import lsh_attention, lsh_expectation
+from warpgather.reference._max_pool2d import max_pool2d
 from warpgather.reference._sampling import (
     deformable_aggregation,
     geometric_kernel_attn,
@@ -14,5 +15,6 @@ __all__ = [
     "lsh",
     "lsh_attention",
     "lsh_expectation",
+    "max_pool2d",
     "ms_deform_attn",
 ]

@@ -1,0 +1,41 @@
+"""PyTorch's own `MaxPool2d`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from warpgather import _dispatch, _pool_window
+from warpgather._adapters import instance
+from warpgather._adapters.transformers import forward_owner
+from warpgather.nn import MaxPool2d
+
+
+# Pickled models refer to this function, and the next, by module and name.
+def forward(layer: Any, input: Tensor) -> Any:
+    # Such a layer is in nearly every model, which must go on taking whatever it took before.
+    has_kernel = (
+        isinstance(input, Tensor)
+        and input.dtype in _pool_window.DTYPES
+        and input.layout == torch.strided
+        and _dispatch.has_kernels(input)
+    )
+    return (MaxPool2d if has_kernel else nn.MaxPool2d).forward(layer, input)
+
+
+def replicate(layer: Any) -> nn.Module:
+    return instance.replica(layer, attributes)
+
+
+def attributes(layer: nn.Module) -> dict[str, Any]:
+    return instance.attributes(layer, forward, replicate)
+
+
+def is_plain(layer: nn.Module) -> bool:
+    """Whether neither its class nor the instance has a `forward` of its own."""
+    return forward_owner(layer) is nn.MaxPool2d and "forward" not in vars(layer)
+
+
+def is_replaced(layer: nn.Module) -> bool:
+    own = vars(layer).get("forward")
+    return isinstance(layer, MaxPool2d) or getattr(own, "func", None) is forward

@@ -1,0 +1,119 @@
+"""A pooling window from the forms that PyTorch takes, and the shapes that follow from it."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor
+
+OP = "max_pool2d"
+Pair = tuple[int, int]
+IntOrPair = int | Sequence[int]
+DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+class Window(NamedTuple):
+    kernel_size: Pair
+    stride: Pair
+    padding: Pair
+    dilation: Pair
+    ceil_mode: bool
+
+
+def window_of(
+    kernel_size: IntOrPair,
+    stride: IntOrPair | None,
+    padding: IntOrPair,
+    dilation: IntOrPair,
+    ceil_mode: bool,
+) -> Window:
+    """Checks only the types. The kernels check the numbers, and so does `output_size`."""
+    if not isinstance(ceil_mode, bool):
+        raise TypeError(f"{OP}: ceil_mode must be a bool, but got {type(ceil_mode).__name__}")
+    kernel = _pair("kernel_size", kernel_size)
+    has_no_stride = stride is None or (isinstance(stride, (tuple, list)) and len(stride) == 0)
+    return Window(
+        kernel,
+        kernel if has_no_stride else _pair("stride", stride),
+        _pair("padding", padding),
+        _pair("dilation", dilation),
+        ceil_mode,
+    )
+
+
+def _pair(name: str, given: Any) -> Pair:
+    if not isinstance(given, (tuple, list)):
+        number = _integer(name, given)
+        return number, number
+    if len(given) not in (1, 2):
+        _fail(f"{name} must have 1 or 2 numbers, but got {given}")
+    return _integer(name, given[0]), _integer(name, given[-1])
+
+
+def _integer(name: str, given: Any) -> int:
+    if type(given) is not int:
+        if isinstance(given, bool) or not hasattr(given, "__index__"):
+            raise TypeError(f"{OP}: {name} must be one or two ints, but has {type(given).__name__}")
+        given = operator.index(given)
+    if not -(2**63) <= given < 2**63:
+        _fail(f"{name} must fit in 64 bits, but has {given}")
+    return given
+
+
+def _fail(complaint: str) -> NoReturn:
+    raise RuntimeError(f"{OP}: {complaint}")
+
+
+def check_input(input: Tensor) -> None:
+    if input.dim() not in (3, 4):
+        _fail(
+            "input must have shape [batch, channels, height, width] or [channels, height, width], "
+            f"but got {[*input.shape]}"
+        )
+    if input.dtype not in DTYPES:
+        _fail(f"input must be float16 or bfloat16 or float32 or float64, but got {input.dtype}")
+
+
+def has_channels_last(input: Tensor) -> bool:
+    """By the order of the strides, as in PyTorch, so that slices of such a tensor count."""
+    if input.dim() != 4:
+        return False
+    image, channel, row, column = input.stride()
+    return 0 < channel < column <= row <= image
+
+
+def output_size(size: Sequence[int], window: Window) -> Pair:
+    """For where no kernel runs. `size` is the input's height and width."""
+    kernel_size, stride, padding, dilation, ceil_mode = window
+    for name, least in (("kernel_size", 1), ("stride", 1), ("padding", 0), ("dilation", 1)):
+        if min(getattr(window, name)) < least:
+            _fail(f"{name} must be at least {least}, but got {tuple(getattr(window, name))}")
+    if padding[0] > kernel_size[0] // 2 or padding[1] > kernel_size[1] // 2:
+        _fail(
+            f"padding must be at most half of kernel_size {tuple(kernel_size)}, "
+            f"but got {tuple(padding)}"
+        )
+
+    def windows(axis: int) -> int:
+        if size[axis] < 1:
+            _fail(f"the input's height and width must be at least 1, but got {tuple(size)}")
+        extent = dilation[axis] * (kernel_size[axis] - 1) + 1
+        room = size[axis] + 2 * padding[axis] - extent + (stride[axis] - 1 if ceil_mode else 0)
+        if room < 0:
+            _fail(
+                f"the input must hold a window of kernel_size {tuple(kernel_size)} and dilation "
+                f"{tuple(dilation)}, but its height and width are {tuple(size)} with padding "
+                f"{tuple(padding)}"
+            )
+        if ceil_mode:
+            # No window starts past the input. Which bound is the lesser does not depend on the size.
+            room -= max(stride[axis] + padding[axis] - extent, 0)
+        return room // stride[axis] + 1
+
+    return windows(0), windows(1)
+
+
+def position_dtype(kernel_size: Sequence[int]) -> torch.dtype:
+    fits = sum((side - 1).bit_length() for side in kernel_size) <= 8
+    return torch.uint8 if fits else torch.int32

@@ -1,0 +1,1 @@
+"""warpgather's operators behind the interfaces of other libraries."""

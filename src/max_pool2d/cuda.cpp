@@ -1,0 +1,55 @@
+// The engine on CUDA: it chooses a kernel from the window, the layout and the alignment.
+#include "max_pool2d/cuda_tuning.h"
+
+namespace warpgather::max_pool2d {
+namespace {
+
+template <class Data>
+void run(const Problem& problem, Pass pass, const Data& data, bool is_all_aligned,
+         const Launch& launch, cudaStream_t stream) {
+  if (dispatch_walker(problem, []<class T, int kSize, int kStride>() {})) {
+    if (problem.channels == 1) {
+      if (const auto plan = plan_tiles(problem, pass, data.positions != nullptr, launch)) {
+        return launch_tiles(problem, data, *plan, stream);
+      }
+    } else if (const auto plan = plan_pixels(problem, pass, launch); plan && is_all_aligned) {
+      return launch_pixels(problem, data, *plan, stream);
+    }
+  }
+  const bool has_packets = is_all_aligned && !problem.has_wide_positions &&
+                           problem.channels * size_of(problem.dtype) % kPacketBytes == 0;
+  launch_general(problem, data, has_packets,
+                 launch.threads > 0 ? static_cast<int>(launch.threads) : kGeneralThreads, stream);
+}
+
+bool are_aligned(const void* first, const void* second, const void* third) {
+  return is_aligned(first, kPacketBytes) && is_aligned(second, kPacketBytes) &&
+         is_aligned(third, kPacketBytes);
+}
+
+}  // namespace
+
+size_t workspace_bytes(const Problem& /*problem*/, const CudaContext& /*context*/) {
+  return 0;
+}
+
+void find_maxima(const Problem& problem, const ForwardData& data, const Launch& launch,
+                 Workspace /*workspace*/, const CudaContext& context) {
+  check_current_device(kForwardCheck, problem.device);
+  run(problem, Pass::forward, data, are_aligned(data.input, data.output, data.positions), launch,
+      context.stream);
+}
+
+void write_indices(const Problem& problem, const void* positions, int64_t* indices,
+                   const CudaContext& context) {
+  launch_indices(problem, positions, indices, context.stream);
+}
+
+void sum_gradients(const Problem& problem, const BackwardData& data, Workspace /*workspace*/,
+                   const CudaContext& context) {
+  check_current_device(kBackwardCheck, problem.device);
+  run(problem, Pass::backward, data, are_aligned(data.grad_output, data.positions, data.grad_input),
+      {}, context.stream);
+}
+
+}  // namespace warpgather::max_pool2d

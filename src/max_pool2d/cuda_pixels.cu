@@ -1,0 +1,197 @@
+// Walkers on channels-last images. Each reads packets of channels straight from global memory;
+// the columns that it shares with its neighbours come from the L1 cache.
+#include "common/cuda/divisor.cuh"
+#include "max_pool2d/cuda_gradients.cuh"
+#include "max_pool2d/cuda_maxima.cuh"
+
+namespace warpgather::max_pool2d {
+namespace {
+
+struct Numbering {
+  explicit Numbering(const PixelPlan& plan)
+      : plan(plan),
+        run_packets(plan.run_packets),
+        walkers(plan.walkers),
+        runs(plan.runs),
+        strips(plan.strips) {}
+
+  PixelPlan plan;
+  Divisor run_packets;
+  Divisor walkers;
+  Divisor runs;
+  Divisor strips;
+};
+
+struct Share {
+  __device__ __forceinline__ Share(const Numbering& numbering, Range all_steps) {
+    int index = blockIdx.x * blockDim.x + threadIdx.x;
+    exists = index < numbering.plan.all_threads;
+    packet = numbering.run_packets.take_remainder(index);
+    walker = numbering.walkers.take_remainder(index);
+    packet += numbering.runs.take_remainder(index) * numbering.plan.run_packets;
+    steps.first =
+        all_steps.first + numbering.strips.take_remainder(index) * numbering.plan.strip_steps;
+    steps.last = min(steps.first + numbering.plan.strip_steps, all_steps.last);
+    image = index;
+  }
+
+  bool exists;
+  int packet;
+  int walker;
+  Range steps;
+  int64_t image;
+};
+
+template <class T, class Walker, int kChannels, bool kKeepsPositions>
+struct MaximaColumns {
+  using Values = Packet<T, kChannels>;
+  static constexpr int kWords = Values::kBytes / 4;
+  using Found = Winners<T, kWords>;
+
+  const T* input;
+  T* output;
+  uint8_t* positions;
+  int left;
+  int outputs_left;
+  const Problem& problem;
+
+  __device__ __forceinline__ Found load(int y, int tap) const {
+    const int column = clamped(left + tap, {0, problem.x.inputs});
+    const Values values =
+        Values::read(input + int64_t{y} * problem.input_row() + column * problem.channels);
+    Found found;
+    memcpy(found.values, &values.words, Values::kBytes);
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) found.positions[i] = (column - left) * Found::kEachElement;
+    return found;
+  }
+
+  __device__ __forceinline__ void store(int y, int x, const Found& found) const {
+    if (x > 0 && x >= outputs_left) return;
+    const int64_t index = int64_t{y} * problem.output_row() + x * problem.channels;
+    typename Values::Words words;
+    memcpy(&words, found.values, Values::kBytes);
+    *reinterpret_cast<typename Values::Words*>(output + index) = words;
+    if constexpr (kKeepsPositions) {
+      const uint32_t* from = found.positions;
+      uint32_t pairs[kWords / 2];
+#pragma unroll
+      for (int i = 0; i < kWords / 2; ++i) {
+        pairs[i] = __byte_perm(from[2 * i], from[2 * i + 1], sizeof(T) == 2 ? 0x6420 : 0x40);
+      }
+      if constexpr (sizeof(T) == 4 && kWords == 4) {
+        pairs[0] = __byte_perm(pairs[0], pairs[1], 0x5410);
+      }
+      typename Packet<uint8_t, kChannels>::Words bytes;
+      memcpy(&bytes, pairs, kChannels);
+      *reinterpret_cast<decltype(bytes)*>(positions + index) = bytes;
+    }
+  }
+};
+
+template <class T, int kSize, int kStride, bool kKeepsPositions>
+__global__ void __launch_bounds__(kMostThreads)
+    pixel_maxima(const Problem problem, const ForwardData data, const Numbering numbering) {
+  using Walker = MaximaWalker<kSize, kStride>;
+  constexpr int kChannels = walker_channels(Pass::forward, kStride, sizeof(T));
+  const Side& y = problem.y;
+  const Share share(numbering, steps_of(Pass::forward, y, kStride));
+  if (!share.exists) return;
+
+  const int first = share.walker * Walker::kWidth;
+  const int channel = share.packet * kChannels;
+  const int64_t input = share.image * y.inputs * problem.input_row() + channel;
+  const int64_t output =
+      share.image * y.outputs * problem.output_row() + first * problem.channels + channel;
+  const MaximaColumns<T, Walker, kChannels, kKeepsPositions> columns{
+      .input = static_cast<const T*>(data.input) + input,
+      .output = static_cast<T*>(data.output) + output,
+      .positions = static_cast<uint8_t*>(data.positions) + output,
+      .left = problem.x.start(first),
+      .outputs_left = problem.x.outputs - first,
+      .problem = problem};
+  Walker::walk(columns, share.steps, {0, y.inputs}, y.padding);
+}
+
+template <class T, int kChannels>
+struct GradientColumns {
+  const T* grad_output;
+  const uint8_t* positions;
+  T* grad_input;
+  int first_window;
+  int left;
+  const Problem& problem;
+
+  __device__ __forceinline__ Sent<kChannels> load(int y, int window) const {
+    const int column = clamped(first_window + window, {0, problem.x.outputs});
+    const int64_t index = int64_t{y} * problem.output_row() + column * problem.channels;
+    const auto gradients = Packet<T, kChannels>::read(grad_output + index);
+    const auto bytes = Packet<uint8_t, kChannels>::read(positions + index);
+    Sent<kChannels> sent;
+    memcpy(sent.positions, &bytes.words, kChannels);
+#pragma unroll
+    for (int i = 0; i < kChannels; ++i) {
+      sent.gradients[i] = gradients[i];
+      if (column != first_window + window) sent.positions[i / 4] = kNowhere;
+    }
+    return sent;
+  }
+
+  __device__ __forceinline__ void store(int y, int column, const float (&sums)[kChannels]) const {
+    if (!problem.x.contains(left + column)) return;
+    Packet<T, kChannels>::write(
+        grad_input + int64_t{y} * problem.input_row() + (left + column) * problem.channels, sums);
+  }
+};
+
+template <class T, int kSize, int kStride>
+__global__ void __launch_bounds__(kMostThreads)
+    pixel_gradients(const Problem problem, const BackwardData data, const Numbering numbering) {
+  constexpr int kWidth = walker_width(Pass::backward, kStride, false);
+  constexpr int kChannels = walker_channels(Pass::backward, kStride, sizeof(T));
+  using Walker = GradientWalker<kSize, kStride, kWidth, kChannels>;
+  const Side& y = problem.y;
+  const Share share(numbering, steps_of(Pass::backward, y, kStride));
+  if (!share.exists) return;
+
+  const int first = steps_of(Pass::backward, problem.x, kStride).first + share.walker * kWidth;
+  const int channel = share.packet * kChannels;
+  const int64_t input = share.image * y.inputs * problem.input_row() + channel;
+  const int64_t output = share.image * y.outputs * problem.output_row() + channel;
+  const GradientColumns<T, kChannels> columns{
+      .grad_output = static_cast<const T*>(data.grad_output) + output,
+      .positions = static_cast<const uint8_t*>(data.positions) + output,
+      .grad_input = static_cast<T*>(data.grad_input) + input,
+      .first_window = first - Walker::kEarlier,
+      .left = problem.x.start(first),
+      .problem = problem};
+  Walker::walk(columns, share.steps, y);
+}
+
+template <class Data>
+void launch(void (*kernel)(Problem, Data, Numbering), const Problem& problem, const Data& data,
+            const PixelPlan& plan, cudaStream_t stream) {
+  kernel<<<ceil_div(plan.all_threads, plan.threads), plan.threads, 0, stream>>>(problem, data,
+                                                                                Numbering(plan));
+  check_launch();
+}
+
+}  // namespace
+
+void launch_pixels(const Problem& problem, const ForwardData& data, const PixelPlan& plan,
+                   cudaStream_t stream) {
+  dispatch_walker(problem, [&]<class T, int kSize, int kStride>() {
+    launch(data.positions == nullptr ? pixel_maxima<T, kSize, kStride, false>
+                                     : pixel_maxima<T, kSize, kStride, true>,
+           problem, data, plan, stream);
+  });
+}
+
+void launch_pixels(const Problem& problem, const BackwardData& data, const PixelPlan& plan,
+                   cudaStream_t stream) {
+  dispatch_walker(problem, [&]<class T, int kSize, int kStride>() {
+    launch(pixel_gradients<T, kSize, kStride>, problem, data, plan, stream);
+  });
+}
+
+}  // namespace warpgather::max_pool2d

@@ -1,0 +1,134 @@
+#include "max_pool2d/cuda_tuning.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <numeric>
+
+namespace warpgather::max_pool2d {
+namespace {
+
+int64_t knob(const char* name, int64_t otherwise) {
+  const char* text = std::getenv(name);
+  return text && *text ? std::atoi(text) : otherwise;
+}
+
+// Every GPU from Turing on has this much for a block.
+constexpr int64_t kMostSharedBytes = 63 * 1024;
+// A stretch keeps its place within a packet, and the next begins on a new one.
+constexpr int64_t kSlackBytes = 3 * 2 * kPacketBytes;
+
+// The length of the fewest equal parts that are no longer than `most`.
+int64_t even_part(int64_t length, int64_t most) {
+  return ceil_div(length, ceil_div(length, most));
+}
+
+int64_t walkers_across(const Problem& problem, Pass pass) {
+  const Side& x = problem.x;
+  return ceil_div(steps_of(pass, x, x.stride).size(),
+                  walker_width(pass, x.stride, problem.channels == 1));
+}
+
+// The elements of one plane that so many steps touch.
+struct Footprint {
+  int64_t inputs;
+  int64_t outputs;
+};
+
+Footprint footprint(const Problem& problem, Pass pass, int64_t steps) {
+  const Side& y = problem.y;
+  const bool is_whole = steps == steps_of(pass, y, y.stride).size();
+  const bool is_forward = pass == Pass::forward;
+  const int64_t input_rows = steps * y.stride + (is_forward ? y.kernel - y.stride : 0);
+  const int64_t output_rows = steps + (is_forward ? 0 : (y.kernel - 1) / y.stride);
+  return {(is_whole ? y.inputs : input_rows) * problem.x.inputs,
+          (is_whole ? y.outputs : output_rows) * problem.x.outputs};
+}
+
+}  // namespace
+
+std::optional<TilePlan> plan_tiles(const Problem& problem, Pass pass, bool has_positions,
+                                   const Launch& launch) {
+  const int64_t element = size_of(problem.dtype);
+  const auto bytes_for = [&](int64_t steps) {
+    const auto [inputs, outputs] = footprint(problem, pass, steps);
+    return (inputs + outputs) * element + (has_positions ? outputs : 0);
+  };
+  constexpr int64_t kRoom = kMostSharedBytes - kSlackBytes;
+  if (bytes_for(1) > kRoom) return std::nullopt;
+
+  const int stride = problem.y.stride;
+  const int64_t steps = steps_of(pass, problem.y, stride).size();
+  const int64_t fair_share = problem.images * bytes_for(steps) / (4 * multiprocessors());
+  const int64_t wanted = launch.tile_bytes > 0
+                             ? std::min(launch.tile_bytes, kRoom)
+                             : std::clamp<int64_t>(fair_share, 4096, knob("WG_TILE", 24576));
+  int64_t band_steps = steps;
+  if (bytes_for(steps) > wanted && steps > 1) {
+    const auto [inputs, outputs] = Footprint{stride * problem.x.inputs, problem.x.outputs};
+    const int64_t step_bytes = (inputs + outputs) * element + (has_positions ? outputs : 0);
+    const int64_t fitting = 1 + std::max<int64_t>(wanted - bytes_for(1), 0) / step_bytes;
+    band_steps = even_part(steps, std::min(fitting, steps - 1));
+  }
+  const int64_t planes =
+      band_steps < steps ? 1 : std::clamp<int64_t>(wanted / bytes_for(steps), 1, problem.images);
+  const int64_t bands = ceil_div(steps, band_steps);
+
+  const int64_t walkers = walkers_across(problem, pass);
+  const int64_t strip_threads = ceil_div(planes * walkers, walkers_in_a_thread(pass, element));
+  const int64_t most_threads = launch.threads > 0 ? launch.threads : knob("WG_THREADS", 256);
+  const int64_t strips = std::max<int64_t>(most_threads / strip_threads, 1);
+  // A strip begins by reading the rows that it shares with the one above.
+  const int64_t least_steps = stride == 1 ? knob("WG_LEAST", 10) : 2;
+  const int64_t strip_steps =
+      round_up(std::max(ceil_div(band_steps, strips), least_steps), stride == 1 ? 2 : 1);
+  const int64_t busy_threads = strip_threads * ceil_div(band_steps, strip_steps);
+
+  const auto [inputs, outputs] = footprint(problem, pass, band_steps);
+  const auto room_for = [&](int64_t bytes) { return round_up(planes * bytes, 16) + kPacketBytes; };
+  const int64_t output_offset = room_for(inputs * element);
+  const int64_t positions_offset = output_offset + room_for(outputs * element);
+  return TilePlan{
+      .blocks = ceil_div(problem.images, planes) * bands,
+      .threads = static_cast<int>(
+          launch.threads > 0 ? launch.threads
+                             : round_up(even_part(busy_threads, most_threads), kWarpSize)),
+      .planes = static_cast<int>(planes),
+      .bands = static_cast<int>(bands),
+      .band_steps = static_cast<int>(band_steps),
+      .strip_steps = static_cast<int>(strip_steps),
+      .walkers = static_cast<int>(walkers),
+      .output_offset = static_cast<int>(output_offset),
+      .positions_offset = static_cast<int>(positions_offset),
+      .shared_bytes = static_cast<int>(positions_offset + (has_positions ? room_for(outputs) : 0))};
+}
+
+std::optional<PixelPlan> plan_pixels(const Problem& problem, Pass pass, const Launch& launch) {
+  const int stride = problem.y.stride;
+  const int64_t element = size_of(problem.dtype);
+  const int packet_channels = walker_channels(pass, stride, element);
+  if (problem.channels % packet_channels != 0) return std::nullopt;
+
+  const int64_t packets = problem.channels / packet_channels;
+  const int64_t run = std::gcd(packets, knob("WG_RUN", 256) / (packet_channels * element));
+  const int64_t run_packets = run * packet_channels * element >= 128 ? run : packets;
+
+  const int64_t steps = steps_of(pass, problem.y, stride).size();
+  const int64_t walkers = walkers_across(problem, pass);
+  const int64_t strip_threads = problem.images * walkers * packets;
+  const int64_t filling_strips = ceil_div(multiprocessors() * 1024, strip_threads);
+  const int64_t most_steps =
+      std::min(knob("WG_STRIP", stride == 1 ? 32 : 4), ceil_div(steps, filling_strips));
+  const int64_t strip_steps = round_up(even_part(steps, most_steps), stride == 1 ? 2 : 1);
+  const int64_t strips = ceil_div(steps, strip_steps);
+  if (strip_threads * strips > INT32_MAX - kMostThreads) return std::nullopt;
+  return PixelPlan{
+      .all_threads = static_cast<int>(strip_threads * strips),
+      .threads = static_cast<int>(launch.threads > 0 ? launch.threads : knob("WG_THREADS", 128)),
+      .run_packets = static_cast<int>(run_packets),
+      .walkers = static_cast<int>(walkers),
+      .runs = static_cast<int>(packets / run_packets),
+      .strips = static_cast<int>(strips),
+      .strip_steps = static_cast<int>(strip_steps)};
+}
+
+}  // namespace warpgather::max_pool2d

@@ -1,0 +1,19 @@
+// The choices that affect only speed.
+#pragma once
+
+#include <optional>
+
+#include "max_pool2d/cuda_kernels.h"
+
+namespace warpgather::max_pool2d {
+
+inline constexpr int kGeneralThreads = 256;
+
+// For problems that have walkers. There is no plan if one step's rows outgrow shared memory.
+std::optional<TilePlan> plan_tiles(const Problem& problem, Pass pass, bool has_positions,
+                                   const Launch& launch);
+
+// There is none if the channels do not fill packets, or the threads outgrow 32 bits.
+std::optional<PixelPlan> plan_pixels(const Problem& problem, Pass pass, const Launch& launch);
+
+}  // namespace warpgather::max_pool2d
