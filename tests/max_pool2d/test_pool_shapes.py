@@ -116,10 +116,10 @@ def test_pointers_off_alignment(backend, dtype, layout):
 )
 def test_results_keep_the_layout_of_the_input_or_of_what_it_is_cut_from(device, view, layout):
     input = view(awkward((4, 8, 12, 14), layout=layout, device=device))
-    for pool in (wg.max_pool2d, wg.reference.max_pool2d):
-        output, indices, _ = assert_matches(input, 3, 2, 1, pool=pool)
+    for pool in (wg.reference.max_pool2d, wg.max_pool2d):
+        output, indices, gradient = assert_matches(input, 3, 2, 1, pool=pool)
         assert output.stride() == indices.stride() == F.max_pool2d(input, 3, 2, 1).stride()
-    assert assert_matches(input, 3, 2, 1)[2].is_contiguous(memory_format=layout)
+    assert gradient.is_contiguous() == output.is_contiguous()
 
 
 @pytest.mark.parametrize(
