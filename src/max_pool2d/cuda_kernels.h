@@ -15,6 +15,9 @@ namespace warpgather::max_pool2d {
 
 enum class Pass : uint8_t { forward, backward };
 
+#ifndef WG_DIRECT
+#define WG_DIRECT 3
+#endif
 #ifndef WG_BACK_STEPS
 #define WG_BACK_STEPS 4
 #endif
@@ -37,6 +40,11 @@ WARPGATHER_INLINE constexpr int walker_channels(Pass pass, int stride, int eleme
 // How many walkers of a plane one thread takes: a register has room for two 16-bit maxima.
 WARPGATHER_INLINE constexpr int walkers_in_a_thread(Pass pass, int element_bytes) {
   return pass == Pass::forward && element_bytes == 2 ? 2 : 1;
+}
+
+// Of positions: see `Problem`.
+WARPGATHER_INLINE constexpr int row_pitch(int kernel) {
+  return kernel <= 2 ? 2 : kernel <= 4 ? 4 : 8;
 }
 
 WARPGATHER_INLINE Range steps_of(Pass pass, const Side& side, int stride) {

@@ -17,9 +17,19 @@ __device__ __forceinline__ int clamped(int value, Range range) {
   return max(range.first, min(value, range.last - 1));
 }
 
+// Keeps a value in a register, where the compiler would work it out again at each use.
+__device__ __forceinline__ uint32_t kept(uint32_t value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 template <class Real>
 __device__ __forceinline__ bool beats(Real later, Real earlier) {
   return later > earlier || later != later;
+}
+
+__device__ __forceinline__ uint32_t blend(uint32_t mask, uint32_t set, uint32_t clear) {
+  return (set & mask) | (clear & ~mask);
 }
 
 // Words hold one float32 or two 16-bit elements. Returns all ones in each element that wins.
@@ -43,9 +53,28 @@ __device__ __forceinline__ uint32_t winning_halves(uint32_t later, uint32_t earl
   return greater | is_nan;
 }
 
+// The winners' values alone, in three instructions for four. The maximum would prefer +0 to -0.
+template <class T>
+__device__ __forceinline__ uint32_t greater_halves(uint32_t later, uint32_t earlier) {
+#if __CUDA_ARCH__ >= 900
+  uint32_t maxima;
+  uint32_t stays;
+  if constexpr (std::is_same_v<T, Float16>) {
+    asm("max.NaN.f16x2 %0, %1, %2;" : "=r"(maxima) : "r"(later), "r"(earlier));
+    asm("set.le.u32.f16x2 %0, %1, %2;" : "=r"(stays) : "r"(later), "r"(earlier));
+  } else {
+    asm("max.NaN.bf16x2 %0, %1, %2;" : "=r"(maxima) : "r"(later), "r"(earlier));
+    asm("set.le.u32.bf16x2 %0, %1, %2;" : "=r"(stays) : "r"(later), "r"(earlier));
+  }
+  return blend(stays, earlier, maxima);
+#else
+  return blend(winning_halves<T>(later, earlier), later, earlier);
+#endif
+}
+
 // A position sits in the low byte of its element's part of a word; the rest is room for carries.
 // The compiler drops all work on positions that are never stored.
-template <class T, int kWords>
+template <class T, int kWords, bool kKeepsPositions>
 struct Winners {
   static constexpr uint32_t kEachElement = sizeof(T) == 2 ? 0x10001 : 1;
 
@@ -53,13 +82,15 @@ struct Winners {
   uint32_t positions[kWords];
 
   __device__ __forceinline__ Winners then(const Winners& later) const {
-    Winners result;
+    Winners result = *this;
 #pragma unroll
     for (int i = 0; i < kWords; ++i) {
-      if constexpr (sizeof(T) == 2) {
+      if constexpr (sizeof(T) == 2 && !kKeepsPositions) {
+        result.values[i] = greater_halves<T>(later.values[i], values[i]);
+      } else if constexpr (sizeof(T) == 2) {
         const uint32_t wins = winning_halves<T>(later.values[i], values[i]);
-        result.values[i] = (later.values[i] & wins) | (values[i] & ~wins);
-        result.positions[i] = (later.positions[i] & wins) | (positions[i] & ~wins);
+        result.values[i] = blend(wins, later.values[i], values[i]);
+        result.positions[i] = blend(wins, later.positions[i], positions[i]);
       } else {
         const bool wins = beats(__uint_as_float(later.values[i]), __uint_as_float(values[i]));
         result.values[i] = wins ? later.values[i] : values[i];
@@ -91,7 +122,7 @@ struct MaximaWalker {
                                               int padding) {
     using Found = decltype(columns.load(0, 0));
     constexpr int kKept = kSize - kStride;
-    constexpr int kRowPitch = kSize <= 2 ? 2 : kSize <= 4 ? 4 : 8;
+    constexpr int kRowPitch = row_pitch(kSize);
 
     Found maxima[kWidth][kTaps];
     const auto read_row = [&](int top, int slot) {

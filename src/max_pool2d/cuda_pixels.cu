@@ -42,11 +42,16 @@ struct Share {
   int64_t image;
 };
 
+template <class T>
+__device__ __forceinline__ T* pixel(T* row, int column, const Problem& problem) {
+  return offset_by(row, column, problem.channels * sizeof(T));
+}
+
 template <class T, class Walker, int kChannels, bool kKeepsPositions>
 struct MaximaColumns {
   using Values = Packet<T, kChannels>;
   static constexpr int kWords = Values::kBytes / 4;
-  using Found = Winners<T, kWords>;
+  using Found = Winners<T, kWords, kKeepsPositions>;
 
   const T* input;
   T* output;
@@ -57,8 +62,7 @@ struct MaximaColumns {
 
   __device__ __forceinline__ Found load(int y, int tap) const {
     const int column = clamped(left + tap, {0, problem.x.inputs});
-    const Values values =
-        Values::read(input + int64_t{y} * problem.input_row() + column * problem.channels);
+    const Values values = Values::read(pixel(input + int64_t{y} * problem.input_row(), column, problem));
     Found found;
     memcpy(found.values, &values.words, Values::kBytes);
 #pragma unroll
@@ -113,7 +117,7 @@ __global__ void __launch_bounds__(kMostThreads)
   Walker::walk(columns, share.steps, {0, y.inputs}, y.padding);
 }
 
-template <class T, int kChannels>
+template <class T, class Walker, int kChannels>
 struct GradientColumns {
   const T* grad_output;
   const uint8_t* positions;
@@ -124,23 +128,38 @@ struct GradientColumns {
 
   __device__ __forceinline__ Sent<kChannels> load(int y, int window) const {
     const int column = clamped(first_window + window, {0, problem.x.outputs});
-    const int64_t index = int64_t{y} * problem.output_row() + column * problem.channels;
-    const auto gradients = Packet<T, kChannels>::read(grad_output + index);
-    const auto bytes = Packet<uint8_t, kChannels>::read(positions + index);
+    const int64_t row = int64_t{y} * problem.output_row();
+    const auto gradients = Packet<T, kChannels>::read(pixel(grad_output + row, column, problem));
+    const auto bytes = Packet<uint8_t, kChannels>::read(pixel(positions + row, column, problem));
     Sent<kChannels> sent;
-    memcpy(sent.positions, &bytes.words, kChannels);
+    uint32_t words[kChannels / 4];
+    memcpy(words, &bytes.words, kChannels);
+    const uint32_t outside = column == first_window + window ? 0 : 1;
 #pragma unroll
     for (int i = 0; i < kChannels; ++i) {
       sent.gradients[i] = gradients[i];
-      if (column != first_window + window) sent.positions[i / 4] = kNowhere;
+      sent.positions[i] = __byte_perm(words[i / 4], outside, 0x4040 + i % 4 * 0x0101);
     }
     return sent;
   }
 
-  __device__ __forceinline__ void store(int y, int column, const float (&sums)[kChannels]) const {
-    if (!problem.x.contains(left + column)) return;
-    Packet<T, kChannels>::write(
-        grad_input + int64_t{y} * problem.input_row() + (left + column) * problem.channels, sums);
+  // A row's loads wait for the row before it, so the walker's own windows are asked for early.
+  __device__ __forceinline__ void expect(int y) const {
+#ifndef WG_NO_PREFETCH
+    const int64_t row = int64_t{y} * problem.output_row();
+#pragma unroll
+    for (int window = Walker::kEarlier / 2; window < Walker::kWindows - (Walker::kEarlier + 1) / 2; ++window) {
+      const int column = clamped(first_window + window, {0, problem.x.outputs});
+      prefetch(pixel(grad_output + row, column, problem));
+      prefetch(pixel(positions + row, column, problem));
+    }
+#endif
+  }
+
+  __device__ __forceinline__ void store(bool is_due, int y, int column, const float (&sums)[kChannels]) const {
+    if (!is_due || !problem.x.contains(left + column)) return;
+    T* row = grad_input + int64_t{y} * problem.input_row();
+    Packet<T, kChannels>::write(pixel(row, left + column, problem), sums);
   }
 };
 
@@ -158,7 +177,7 @@ __global__ void __launch_bounds__(kMostThreads)
   const int channel = share.packet * kChannels;
   const int64_t input = share.image * y.inputs * problem.input_row() + channel;
   const int64_t output = share.image * y.outputs * problem.output_row() + channel;
-  const GradientColumns<T, kChannels> columns{
+  const GradientColumns<T, Walker, kChannels> columns{
       .grad_output = static_cast<const T*>(data.grad_output) + output,
       .positions = static_cast<const uint8_t*>(data.positions) + output,
       .grad_input = static_cast<T*>(data.grad_input) + input,

@@ -65,20 +65,22 @@ template <class T, class Walker, bool kKeepsPositions>
 struct MaximaColumns {
   static constexpr int kWalkers = walkers_in_a_thread(Pass::forward, sizeof(T));
   using Bits = std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>;
-  using Found = Winners<T, 1>;
+  using Found = Winners<T, 1, kKeepsPositions>;
 
-  const Bits* taps[kWalkers][Walker::kTaps];
+  uint32_t taps[kWalkers][Walker::kTaps];
   uint32_t tap_positions[Walker::kTaps];
   int first_output[kWalkers];
   int outputs_left[kWalkers];
   Bits* output;
   uint8_t* positions;
-  int input_width;
+  int input_row_bytes;
   int output_width;
 
   __device__ __forceinline__ Found load(int y, int tap) const {
-    uint32_t word = taps[0][tap][y * input_width];
-    if constexpr (kWalkers == 2) word = __byte_perm(word, taps[1][tap][y * input_width], 0x5410);
+    const auto read = [&](int half) -> uint32_t {
+      return *static_cast<const Bits*>(__cvta_shared_to_generic(taps[half][tap] + y * input_row_bytes));
+    };
+    const uint32_t word = kWalkers == 2 ? read(kWalkers - 1) * 0x10000 + read(0) : read(0);
     return {{word}, {tap_positions[tap]}};
   }
 
@@ -99,6 +101,7 @@ __global__ void __launch_bounds__(kMostThreads)
   using Walker = MaximaWalker<kSize, kStride>;
   using Columns = MaximaColumns<T, Walker, kKeepsPositions>;
   using Bits = typename Columns::Bits;
+  constexpr int kElementBytes = sizeof(T);
   extern __shared__ __align__(kPacketBytes) char room[];
   const Side& y = problem.y;
   const Side& x = problem.x;
@@ -118,7 +121,7 @@ __global__ void __launch_bounds__(kMostThreads)
   tile.for_each_strip(tiling, [&](int walker, Range steps) {
     Columns columns{.output = output.shared(),
                     .positions = positions.shared(),
-                    .input_width = x.inputs,
+                    .input_row_bytes = x.inputs * kElementBytes,
                     .output_width = x.outputs};
 #pragma unroll
     for (int half = 0; half < Columns::kWalkers; ++half) {
@@ -132,7 +135,7 @@ __global__ void __launch_bounds__(kMostThreads)
 #pragma unroll
       for (int tap = 0; tap < Walker::kTaps; ++tap) {
         const int column = clamped(left + tap, {0, x.inputs});
-        columns.taps[half][tap] = input.shared() + plane * y.inputs * x.inputs + column;
+        columns.taps[half][tap] = kept(__cvta_generic_to_shared(input.shared() + plane * y.inputs * x.inputs + column));
         columns.tap_positions[tap] |= (column - left) << (16 * half);
       }
     }
@@ -145,27 +148,30 @@ __global__ void __launch_bounds__(kMostThreads)
   if constexpr (kKeepsPositions) positions.write_back();
 }
 
+// Windows outside a row are read too, and then masked.
 template <class T, class Walker>
 struct GradientColumns {
   const T* grad_output;
   const uint8_t* positions;
   T* grad_input;
-  int windows[Walker::kWindows];  // In the tile's first row of windows, moved inside it.
   uint32_t outside[Walker::kWindows];
   int first_window_row;
-  int first_input;
   int first_input_row;
-  int left;
-  Side x;
+  int input_width;
+  int output_width;
+  bool is_inside[Walker::kColumns];
 
   __device__ __forceinline__ Sent<1> load(int y, int window) const {
-    const int index = windows[window] + (y - first_window_row) * x.outputs;
-    return {{widen(grad_output[index])}, {positions[index] | outside[window]}};
+    const int row = (y - first_window_row) * output_width;
+    return {{widen((grad_output + row)[window])}, {(positions + row)[window] * kBothHalves + outside[window]}};
   }
 
-  __device__ __forceinline__ void store(int y, int column, const float (&sum)[1]) const {
-    if (!x.contains(left + column)) return;
-    grad_input[first_input + (y - first_input_row) * x.inputs + column] = narrow<T>(sum[0]);
+  __device__ __forceinline__ void expect(int /*y*/) const {}
+
+  __device__ __forceinline__ void store(bool is_due, int y, int column, const float (&sum)[1]) const {
+    const T value = narrow<T>(sum[0]);
+    T* row = grad_input + (y - first_input_row) * input_width;
+    if (is_due && is_inside[column]) row[column] = value;
   }
 };
 
@@ -196,20 +202,23 @@ __global__ void __launch_bounds__(kMostThreads)
     int plane = walker;
     const int first =
         steps_of(Pass::backward, x, kStride).first + tiling.walkers.take_remainder(plane) * kWidth;
-    GradientColumns<T, Walker> columns{.grad_output = grad_output.shared(),
-                                       .positions = positions.shared(),
-                                       .grad_input = grad_input.shared(),
+    const int first_window = first - Walker::kEarlier;
+    const int output = plane * y.outputs * x.outputs + first_window;
+    const int input = plane * y.inputs * x.inputs + x.start(first);
+    GradientColumns<T, Walker> columns{.grad_output = grad_output.shared() + output,
+                                       .positions = positions.shared() + output,
+                                       .grad_input = grad_input.shared() + input,
                                        .first_window_row = windows.first,
-                                       .first_input = plane * y.inputs * x.inputs + x.start(first),
                                        .first_input_row = rows.first,
-                                       .left = x.start(first),
-                                       .x = x};
+                                       .input_width = x.inputs, .output_width = x.outputs};
+#pragma unroll
+    for (int column = 0; column < Walker::kColumns; ++column) {
+      columns.is_inside[column] = x.contains(x.start(first) + column);
+    }
 #pragma unroll
     for (int window = 0; window < Walker::kWindows; ++window) {
-      const int wanted = first - Walker::kEarlier + window;
-      const int column = clamped(wanted, {0, x.outputs});
-      columns.windows[window] = plane * y.outputs * x.outputs + column;
-      columns.outside[window] = column == wanted ? 0 : kNowhere;
+      const int column = first_window + window;
+      columns.outside[window] = kept(static_cast<uint32_t>(column | (x.outputs - 1 - column)) >> 31) * kNowhere;
     }
     Walker::walk(columns, steps, y);
   });

@@ -14,8 +14,9 @@ int64_t knob(const char* name, int64_t otherwise) {
 
 // Every GPU from Turing on has this much for a block.
 constexpr int64_t kMostSharedBytes = 63 * 1024;
-// A stretch keeps its place within a packet, and the next begins on a new one.
-constexpr int64_t kSlackBytes = 3 * 2 * kPacketBytes;
+// A stretch keeps its place within a packet, and backward walkers read a little past its ends.
+constexpr int64_t kGapBytes = 4 * int64_t{kPacketBytes};
+constexpr int64_t kSlackBytes = 3 * (kGapBytes + kPacketBytes);
 
 // The length of the fewest equal parts that are no longer than `most`.
 int64_t even_part(int64_t length, int64_t most) {
@@ -84,7 +85,7 @@ std::optional<TilePlan> plan_tiles(const Problem& problem, Pass pass, bool has_p
   const int64_t busy_threads = strip_threads * ceil_div(band_steps, strip_steps);
 
   const auto [inputs, outputs] = footprint(problem, pass, band_steps);
-  const auto room_for = [&](int64_t bytes) { return round_up(planes * bytes, 16) + kPacketBytes; };
+  const auto room_for = [&](int64_t bytes) { return round_up(planes * bytes, kPacketBytes) + kGapBytes; };
   const int64_t output_offset = room_for(inputs * element);
   const int64_t positions_offset = output_offset + room_for(outputs * element);
   return TilePlan{
@@ -106,7 +107,8 @@ std::optional<PixelPlan> plan_pixels(const Problem& problem, Pass pass, const La
   const int stride = problem.y.stride;
   const int64_t element = size_of(problem.dtype);
   const int packet_channels = walker_channels(pass, stride, element);
-  if (problem.channels % packet_channels != 0) return std::nullopt;
+  if (problem.channels % packet_channels != 0 || problem.channels * element > INT32_MAX) {
+ return std::nullopt;}
 
   const int64_t packets = problem.channels / packet_channels;
   const int64_t run = std::gcd(packets, knob("WG_RUN", 256) / (packet_channels * element));
