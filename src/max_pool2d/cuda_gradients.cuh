@@ -54,7 +54,7 @@ struct GradientWalker {
   static constexpr int kWindows = kEarlier + kWidth;
   static constexpr int kColumns = kWidth * kStride;
 
-  // `columns.load(y, window)` gives what a window sends, and `columns.store(is_due, y, column, sums)` takes
+  // `columns.load(y, window)` gives what a window sends, and `columns.store(y, sums)` takes a row of
   // results. Both count from the first that concerns the walker, and either may lie outside.
   template <class Columns>
   __device__ __forceinline__ static void walk(const Columns& columns, Range steps, const Side& y) {
@@ -81,19 +81,18 @@ struct GradientWalker {
       Row sent;
 #pragma unroll
       for (int window = 0; window < kWindows; ++window) sent[window] = columns.load(step, window);
-      if constexpr (kStride == 1) columns.expect(min(step + 2, y.outputs - 1));
+      if constexpr (kStride == 1) columns.expect(step);
 #pragma unroll
       for (int channel = 0; channel < kChannels; ++channel) {
-        kSize > WG_DIRECT ? add_separably(sent, channel, kTop, sums) : add(sent, channel, kTop, sums);
+        kSize > 3 ? add_separably(sent, channel, kTop, sums) : add(sent, channel, kTop, sums);
       }
     }
 #pragma unroll
     for (int row = 0; row < kStride; ++row) {
       const int input_y = step * kStride - y.padding + row;
-      const bool is_due = step >= steps.first && y.contains(input_y);
+      if (step >= steps.first && y.contains(input_y)) columns.store(input_y, sums[kTop + row]);
 #pragma unroll
       for (int column = 0; column < kColumns; ++column) {
-        columns.store(is_due, input_y, column, sums[kTop + row][column]);
 #pragma unroll
         for (float& sum : sums[kTop + row][column]) sum = 0;
       }

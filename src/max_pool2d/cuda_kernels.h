@@ -15,26 +15,26 @@ namespace warpgather::max_pool2d {
 
 enum class Pass : uint8_t { forward, backward };
 
-#ifndef WG_DIRECT
-#define WG_DIRECT 3
+#ifndef WG_BOUNDS
+#define WG_BOUNDS __launch_bounds__(kMostThreads)
 #endif
 #ifndef WG_BACK_STEPS
 #define WG_BACK_STEPS 4
 #endif
-#ifndef WG_BACK_PIXEL_STEPS
-#define WG_BACK_PIXEL_STEPS 2
+#ifndef WG_WIDE
+#define WG_WIDE 0
 #endif
 
 // How many steps wide a walker is. Neighbouring windows at stride 1 share most of their taps.
 WARPGATHER_INLINE constexpr int walker_width(Pass pass, int stride, bool has_planes) {
   if (stride > 1) return 1;
-  return pass == Pass::backward ? (has_planes ? WG_BACK_STEPS : WG_BACK_PIXEL_STEPS) : 2;
+  return pass == Pass::backward ? (has_planes ? WG_BACK_STEPS : 2) : 2;
 }
 
 // How many channels a walker takes. At stride 1 it holds more rows, so fewer fit in registers.
 WARPGATHER_INLINE constexpr int walker_channels(Pass pass, int stride, int element_bytes) {
-  if (stride > 1) return kPacketBytes / element_bytes;
-  return pass == Pass::forward ? kPacketBytes / 2 / element_bytes : 4;
+  if (pass == Pass::backward && (stride == 1 || WG_WIDE)) return 4;
+  return kPacketBytes / element_bytes / (stride > 1 || WG_WIDE ? 1 : 2);
 }
 
 // How many walkers of a plane one thread takes: a register has room for two 16-bit maxima.
@@ -92,6 +92,7 @@ struct PixelPlan {
   int runs;
   int strips;
   int strip_steps;
+  int ahead;
 };
 
 void launch_tiles(const Problem&, const ForwardData&, const TilePlan&, cudaStream_t);

@@ -116,7 +116,7 @@ struct MaximaWalker {
   static constexpr int kTaps = (kWidth - 1) * kStride + kSize;
 
   // `columns.load(y, tap)` gives values and their columns from the walker's left edge, and
-  // `columns.store(y, step, winners)` takes results. Only `rows` of the input may be read.
+  // `columns.store(y, winners)` takes a row of results. Only `rows` of the input may be read.
   template <class Columns>
   __device__ __forceinline__ static void walk(const Columns& columns, Range steps, Range rows,
                                               int padding) {
@@ -142,15 +142,18 @@ struct MaximaWalker {
       const int top = step * kStride - padding;
 #pragma unroll
       for (int slot = kKept; slot < kTaps; ++slot) read_row(top, slot);
+      if constexpr (kStride == 1) columns.expect(top + kTaps);
+      Found results[kWidth][kWidth];
 #pragma unroll
       for (int x = 0; x < kWidth; ++x) {
         slide(maxima[x], [&](int below, const Found& found) {
-          if (below > 0 && step + below >= steps.last) return;
-          columns.store(step + below, x, found.moved_by(-(top + below * kStride) * kRowPitch));
+          results[below][x] = found.moved_by(-(top + below * kStride) * kRowPitch);
         });
 #pragma unroll
         for (int slot = 0; slot < kKept; ++slot) maxima[x][slot] = maxima[x][slot + kTaps - kKept];
       }
+      columns.store(step, results[0]);
+      if (kWidth > 1 && step + 1 < steps.last) columns.store(step + 1, results[kWidth - 1]);
     }
   }
 

@@ -58,6 +58,7 @@ struct MaximaColumns {
   uint8_t* positions;
   int left;
   int outputs_left;
+  int ahead;
   const Problem& problem;
 
   __device__ __forceinline__ Found load(int y, int tap) const {
@@ -70,9 +71,26 @@ struct MaximaColumns {
     return found;
   }
 
-  __device__ __forceinline__ void store(int y, int x, const Found& found) const {
-    if (x > 0 && x >= outputs_left) return;
-    const int64_t index = int64_t{y} * problem.output_row() + x * problem.channels;
+  __device__ __forceinline__ void expect(int y) const {
+    if (ahead < 0) return;
+#pragma unroll
+    for (int row = 0; row < Walker::kWidth; ++row) {
+      const T* pixels = input + int64_t{min(y + ahead + row, problem.y.inputs - 1)} * problem.input_row();
+#pragma unroll
+      for (int x = 0; x < Walker::kWidth; ++x) {
+        prefetch(pixel(pixels, min(left + problem.x.padding + x, problem.x.inputs - 1), problem));
+      }
+    }
+  }
+
+  __device__ __forceinline__ void store(int y, const Found (&found)[Walker::kWidth]) const {
+#pragma unroll
+    for (int x = 0; x < Walker::kWidth; ++x) {
+      if (x == 0 || x < outputs_left) write(int64_t{y} * problem.output_row() + x * problem.channels, found[x]);
+    }
+  }
+
+  __device__ __forceinline__ void write(int64_t index, const Found& found) const {
     typename Values::Words words;
     memcpy(&words, found.values, Values::kBytes);
     *reinterpret_cast<typename Values::Words*>(output + index) = words;
@@ -113,6 +131,7 @@ __global__ void __launch_bounds__(kMostThreads)
       .positions = static_cast<uint8_t*>(data.positions) + output,
       .left = problem.x.start(first),
       .outputs_left = problem.x.outputs - first,
+      .ahead = numbering.plan.ahead,
       .problem = problem};
   Walker::walk(columns, share.steps, {0, y.inputs}, y.padding);
 }
@@ -124,6 +143,7 @@ struct GradientColumns {
   T* grad_input;
   int first_window;
   int left;
+  int ahead;
   const Problem& problem;
 
   __device__ __forceinline__ Sent<kChannels> load(int y, int window) const {
@@ -145,26 +165,27 @@ struct GradientColumns {
 
   // A row's loads wait for the row before it, so the walker's own windows are asked for early.
   __device__ __forceinline__ void expect(int y) const {
-#ifndef WG_NO_PREFETCH
-    const int64_t row = int64_t{y} * problem.output_row();
+    const int64_t row = int64_t{min(y + ahead, problem.y.outputs - 1)} * problem.output_row();
 #pragma unroll
     for (int window = Walker::kEarlier / 2; window < Walker::kWindows - (Walker::kEarlier + 1) / 2; ++window) {
       const int column = clamped(first_window + window, {0, problem.x.outputs});
       prefetch(pixel(grad_output + row, column, problem));
       prefetch(pixel(positions + row, column, problem));
     }
-#endif
   }
 
-  __device__ __forceinline__ void store(bool is_due, int y, int column, const float (&sums)[kChannels]) const {
-    if (!is_due || !problem.x.contains(left + column)) return;
+  __device__ __forceinline__ void store(int y, const float (&sums)[Walker::kColumns][kChannels]) const {
     T* row = grad_input + int64_t{y} * problem.input_row();
-    Packet<T, kChannels>::write(pixel(row, left + column, problem), sums);
+#pragma unroll
+    for (int column = 0; column < Walker::kColumns; ++column) {
+      if (!problem.x.contains(left + column)) continue;
+      Packet<T, kChannels>::write(pixel(row, left + column, problem), sums[column]);
+    }
   }
 };
 
 template <class T, int kSize, int kStride>
-__global__ void __launch_bounds__(kMostThreads)
+__global__ void WG_BOUNDS
     pixel_gradients(const Problem problem, const BackwardData data, const Numbering numbering) {
   constexpr int kWidth = walker_width(Pass::backward, kStride, false);
   constexpr int kChannels = walker_channels(Pass::backward, kStride, sizeof(T));
@@ -183,6 +204,7 @@ __global__ void __launch_bounds__(kMostThreads)
       .grad_input = static_cast<T*>(data.grad_input) + input,
       .first_window = first - Walker::kEarlier,
       .left = problem.x.start(first),
+      .ahead = numbering.plan.ahead,
       .problem = problem};
   Walker::walk(columns, share.steps, y);
 }

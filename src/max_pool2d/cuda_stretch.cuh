@@ -1,5 +1,6 @@
-// Moves a contiguous stretch between global and shared memory, 16 bytes at a time at any
-// alignment: the shared copy begins at the same place within a packet as the global one.
+// Moves contiguous stretches between global and shared memory, in whole packets at any alignment:
+// the shared copy begins at the same place within a packet as the global one. From architecture 9.0
+// on the copy engine moves them, which leaves the load and store unit to the walkers.
 #pragma once
 
 #include <cuda_pipeline_primitives.h>
@@ -11,62 +12,132 @@
 
 namespace warpgather::max_pool2d {
 
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
+  return __cvta_generic_to_shared(pointer);
+}
+
 template <class T>
 class Stretch {
  public:
   using Element = std::remove_const_t<T>;
 
   // `room` is aligned, and a packet longer than the elements.
-  __device__ __forceinline__ Stretch(T* global, int count, char* room)
-      : global_(global),
-        shared_(reinterpret_cast<Element*>(room + misalignment(global))),
-        count_(count) {}
+  __device__ __forceinline__ Stretch(T* global, int count, char* room) : global_(global), count_(count) {
+    const int before = reinterpret_cast<uintptr_t>(global) % kPacketBytes / sizeof(T);
+    shared_ = reinterpret_cast<Element*>(room) + before;
+    head_ = min((kPacket - before) % kPacket, count);
+    tail_ = head_ + (count - head_) / kPacket * kPacket;
+  }
 
   __device__ __forceinline__ Element* shared() const { return shared_; }
+  __device__ __forceinline__ int packet_bytes() const { return (tail_ - head_) * sizeof(T); }
 
-  // By the whole block, which must then call `wait_for_stretches`.
-  __device__ __forceinline__ void fetch() const {
-    copy(shared_, global_,
-         [](void* to, const void* from) { __pipeline_memcpy_async(to, from, kPacketBytes); });
+  __device__ __forceinline__ void fetch_ends() const { copy_ends(shared_, global_); }
+  __device__ __forceinline__ void write_ends() const { copy_ends(global_, shared_); }
+
+#if __CUDA_ARCH__ >= 900
+  // By one thread.
+  __device__ __forceinline__ void fetch_packets(uint32_t barrier) const {
+    if (tail_ == head_) return;
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+        :
+        : "r"(shared_address(shared_ + head_)), "l"(global_ + head_), "r"(packet_bytes()), "r"(barrier)
+        : "memory");
   }
 
-  __device__ __forceinline__ void write_back() const {
-    copy(global_, shared_, [](void* to, const void* from) {
-      *static_cast<uint4*>(to) = *static_cast<const uint4*>(from);
-    });
+  __device__ __forceinline__ void write_packets() const {
+    if (tail_ == head_) return;
+    asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;"
+                 :
+                 : "l"(global_ + head_), "r"(shared_address(shared_ + head_)), "r"(packet_bytes())
+                 : "memory");
   }
+#else
+  // By all threads.
+  __device__ __forceinline__ void fetch_packets() const {
+#pragma unroll 4
+    for (int i = head_ + threadIdx.x * kPacket; i < tail_; i += blockDim.x * kPacket) {
+      __pipeline_memcpy_async(shared_ + i, global_ + i, kPacketBytes);
+    }
+  }
+
+  __device__ __forceinline__ void write_packets() const {
+#pragma unroll 4
+    for (int i = head_ + threadIdx.x * kPacket; i < tail_; i += blockDim.x * kPacket) {
+      *reinterpret_cast<uint4*>(global_ + i) = *reinterpret_cast<const uint4*>(shared_ + i);
+    }
+  }
+#endif
 
  private:
   static constexpr int kPacket = kPacketBytes / sizeof(T);
 
-  __device__ __forceinline__ static int misalignment(const void* pointer) {
-    return reinterpret_cast<uintptr_t>(pointer) % kPacketBytes;
-  }
-
-  template <class CopyPacket>
-  __device__ __forceinline__ void copy(Element* to, const Element* from,
-                                       const CopyPacket& copy_packet) const {
-    const int before = misalignment(global_) / sizeof(T);
-    const int head = min((kPacket - before) % kPacket, count_);
-    const int tail = head + (count_ - head) / kPacket * kPacket;
+  // Together they have fewer elements than a warp has threads.
+  __device__ __forceinline__ void copy_ends(Element* to, const Element* from) const {
     const int thread = threadIdx.x;
-#pragma unroll 4
-    for (int i = head + thread * kPacket; i < tail; i += blockDim.x * kPacket) {
-      copy_packet(to + i, from + i);
-    }
-    const int loose = thread < head ? thread : tail + thread - head;
-    if (loose < count_) to[loose] = from[loose];
+    const int index = thread < head_ ? thread : tail_ + thread - head_;
+    if (index < count_) to[index] = from[index];
   }
 
   T* global_;
   Element* shared_;
   int count_;
+  int head_;  // The whole packets lie between these.
+  int tail_;
 };
 
-__device__ __forceinline__ void wait_for_stretches() {
+// By the whole block, once. The stretches have arrived when it returns.
+template <class... Stretches>
+__device__ __forceinline__ void fetch(const Stretches&... stretches) {
+#if __CUDA_ARCH__ >= 900
+  __shared__ uint64_t arrival;
+  const uint32_t barrier = shared_address(&arrival);
+  if (threadIdx.x == 0) {
+    asm volatile(
+        "mbarrier.init.shared::cta.b64 [%0], 1;\n"
+        "fence.proxy.async.shared::cta;\n"
+        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+        :
+        : "r"(barrier), "r"((stretches.packet_bytes() + ...))
+        : "memory");
+    (stretches.fetch_packets(barrier), ...);
+  }
+  (stretches.fetch_ends(), ...);
+  __syncthreads();
+  uint32_t has_arrived = 0;
+  while (!has_arrived) {
+    asm volatile(
+        "{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], 0; selp.u32 %0, 1, 0, p;}"
+        : "=r"(has_arrived)
+        : "r"(barrier)
+        : "memory");
+  }
+#else
+  (stretches.fetch_packets(), ...);
   __pipeline_commit();
+  (stretches.fetch_ends(), ...);
   __pipeline_wait_prior(0);
   __syncthreads();
+#endif
+}
+
+// By the whole block, as the last that it does.
+template <class... Stretches>
+__device__ __forceinline__ void write_back(const Stretches&... stretches) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  __syncthreads();
+  (stretches.write_ends(), ...);
+  if (threadIdx.x == 0) {
+    (stretches.write_packets(), ...);
+    asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
+  }
+#else
+  __syncthreads();
+  (stretches.write_packets(), ...);
+  (stretches.write_ends(), ...);
+#endif
 }
 
 }  // namespace warpgather::max_pool2d

@@ -1,5 +1,8 @@
 // Walkers on planes. Rows are short and need not be aligned, so a block moves its whole tile
 // through shared memory, and only there are single elements touched.
+#include <algorithm>
+#include <initializer_list>
+
 #include "common/cuda/divisor.cuh"
 #include "max_pool2d/cuda_gradients.cuh"
 #include "max_pool2d/cuda_maxima.cuh"
@@ -60,48 +63,83 @@ struct Tile {
   Range steps;
 };
 
+// Shared memory bounds the 16-bit walkers at stride 1. With `kHasPairs`, each begins on a word in
+// every row, and so moves two elements at a time.
+
 // For one walker, or two in the halves of words. Rows count from the tile's first.
-template <class T, class Walker, bool kKeepsPositions>
+template <class T, class Walker, bool kHasPairs, bool kKeepsPositions>
 struct MaximaColumns {
   static constexpr int kWalkers = walkers_in_a_thread(Pass::forward, sizeof(T));
   using Bits = std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>;
   using Found = Winners<T, 1, kKeepsPositions>;
 
-  uint32_t taps[kWalkers][Walker::kTaps];
-  uint32_t tap_positions[Walker::kTaps];
-  int first_output[kWalkers];
-  int outputs_left[kWalkers];
   Bits* output;
   uint8_t* positions;
   int input_row_bytes;
   int output_width;
+  uint32_t addresses[kWalkers][Walker::kTaps];
+  uint32_t selectors[Walker::kTaps];  // Which half of each walker's pair a tap is.
+  uint32_t tap_positions[Walker::kTaps];
+  int first_output[kWalkers];
+  int outputs_left[kWalkers];
+
+  __device__ __forceinline__ void place(int half, const Bits* input, const Problem& problem, int plane, int first) {
+    const Side& x = problem.x;
+    const int left = x.start(first);
+    first_output[half] = plane * problem.y.outputs * x.outputs + first;
+    outputs_left[half] = x.outputs - first;
+#pragma unroll
+    for (int tap = 0; tap < Walker::kTaps; ++tap) {
+      const int column = clamped(left + tap, {0, x.inputs});
+      const int index = plane * problem.y.inputs * x.inputs + (kHasPairs ? column & ~1 : column);
+      addresses[half][tap] = kept(shared_address(input + index));
+      selectors[tap] |= (0x10 + column % 2 * 0x22 + half * 0x44) << (8 * half);
+      tap_positions[tap] |= (column - left) << (16 * half);
+    }
+  }
 
   __device__ __forceinline__ Found load(int y, int tap) const {
     const auto read = [&](int half) -> uint32_t {
-      return *static_cast<const Bits*>(__cvta_shared_to_generic(taps[half][tap] + y * input_row_bytes));
+      const uint32_t address = addresses[half][kHasPairs ? tap & ~1 : tap] + y * input_row_bytes;
+      using Read = std::conditional_t<kHasPairs, uint32_t, Bits>;
+      return *static_cast<const Read*>(__cvta_shared_to_generic(address));
     };
-    const uint32_t word = kWalkers == 2 ? read(kWalkers - 1) * 0x10000 + read(0) : read(0);
+    uint32_t word = read(0);
+    if constexpr (kWalkers == 2) word = __byte_perm(word, read(1), kHasPairs ? selectors[tap] : 0x5410);
     return {{word}, {tap_positions[tap]}};
   }
 
-  __device__ __forceinline__ void store(int y, int x, const Found& found) const {
+  __device__ __forceinline__ void expect(int /*y*/) const {}
+
+  __device__ __forceinline__ void store(int y, const Found (&found)[Walker::kWidth]) const {
 #pragma unroll
     for (int half = 0; half < kWalkers; ++half) {
-      if (x > 0 && x >= outputs_left[half]) continue;
-      const int index = first_output[half] + y * output_width + x;
-      output[index] = found.values[0] >> (16 * half);
-      if constexpr (kKeepsPositions) positions[index] = found.positions[0] >> (16 * half);
+      const int first = first_output[half] + y * output_width;
+      if constexpr (kHasPairs) {
+        *reinterpret_cast<uint32_t*>(output + first) =
+            __byte_perm(found[0].values[0], found[1].values[0], 0x5410 + half * 0x2222);
+        if constexpr (kKeepsPositions) {
+          *reinterpret_cast<uint16_t*>(positions + first) =
+              __byte_perm(found[0].positions[0], found[1].positions[0], 0x40 + half * 0x22);
+        }
+      } else {
+#pragma unroll
+        for (int x = 0; x < Walker::kWidth; ++x) {
+          if (x > 0 && x >= outputs_left[half]) continue;
+          output[first + x] = found[x].values[0] >> (16 * half);
+          if constexpr (kKeepsPositions) positions[first + x] = found[x].positions[0] >> (16 * half);
+        }
+      }
     }
   }
 };
 
-template <class T, int kSize, int kStride, bool kKeepsPositions>
+template <class T, int kSize, int kStride, bool kHasPairs, bool kKeepsPositions>
 __global__ void __launch_bounds__(kMostThreads)
     tile_maxima(const Problem problem, const ForwardData data, const Tiling tiling) {
   using Walker = MaximaWalker<kSize, kStride>;
-  using Columns = MaximaColumns<T, Walker, kKeepsPositions>;
+  using Columns = MaximaColumns<T, Walker, kHasPairs, kKeepsPositions>;
   using Bits = typename Columns::Bits;
-  constexpr int kElementBytes = sizeof(T);
   extern __shared__ __align__(kPacketBytes) char room[];
   const Side& y = problem.y;
   const Side& x = problem.x;
@@ -111,17 +149,16 @@ __global__ void __launch_bounds__(kMostThreads)
                    min(y.start(tile.steps.last - 1) + kSize, y.inputs)};
   const auto input =
       tile.stretch(static_cast<const Bits*>(data.input), y.inputs, x.inputs, rows, room);
-  input.fetch();
+  fetch(input);
   const auto output = tile.stretch(static_cast<Bits*>(data.output), y.outputs, x.outputs,
                                    tile.steps, room + tiling.plan.output_offset);
   const auto positions = tile.stretch(static_cast<uint8_t*>(data.positions), y.outputs, x.outputs,
                                       tile.steps, room + tiling.plan.positions_offset);
-  wait_for_stretches();
 
   tile.for_each_strip(tiling, [&](int walker, Range steps) {
     Columns columns{.output = output.shared(),
                     .positions = positions.shared(),
-                    .input_row_bytes = x.inputs * kElementBytes,
+                    .input_row_bytes = x.inputs * static_cast<int>(sizeof(T)),
                     .output_width = x.outputs};
 #pragma unroll
     for (int half = 0; half < Columns::kWalkers; ++half) {
@@ -129,56 +166,60 @@ __global__ void __launch_bounds__(kMostThreads)
       int plane = walker + half * tiling.strip_threads.value();
       if (plane >= tile.planes * tiling.walkers.value()) plane = walker;
       const int first = tiling.walkers.take_remainder(plane) * Walker::kWidth;
-      const int left = x.start(first);
-      columns.first_output[half] = plane * y.outputs * x.outputs + first;
-      columns.outputs_left[half] = x.outputs - first;
-#pragma unroll
-      for (int tap = 0; tap < Walker::kTaps; ++tap) {
-        const int column = clamped(left + tap, {0, x.inputs});
-        columns.taps[half][tap] = kept(__cvta_generic_to_shared(input.shared() + plane * y.inputs * x.inputs + column));
-        columns.tap_positions[tap] |= (column - left) << (16 * half);
-      }
+      columns.place(half, input.shared(), problem, plane, first);
     }
     Walker::walk(columns, {steps.first - tile.steps.first, steps.last - tile.steps.first},
                  {0, rows.size()}, rows.first - y.start(tile.steps.first));
   });
 
-  __syncthreads();
-  output.write_back();
-  if constexpr (kKeepsPositions) positions.write_back();
+  kKeepsPositions ? write_back(output, positions) : write_back(output);
 }
 
 // Windows outside a row are read too, and then masked.
-template <class T, class Walker>
+template <class T, class Walker, bool kHasPairs>
 struct GradientColumns {
+  static constexpr int kAtOnce = kHasPairs ? 2 : 1;
+
   const T* grad_output;
   const uint8_t* positions;
   T* grad_input;
-  uint32_t outside[Walker::kWindows];
   int first_window_row;
   int first_input_row;
   int input_width;
   int output_width;
+  uint32_t outside[Walker::kWindows];
   bool is_inside[Walker::kColumns];
 
   __device__ __forceinline__ Sent<1> load(int y, int window) const {
     const int row = (y - first_window_row) * output_width;
-    return {{widen((grad_output + row)[window])}, {(positions + row)[window] * kBothHalves + outside[window]}};
+    const int first = window / kAtOnce * kAtOnce;
+    const auto gradients = *reinterpret_cast<const Packet<T, kAtOnce>*>(grad_output + row + first);
+    if constexpr (kHasPairs) {
+      const uint32_t bytes = *reinterpret_cast<const uint16_t*>(positions + row + first);
+      return {{gradients[window % 2]}, {__byte_perm(bytes, outside[first], 0x5050 + window % 2 * 0x101)}};
+    } else {
+      return {{gradients[0]}, {(positions + row)[window] * kBothHalves + outside[window]}};
+    }
   }
 
   __device__ __forceinline__ void expect(int /*y*/) const {}
 
-  __device__ __forceinline__ void store(bool is_due, int y, int column, const float (&sum)[1]) const {
-    const T value = narrow<T>(sum[0]);
+  __device__ __forceinline__ void store(int y, const float (&sums)[Walker::kColumns][1]) const {
     T* row = grad_input + (y - first_input_row) * input_width;
-    if (is_due && is_inside[column]) row[column] = value;
+#pragma unroll
+    for (int column = 0; column < Walker::kColumns; column += kAtOnce) {
+      float some[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) some[i] = sums[column + i][0];
+      if (is_inside[column]) Packet<T, kAtOnce>::write(row + column, some);
+    }
   }
 };
 
-template <class T, int kSize, int kStride>
+template <class T, int kSize, int kStride, bool kHasPairs>
 __global__ void __launch_bounds__(kMostThreads)
     tile_gradients(const Problem problem, const BackwardData data, const Tiling tiling) {
-  constexpr int kWidth = walker_width(Pass::backward, kStride, true);
+  constexpr int kWidth = walker_width(Pass::backward, kStride, sizeof(T) == 2);
   using Walker = GradientWalker<kSize, kStride, kWidth, 1>;
   extern __shared__ __align__(kPacketBytes) char room[];
   const Side& y = problem.y;
@@ -191,12 +232,10 @@ __global__ void __launch_bounds__(kMostThreads)
                                         x.outputs, windows, room + tiling.plan.output_offset);
   const auto positions = tile.stretch(static_cast<const uint8_t*>(data.positions), y.outputs,
                                       x.outputs, windows, room + tiling.plan.positions_offset);
-  grad_output.fetch();
-  positions.fetch();
+  fetch(grad_output, positions);
   const Range rows{max(y.start(tile.steps.first), 0), min(y.start(tile.steps.last), y.inputs)};
   const auto grad_input =
       tile.stretch(static_cast<T*>(data.grad_input), y.inputs, x.inputs, rows, room);
-  wait_for_stretches();
 
   tile.for_each_strip(tiling, [&](int walker, Range steps) {
     int plane = walker;
@@ -205,7 +244,7 @@ __global__ void __launch_bounds__(kMostThreads)
     const int first_window = first - Walker::kEarlier;
     const int output = plane * y.outputs * x.outputs + first_window;
     const int input = plane * y.inputs * x.inputs + x.start(first);
-    GradientColumns<T, Walker> columns{.grad_output = grad_output.shared() + output,
+    GradientColumns<T, Walker, kHasPairs> columns{.grad_output = grad_output.shared() + output,
                                        .positions = positions.shared() + output,
                                        .grad_input = grad_input.shared() + input,
                                        .first_window_row = windows.first,
@@ -218,13 +257,27 @@ __global__ void __launch_bounds__(kMostThreads)
 #pragma unroll
     for (int window = 0; window < Walker::kWindows; ++window) {
       const int column = first_window + window;
-      columns.outside[window] = kept(static_cast<uint32_t>(column | (x.outputs - 1 - column)) >> 31) * kNowhere;
+      const uint32_t is_outside = static_cast<uint32_t>(column | (x.outputs - 1 - column)) >> 31;
+      columns.outside[window] = kept(is_outside) * kNowhere;
     }
     Walker::walk(columns, steps, y);
   });
 
-  __syncthreads();
-  grad_input.write_back();
+  write_back(grad_input);
+}
+
+// Calls `body.template operator()<T, kSize, kStride, kHasPairs>()`.
+template <class Body>
+void dispatch_tiles(const Problem& problem, std::initializer_list<const void*> tensors, const Body& body) {
+  dispatch_walker(problem, [&]<class T, int kSize, int kStride>() {
+    if constexpr (sizeof(T) == 2 && kStride == 1 && kSize / 2 % 2 == 0) {
+      const auto begins_on_a_word = [](const void* tensor) { return is_aligned(tensor, 4); };
+      if (problem.x.inputs % 2 == 0 && problem.x.padding % 2 == 0 && std::ranges::all_of(tensors, begins_on_a_word)) {
+        return body.template operator()<T, kSize, kStride, true>();
+      }
+    }
+    body.template operator()<T, kSize, kStride, false>();
+  });
 }
 
 template <class Data>
@@ -241,17 +294,17 @@ void launch(void (*kernel)(Problem, Data, Tiling), const Problem& problem, const
 
 void launch_tiles(const Problem& problem, const ForwardData& data, const TilePlan& plan,
                   cudaStream_t stream) {
-  dispatch_walker(problem, [&]<class T, int kSize, int kStride>() {
-    launch(data.positions == nullptr ? tile_maxima<T, kSize, kStride, false>
-                                     : tile_maxima<T, kSize, kStride, true>,
+  dispatch_tiles(problem, {data.input, data.output, data.positions}, [&]<class T, int kSize, int kStride, bool kHasPairs>() {
+    launch(data.positions == nullptr ? tile_maxima<T, kSize, kStride, kHasPairs, false>
+                                     : tile_maxima<T, kSize, kStride, kHasPairs, true>,
            problem, data, {plan, walkers_in_a_thread(Pass::forward, sizeof(T))}, stream);
   });
 }
 
 void launch_tiles(const Problem& problem, const BackwardData& data, const TilePlan& plan,
                   cudaStream_t stream) {
-  dispatch_walker(problem, [&]<class T, int kSize, int kStride>() {
-    launch(tile_gradients<T, kSize, kStride>, problem, data, {plan, 1}, stream);
+  dispatch_tiles(problem, {data.grad_output, data.positions, data.grad_input}, [&]<class T, int kSize, int kStride, bool kHasPairs>() {
+    launch(tile_gradients<T, kSize, kStride, kHasPairs>, problem, data, {plan, 1}, stream);
   });
 }
 

@@ -26,7 +26,7 @@ int64_t even_part(int64_t length, int64_t most) {
 int64_t walkers_across(const Problem& problem, Pass pass) {
   const Side& x = problem.x;
   return ceil_div(steps_of(pass, x, x.stride).size(),
-                  walker_width(pass, x.stride, problem.channels == 1));
+                  walker_width(pass, x.stride, problem.channels == 1 && size_of(problem.dtype) == 2));
 }
 
 // The elements of one plane that so many steps touch.
@@ -62,7 +62,7 @@ std::optional<TilePlan> plan_tiles(const Problem& problem, Pass pass, bool has_p
   const int64_t fair_share = problem.images * bytes_for(steps) / (4 * multiprocessors());
   const int64_t wanted = launch.tile_bytes > 0
                              ? std::min(launch.tile_bytes, kRoom)
-                             : std::clamp<int64_t>(fair_share, 4096, knob("WG_TILE", 24576));
+                             : std::clamp<int64_t>(fair_share, 4096, knob("WG_TILE", stride == 1 ? 12288 : 24576));
   int64_t band_steps = steps;
   if (bytes_for(steps) > wanted && steps > 1) {
     const auto [inputs, outputs] = Footprint{stride * problem.x.inputs, problem.x.outputs};
@@ -70,16 +70,25 @@ std::optional<TilePlan> plan_tiles(const Problem& problem, Pass pass, bool has_p
     const int64_t fitting = 1 + std::max<int64_t>(wanted - bytes_for(1), 0) / step_bytes;
     band_steps = even_part(steps, std::min(fitting, steps - 1));
   }
-  const int64_t planes =
+  const int64_t walkers = walkers_across(problem, pass);
+  const auto threads_across = [&](int64_t planes) {
+    return ceil_div(planes * walkers, walkers_in_a_thread(pass, element));
+  };
+  int64_t planes =
       band_steps < steps ? 1 : std::clamp<int64_t>(wanted / bytes_for(steps), 1, problem.images);
+  if (stride == 1 && threads_across(planes) > kWarpSize) {
+    // These are bound by instructions, so a last warp must not be nearly idle.
+    const int64_t full_warps = threads_across(planes) / kWarpSize * kWarpSize;
+    const int64_t fewer = full_warps * walkers_in_a_thread(pass, element) / walkers;
+    if (fewer > 0 && threads_across(planes) - full_warps < kWarpSize * 3 / 4) planes = fewer;
+  }
   const int64_t bands = ceil_div(steps, band_steps);
 
-  const int64_t walkers = walkers_across(problem, pass);
-  const int64_t strip_threads = ceil_div(planes * walkers, walkers_in_a_thread(pass, element));
-  const int64_t most_threads = launch.threads > 0 ? launch.threads : knob("WG_THREADS", 256);
+  const int64_t strip_threads = threads_across(planes);
+  const int64_t most_threads = launch.threads > 0 ? launch.threads : knob("WG_THREADS", 128);
   const int64_t strips = std::max<int64_t>(most_threads / strip_threads, 1);
   // A strip begins by reading the rows that it shares with the one above.
-  const int64_t least_steps = stride == 1 ? knob("WG_LEAST", 10) : 2;
+  const int64_t least_steps = stride == 1 ? knob("WG_LEAST", 20) : 2;
   const int64_t strip_steps =
       round_up(std::max(ceil_div(band_steps, strips), least_steps), stride == 1 ? 2 : 1);
   const int64_t busy_threads = strip_threads * ceil_div(band_steps, strip_steps);
@@ -111,7 +120,7 @@ std::optional<PixelPlan> plan_pixels(const Problem& problem, Pass pass, const La
  return std::nullopt;}
 
   const int64_t packets = problem.channels / packet_channels;
-  const int64_t run = std::gcd(packets, knob("WG_RUN", 256) / (packet_channels * element));
+  const int64_t run = std::gcd(packets, knob("WG_RUN", stride == 1 ? 256 : 2048) / (packet_channels * element));
   const int64_t run_packets = run * packet_channels * element >= 128 ? run : packets;
 
   const int64_t steps = steps_of(pass, problem.y, stride).size();
@@ -119,7 +128,7 @@ std::optional<PixelPlan> plan_pixels(const Problem& problem, Pass pass, const La
   const int64_t strip_threads = problem.images * walkers * packets;
   const int64_t filling_strips = ceil_div(multiprocessors() * 1024, strip_threads);
   const int64_t most_steps =
-      std::min(knob("WG_STRIP", stride == 1 ? 32 : 4), ceil_div(steps, filling_strips));
+      std::min(knob("WG_STRIP", stride == 1 ? 32 : 1), ceil_div(steps, filling_strips));
   const int64_t strip_steps = round_up(even_part(steps, most_steps), stride == 1 ? 2 : 1);
   const int64_t strips = ceil_div(steps, strip_steps);
   if (strip_threads * strips > INT32_MAX - kMostThreads) return std::nullopt;
@@ -130,7 +139,7 @@ std::optional<PixelPlan> plan_pixels(const Problem& problem, Pass pass, const La
       .walkers = static_cast<int>(walkers),
       .runs = static_cast<int>(packets / run_packets),
       .strips = static_cast<int>(strips),
-      .strip_steps = static_cast<int>(strip_steps)};
+      .strip_steps = static_cast<int>(strip_steps), .ahead = static_cast<int>(knob("WG_AHEAD", 2))};
 }
 
 }  // namespace warpgather::max_pool2d

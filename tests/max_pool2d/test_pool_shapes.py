@@ -50,7 +50,7 @@ def test_the_reference_is_pytorch_where_no_window_is_empty(y, x, ceil_mode, layo
 @pytest.mark.parametrize(("kernel", "stride"), WALKED)
 def test_common_windows_with_each_padding_and_remainder(backend, kernel, stride, dtype, layout):
     for padding in range(kernel // 2 + 1):
-        for index, size in enumerate([(1, 1), (2, 5), (5, 2), (6, 7), (7, 6), (20, 20), (55, 37)]):
+        for index, size in enumerate([(1, 1), (2, 5), (5, 2), (6, 7), (7, 6), (9, 2), (20, 20), (55, 37)]):
             if min(size) + 2 * padding >= kernel:
                 input = awkward((3, 8, *size), dtype, layout, backend)
                 assert_matches(input, kernel, stride, padding, 1, bool((index + padding) % 2))
@@ -61,7 +61,7 @@ def test_common_windows_with_each_padding_and_remainder(backend, kernel, stride,
 @pytest.mark.parametrize("dtype", DTYPES[:2], ids=name)
 @pytest.mark.parametrize(("kernel", "stride"), [*WALKED, (4, 3), (17, 2)])
 def test_small_planes_and_bands(device, kernel, stride, dtype, layout):
-    for shape in [(3, 8, 9, 11), (1, 8, 61, 75)]:
+    for shape in [(3, 8, 9, 11), (2, 8, 7, 10), (1, 8, 61, 75)]:
         input = awkward(shape, dtype, layout, device)
         assert_matches(input, kernel, stride, kernel // 2, 1, True)
 
@@ -70,7 +70,7 @@ def test_small_planes_and_bands(device, kernel, stride, dtype, layout):
 @pytest.mark.parametrize(("kernel", "stride"), WALKED)
 @pytest.mark.parametrize(
     "shape",
-    [(67, 72, 13, 13), (1, 2, 301, 403), (1, 1, 7, 3001), (1, 1, 6, 20001), (1, 8, 9001, 5)],
+    [(67, 72, 13, 13), (1, 2, 301, 402), (1, 1, 7, 3001), (1, 1, 6, 20001), (1, 8, 9001, 5)],
     ids=name,
 )
 def test_many_planes_and_long_sides(device, shape, kernel, stride, layout):
@@ -94,10 +94,11 @@ def test_pointers_off_alignment(backend, dtype, layout):
         shifted = input.new_empty(input.numel() + offset).as_strided(
             input.shape, input.stride(), offset
         )
-        assert_matches(shifted.copy_(input), 3, 2, 1)
+        for window in ((3, 2, 1), (5, 1, 2)):
+            assert_matches(shifted.copy_(input), *window)
 
         leaf = input.detach().requires_grad_()
-        output = wg.max_pool2d(leaf, 3, 1, 1)
+        output = wg.max_pool2d(leaf, 5, 1, 2)
         [want] = torch.autograd.grad(output, leaf, input.nan_to_num(0, 0, 0).round(), True)
         [got] = torch.autograd.grad(output, leaf, shifted.nan_to_num_(0, 0, 0).round_())
         assert_identical(got, want)
