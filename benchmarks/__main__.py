@@ -5,6 +5,7 @@ import json
 import sys
 import time
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -15,18 +16,20 @@ from benchmarks import (
     geometric_kernel_attn,
     lsh_attention,
     machine,
+    max_pool2d,
     ms_deform_attn,
     runner,
     tables,
     timing,
 )
-from benchmarks.interface import OURS, PRECISIONS, Operator, Prepare
+from benchmarks.interface import OURS, PRECISIONS, Operator, Prepare, Truth
 
 OPERATORS = {
     "ms_deform_attn": ms_deform_attn.OPERATOR,
     "geometric_kernel_attn": geometric_kernel_attn.OPERATOR,
     "deformable_aggregation": deformable_aggregation.OPERATOR,
     "lsh_attention": lsh_attention.OPERATOR,
+    "max_pool2d": max_pool2d.OPERATOR,
 }
 
 
@@ -63,6 +66,20 @@ def _load_peers(
     return present, absent
 
 
+@cache
+def _cpu_bandwidths() -> tuple[float, float]:
+    return timing.copy_bandwidth(torch.device("cpu")), timing.allocation_bandwidth()
+
+
+def _floor(truth: Truth, pass_name: str, gpu_bandwidth: float) -> float | None:
+    if gpu_bandwidth:
+        return truth.floor_bytes[pass_name] / gpu_bandwidth
+    if truth.result_bytes is None:
+        return None
+    copy, allocation = _cpu_bandwidths()
+    return truth.floor_bytes[pass_name] / copy + truth.result_bytes[pass_name] / allocation
+
+
 def _run(
     operator: Operator, options: argparse.Namespace, bandwidth: float
 ) -> Iterator[dict[str, Any]]:
@@ -77,8 +94,8 @@ def _run(
         case = operator.case(workload, torch.device(options.device), PRECISIONS[precision])
         truth = operator.truth(case)
         for record in runner.measure(peers, case, truth, options.runs):
-            if record["peer"] == OURS and bandwidth:
-                record["floor"] = round(truth.floor_bytes[record["pass"]] / bandwidth, 1)
+            if record["peer"] == OURS and (floor := _floor(truth, record["pass"], bandwidth)):
+                record["floor"] = round(floor, 1)
             records.append({"workload": workload, "precision": precision} | record)
         print(f"({time.perf_counter() - start:.0f} s)", flush=True)
         yield {"baseline": operator.baselines[options.device], "absent": absent, "records": records}

@@ -51,6 +51,8 @@ class Truth:
     gradients: Sequence[Tensor]
     masks: Sequence[Tensor | None]  # The elements of each gradient that are compared, if not all.
     floor_bytes: Mapping[str, int]
+    # What each pass allocates. Given this, there is a floor on the CPU too.
+    result_bytes: Mapping[str, int] | None = None
 
 
 @dataclass

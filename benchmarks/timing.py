@@ -1,5 +1,6 @@
 """The one timing routine. All times are medians, in microseconds."""
 
+import mmap
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -42,6 +43,18 @@ def copy_bandwidth(device: torch.device) -> float:
     source = torch.rand(_FLUSH_BYTES, device=device)
     target = torch.empty_like(source)
     return 2 * source.nbytes / median_times([lambda: target.copy_(source)], device, 10)[0]
+
+
+def allocation_bandwidth() -> float:
+    """Bytes of new memory that the system clears and maps per microsecond, in huge pages."""
+
+    def touch_new_pages() -> None:
+        pages = mmap.mmap(-1, 2 * _FLUSH_BYTES, flags=mmap.MAP_PRIVATE)
+        pages.madvise(mmap.MADV_HUGEPAGE)
+        torch.frombuffer(pages, dtype=torch.uint8)[:: mmap.PAGESIZE].fill_(1)
+
+    # The least, since a virtual machine's first touches of a page are many times slower.
+    return 2 * _FLUSH_BYTES / min(_wall_timer(touch_new_pages)() for _ in range(15))
 
 
 def _wall_timer(task: Task) -> Callable[[], float]:

@@ -11,6 +11,7 @@ from benchmarks import (
     chart,
     lsh_scaling,
     lsh_scaling_chart,
+    max_pool2d_variations,
     memory,
     ms_deform_attn,
     timing,
@@ -122,6 +123,29 @@ def test_lsh_scaling_is_measured_and_drawn(device, tmp_path):
         assert 0 < errors[-1] < errors[0] / 2
     lsh_scaling_chart.draw([results], tmp_path / "chart.png")
     assert Image.open(tmp_path / "chart.png").width > 500
+
+
+@pytest.fixture
+def small_pooling_workloads(monkeypatch):
+    monkeypatch.setattr(workloads, "POOL", {"alexnet_ceil": ((4, 8, 56, 55), 3, 2, 0, True)})
+    monkeypatch.setattr(max_pool2d_variations, "OTHERS", {})
+    monkeypatch.setattr(timing, "_FLUSH_BYTES", 1 << 22)
+
+
+@pytest.mark.usefixtures("small_pooling_workloads")
+def test_pooling_has_a_floor_on_each_device(device, tmp_path):
+    chosen = ["--workloads", "alexnet_ceil", "alexnet_ceil_nhwc", "--peers", "eager", "--runs", "1"]
+    main(["--device", device.type, *chosen, "--out", str(tmp_path)])
+    results = json.loads((tmp_path / f"{device.type}.json").read_text())
+    ours = select(results["operators"]["max_pool2d"]["records"], peer=OURS)
+    assert [record["floor"] > 0 for record in ours] == [True] * 8
+    assert [record["error"] for record in select(ours, pass_="forward")] == [0] * 4
+
+
+@pytest.mark.usefixtures("small_pooling_workloads")
+def test_pooling_variations(device, capsys):
+    max_pool2d_variations.main(["--device", device.type, "--runs", "1"])
+    assert len(re.findall(r"\| \d+ / \d+", capsys.readouterr().out)) == 8
 
 
 def test_peak_memory_counts_what_is_held_at_once(device):

@@ -55,11 +55,12 @@ struct GradientWalker {
   static constexpr int kColumns = kWidth * kStride;
 
   // `columns.load(y, window)` gives what a window sends, and `columns.store(y, sums)` takes a row of
-  // results. Both count from the first that concerns the walker, and either may lie outside.
+  // results. Both count from the first that concerns the walker, and either may lie outside. `columns.prepare(y)` announces the next row of loads.
   template <class Columns>
-  __device__ __forceinline__ static void walk(const Columns& columns, Range steps, const Side& y) {
+  __device__ __forceinline__ static void walk(Columns& columns, Range steps, const Side& y) {
     Sums sums = {};
     int step = max(steps.first - kEarlier, 0);
+    if (step < y.outputs) columns.prepare(step);
     while (take_turns<0>(columns, steps, y, step, sums)) {
     }
   }
@@ -74,14 +75,14 @@ struct GradientWalker {
   // The rows of sums form a ring. With a copy of the code for each turn, no sum has to move.
   // Returns whether steps are left.
   template <int kTurn, class Columns>
-  __device__ __forceinline__ static bool take_turns(const Columns& columns, Range steps,
+  __device__ __forceinline__ static bool take_turns(Columns& columns, Range steps,
                                                     const Side& y, int& step, Sums& sums) {
     constexpr int kTop = kTurn * kStride;
     if (step < y.outputs) {
       Row sent;
 #pragma unroll
       for (int window = 0; window < kWindows; ++window) sent[window] = columns.load(step, window);
-      if constexpr (kStride == 1) columns.expect(step);
+      if (kStride == 1 || step + 1 < steps.last) columns.prepare(min(step + 1, y.outputs - 1));
 #pragma unroll
       for (int channel = 0; channel < kChannels; ++channel) {
         kSize > 3 ? add_separably(sent, channel, kTop, sums) : add(sent, channel, kTop, sums);

@@ -15,26 +15,24 @@ namespace warpgather::max_pool2d {
 
 enum class Pass : uint8_t { forward, backward };
 
-#ifndef WG_BOUNDS
-#define WG_BOUNDS __launch_bounds__(kMostThreads)
-#endif
-#ifndef WG_BACK_STEPS
-#define WG_BACK_STEPS 4
-#endif
+inline constexpr int kLineBytes = 128;
+
 #ifndef WG_WIDE
 #define WG_WIDE 0
 #endif
+#define WG_BOUNDS __launch_bounds__(WG_WIDE ? 512 : 384, 1)
 
-// How many steps wide a walker is. Neighbouring windows at stride 1 share most of their taps.
-WARPGATHER_INLINE constexpr int walker_width(Pass pass, int stride, bool has_planes) {
+// How many steps wide a walker is. Neighbouring windows at stride 1 share most of their taps. Wider
+// walkers on planes of float32 lose more to bank conflicts than they save.
+WARPGATHER_INLINE constexpr int walker_width(Pass pass, int stride, int element_bytes, bool has_planes) {
   if (stride > 1) return 1;
-  return pass == Pass::backward ? (has_planes ? WG_BACK_STEPS : 2) : 2;
+  return pass == Pass::backward && (has_planes ? element_bytes == 2 : WG_WIDE) ? 4 : 2;
 }
 
 // How many channels a walker takes. At stride 1 it holds more rows, so fewer fit in registers.
 WARPGATHER_INLINE constexpr int walker_channels(Pass pass, int stride, int element_bytes) {
-  if (pass == Pass::backward && (stride == 1 || WG_WIDE)) return 4;
-  return kPacketBytes / element_bytes / (stride > 1 || WG_WIDE ? 1 : 2);
+  if (stride > 1) return kPacketBytes / element_bytes;
+  return pass == Pass::forward ? kPacketBytes / 2 / element_bytes : WG_WIDE ? 2 : 4;
 }
 
 // How many walkers of a plane one thread takes: a register has room for two 16-bit maxima.

@@ -112,7 +112,7 @@ struct Winners {
 template <int kSize, int kStride>
 struct MaximaWalker {
   // It takes as many rows of windows at once.
-  static constexpr int kWidth = walker_width(Pass::forward, kStride, false);
+  static constexpr int kWidth = walker_width(Pass::forward, kStride, 0, false);
   static constexpr int kTaps = (kWidth - 1) * kStride + kSize;
 
   // `columns.load(y, tap)` gives values and their columns from the walker's left edge, and

@@ -145,33 +145,37 @@ struct GradientColumns {
   int left;
   int ahead;
   const Problem& problem;
+  Packet<T, kChannels> gradients[Walker::kWindows];
+  Packet<uint8_t, kChannels> bytes[Walker::kWindows];
 
-  __device__ __forceinline__ Sent<kChannels> load(int y, int window) const {
-    const int column = clamped(first_window + window, {0, problem.x.outputs});
+  // A walker has too few neighbours to hide the wait for memory, so it reads a row early.
+  __device__ __forceinline__ void prepare(int y) {
     const int64_t row = int64_t{y} * problem.output_row();
-    const auto gradients = Packet<T, kChannels>::read(pixel(grad_output + row, column, problem));
-    const auto bytes = Packet<uint8_t, kChannels>::read(pixel(positions + row, column, problem));
-    Sent<kChannels> sent;
-    uint32_t words[kChannels / 4];
-    memcpy(words, &bytes.words, kChannels);
-    const uint32_t outside = column == first_window + window ? 0 : 1;
+    const int64_t later_row = int64_t{min(y + ahead, problem.y.outputs - 1)} * problem.output_row();
 #pragma unroll
-    for (int i = 0; i < kChannels; ++i) {
-      sent.gradients[i] = gradients[i];
-      sent.positions[i] = __byte_perm(words[i / 4], outside, 0x4040 + i % 4 * 0x0101);
+    for (int window = 0; window < Walker::kWindows; ++window) {
+      const int column = clamped(first_window + window, {0, problem.x.outputs});
+      gradients[window] = Packet<T, kChannels>::read(pixel(grad_output + row, column, problem));
+      bytes[window] = Packet<uint8_t, kChannels>::read(pixel(positions + row, column, problem));
+      const int own = window - Walker::kEarlier / 2;
+      if (Walker::kWindows > 2 && own >= 0 && own < Walker::kColumns && ahead > 0) {
+        prefetch(pixel(grad_output + later_row, column, problem));
+        prefetch(pixel(positions + later_row, column, problem));
+      }
     }
-    return sent;
   }
 
-  // A row's loads wait for the row before it, so the walker's own windows are asked for early.
-  __device__ __forceinline__ void expect(int y) const {
-    const int64_t row = int64_t{min(y + ahead, problem.y.outputs - 1)} * problem.output_row();
+  __device__ __forceinline__ Sent<kChannels> load(int /*y*/, int window) const {
+    uint32_t words[(kChannels + 3) / 4] = {};
+    memcpy(words, &bytes[window].words, kChannels);
+    const bool is_outside = static_cast<uint32_t>(first_window + window) >= problem.x.outputs;
+    Sent<kChannels> sent;
 #pragma unroll
-    for (int window = Walker::kEarlier / 2; window < Walker::kWindows - (Walker::kEarlier + 1) / 2; ++window) {
-      const int column = clamped(first_window + window, {0, problem.x.outputs});
-      prefetch(pixel(grad_output + row, column, problem));
-      prefetch(pixel(positions + row, column, problem));
+    for (int i = 0; i < kChannels; ++i) {
+      sent.gradients[i] = gradients[window][i];
+      sent.positions[i] = __byte_perm(words[i / 4], is_outside, 0x4040 + i % 4 * 0x0101);
     }
+    return sent;
   }
 
   __device__ __forceinline__ void store(int y, const float (&sums)[Walker::kColumns][kChannels]) const {
@@ -185,9 +189,9 @@ struct GradientColumns {
 };
 
 template <class T, int kSize, int kStride>
-__global__ void WG_BOUNDS
+__global__ void __launch_bounds__(kStride == 1 && !WG_WIDE ? 384 : 512)
     pixel_gradients(const Problem problem, const BackwardData data, const Numbering numbering) {
-  constexpr int kWidth = walker_width(Pass::backward, kStride, false);
+  constexpr int kWidth = walker_width(Pass::backward, kStride, sizeof(T), false);
   constexpr int kChannels = walker_channels(Pass::backward, kStride, sizeof(T));
   using Walker = GradientWalker<kSize, kStride, kWidth, kChannels>;
   const Side& y = problem.y;
@@ -198,7 +202,7 @@ __global__ void WG_BOUNDS
   const int channel = share.packet * kChannels;
   const int64_t input = share.image * y.inputs * problem.input_row() + channel;
   const int64_t output = share.image * y.outputs * problem.output_row() + channel;
-  const GradientColumns<T, Walker, kChannels> columns{
+  GradientColumns<T, Walker, kChannels> columns{
       .grad_output = static_cast<const T*>(data.grad_output) + output,
       .positions = static_cast<const uint8_t*>(data.positions) + output,
       .grad_input = static_cast<T*>(data.grad_input) + input,

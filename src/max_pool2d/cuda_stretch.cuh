@@ -8,7 +8,7 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "common/cuda/runtime.h"
+#include "max_pool2d/cuda_kernels.h"
 
 namespace warpgather::max_pool2d {
 
@@ -21,11 +21,11 @@ class Stretch {
  public:
   using Element = std::remove_const_t<T>;
 
-  // `room` is aligned, and a packet longer than the elements.
+  // `room` is aligned to a cache line, and a line longer than the elements.
   __device__ __forceinline__ Stretch(T* global, int count, char* room) : global_(global), count_(count) {
-    const int before = reinterpret_cast<uintptr_t>(global) % kPacketBytes / sizeof(T);
-    shared_ = reinterpret_cast<Element*>(room) + before;
-    head_ = min((kPacket - before) % kPacket, count);
+    before_ = reinterpret_cast<uintptr_t>(global) % kLineBytes / sizeof(T);
+    shared_ = reinterpret_cast<Element*>(room) + before_;
+    head_ = min(-before_ & (kPacket - 1), count);
     tail_ = head_ + (count - head_) / kPacket * kPacket;
   }
 
@@ -35,7 +35,7 @@ class Stretch {
   __device__ __forceinline__ void fetch_ends() const { copy_ends(shared_, global_); }
   __device__ __forceinline__ void write_ends() const { copy_ends(global_, shared_); }
 
-#if __CUDA_ARCH__ >= 900
+#if __CUDA_ARCH__ >= 900 && WG_WIDE
   // By one thread.
   __device__ __forceinline__ void fetch_packets(uint32_t barrier) const {
     if (tail_ == head_) return;
@@ -46,32 +46,31 @@ class Stretch {
         : "memory");
   }
 
-  __device__ __forceinline__ void write_packets() const {
-    if (tail_ == head_) return;
-    asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;"
-                 :
-                 : "l"(global_ + head_), "r"(shared_address(shared_ + head_)), "r"(packet_bytes())
-                 : "memory");
-  }
 #else
   // By all threads.
   __device__ __forceinline__ void fetch_packets() const {
-#pragma unroll 4
-    for (int i = head_ + threadIdx.x * kPacket; i < tail_; i += blockDim.x * kPacket) {
-      __pipeline_memcpy_async(shared_ + i, global_ + i, kPacketBytes);
-    }
-  }
-
-  __device__ __forceinline__ void write_packets() const {
-#pragma unroll 4
-    for (int i = head_ + threadIdx.x * kPacket; i < tail_; i += blockDim.x * kPacket) {
-      *reinterpret_cast<uint4*>(global_ + i) = *reinterpret_cast<const uint4*>(shared_ + i);
-    }
+    for_each_packet([&](int i) { __pipeline_memcpy_async(shared_ + i, global_ + i, kPacketBytes); });
   }
 #endif
 
+  __device__ __forceinline__ void write_packets() const {
+    for_each_packet([&](int i) {
+      *reinterpret_cast<uint4*>(global_ + i) = *reinterpret_cast<const uint4*>(shared_ + i);
+    });
+  }
+
  private:
   static constexpr int kPacket = kPacketBytes / sizeof(T);
+
+  // A warp takes whole cache lines.
+  template <class Body>
+  __device__ __forceinline__ void for_each_packet(const Body& body) const {
+    const int step = blockDim.x * kPacket;
+    int i = threadIdx.x * kPacket - before_;
+    if (i < 0) i += step;
+#pragma unroll 4
+    for (; i < tail_; i += step) body(i);
+  }
 
   // Together they have fewer elements than a warp has threads.
   __device__ __forceinline__ void copy_ends(Element* to, const Element* from) const {
@@ -83,6 +82,7 @@ class Stretch {
   T* global_;
   Element* shared_;
   int count_;
+  int before_;  // In its first cache line.
   int head_;  // The whole packets lie between these.
   int tail_;
 };
@@ -90,7 +90,7 @@ class Stretch {
 // By the whole block, once. The stretches have arrived when it returns.
 template <class... Stretches>
 __device__ __forceinline__ void fetch(const Stretches&... stretches) {
-#if __CUDA_ARCH__ >= 900
+#if __CUDA_ARCH__ >= 900 && WG_WIDE
   __shared__ uint64_t arrival;
   const uint32_t barrier = shared_address(&arrival);
   if (threadIdx.x == 0) {
@@ -122,22 +122,12 @@ __device__ __forceinline__ void fetch(const Stretches&... stretches) {
 #endif
 }
 
-// By the whole block, as the last that it does.
+// By the whole block, when it has filled them.
 template <class... Stretches>
 __device__ __forceinline__ void write_back(const Stretches&... stretches) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-  __syncthreads();
-  (stretches.write_ends(), ...);
-  if (threadIdx.x == 0) {
-    (stretches.write_packets(), ...);
-    asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
-  }
-#else
   __syncthreads();
   (stretches.write_packets(), ...);
   (stretches.write_ends(), ...);
-#endif
 }
 
 }  // namespace warpgather::max_pool2d

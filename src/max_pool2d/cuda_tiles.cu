@@ -140,7 +140,7 @@ __global__ void __launch_bounds__(kMostThreads)
   using Walker = MaximaWalker<kSize, kStride>;
   using Columns = MaximaColumns<T, Walker, kHasPairs, kKeepsPositions>;
   using Bits = typename Columns::Bits;
-  extern __shared__ __align__(kPacketBytes) char room[];
+  extern __shared__ __align__(kLineBytes) char room[];
   const Side& y = problem.y;
   const Side& x = problem.x;
 
@@ -202,7 +202,7 @@ struct GradientColumns {
     }
   }
 
-  __device__ __forceinline__ void expect(int /*y*/) const {}
+  __device__ __forceinline__ void prepare(int /*y*/) const {}
 
   __device__ __forceinline__ void store(int y, const float (&sums)[Walker::kColumns][1]) const {
     T* row = grad_input + (y - first_input_row) * input_width;
@@ -219,9 +219,9 @@ struct GradientColumns {
 template <class T, int kSize, int kStride, bool kHasPairs>
 __global__ void __launch_bounds__(kMostThreads)
     tile_gradients(const Problem problem, const BackwardData data, const Tiling tiling) {
-  constexpr int kWidth = walker_width(Pass::backward, kStride, sizeof(T) == 2);
+  constexpr int kWidth = walker_width(Pass::backward, kStride, sizeof(T), true);
   using Walker = GradientWalker<kSize, kStride, kWidth, 1>;
-  extern __shared__ __align__(kPacketBytes) char room[];
+  extern __shared__ __align__(kLineBytes) char room[];
   const Side& y = problem.y;
   const Side& x = problem.x;
 

@@ -14,9 +14,9 @@ int64_t knob(const char* name, int64_t otherwise) {
 
 // Every GPU from Turing on has this much for a block.
 constexpr int64_t kMostSharedBytes = 63 * 1024;
-// A stretch keeps its place within a packet, and backward walkers read a little past its ends.
-constexpr int64_t kGapBytes = 4 * int64_t{kPacketBytes};
-constexpr int64_t kSlackBytes = 3 * (kGapBytes + kPacketBytes);
+// A stretch keeps its place within a cache line, and backward walkers read a little past its ends.
+constexpr int64_t kGapBytes = kLineBytes + 2 * kPacketBytes;
+constexpr int64_t kSlackBytes = 3 * (kGapBytes + kLineBytes);
 
 // The length of the fewest equal parts that are no longer than `most`.
 int64_t even_part(int64_t length, int64_t most) {
@@ -26,7 +26,7 @@ int64_t even_part(int64_t length, int64_t most) {
 int64_t walkers_across(const Problem& problem, Pass pass) {
   const Side& x = problem.x;
   return ceil_div(steps_of(pass, x, x.stride).size(),
-                  walker_width(pass, x.stride, problem.channels == 1 && size_of(problem.dtype) == 2));
+                  walker_width(pass, x.stride, size_of(problem.dtype), problem.channels == 1));
 }
 
 // The elements of one plane that so many steps touch.
@@ -94,7 +94,7 @@ std::optional<TilePlan> plan_tiles(const Problem& problem, Pass pass, bool has_p
   const int64_t busy_threads = strip_threads * ceil_div(band_steps, strip_steps);
 
   const auto [inputs, outputs] = footprint(problem, pass, band_steps);
-  const auto room_for = [&](int64_t bytes) { return round_up(planes * bytes, kPacketBytes) + kGapBytes; };
+  const auto room_for = [&](int64_t bytes) { return round_up(planes * bytes + kGapBytes, kLineBytes); };
   const int64_t output_offset = room_for(inputs * element);
   const int64_t positions_offset = output_offset + room_for(outputs * element);
   return TilePlan{
@@ -128,7 +128,7 @@ std::optional<PixelPlan> plan_pixels(const Problem& problem, Pass pass, const La
   const int64_t strip_threads = problem.images * walkers * packets;
   const int64_t filling_strips = ceil_div(multiprocessors() * 1024, strip_threads);
   const int64_t most_steps =
-      std::min(knob("WG_STRIP", stride == 1 ? 32 : 1), ceil_div(steps, filling_strips));
+      std::min(knob("WG_STRIP", stride == 1 ? 32 : pass == Pass::backward && element == 2 && problem.y.kernel > stride ? 2 : 1), ceil_div(steps, filling_strips));
   const int64_t strip_steps = round_up(even_part(steps, most_steps), stride == 1 ? 2 : 1);
   const int64_t strips = ceil_div(steps, strip_steps);
   if (strip_threads * strips > INT32_MAX - kMostThreads) return std::nullopt;
