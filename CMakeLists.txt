@@ -84,6 +84,7 @@ if(WARPGATHER_HAS_CUDA)
     src/max_pool2d/cuda_tuning.cpp
     src/max_pool2d/cuda_tiles.cu
     src/max_pool2d/cuda_pixels.cu
+    src/max_pool2d/cuda_rings.cu
     src/max_pool2d/cuda_general.cu
     src/deformable_aggregation/cuda.cu
     src/deformable_aggregation/cuda_tuning.cpp

@@ -7,7 +7,7 @@ namespace {
 template <class Data>
 void run(const Problem& problem, Pass pass, const Data& data, bool is_all_aligned,
          const Launch& launch, cudaStream_t stream) {
-  if (dispatch_walker(problem, []<class T, int kSize, int kStride>() {})) {
+  if (has_walkers(problem)) {
     if (problem.channels == 1) {
       if (const auto plan = plan_tiles(problem, pass, data.positions != nullptr, launch)) {
         return launch_tiles(problem, data, *plan, stream);
@@ -48,8 +48,11 @@ void write_indices(const Problem& problem, const void* positions, int64_t* indic
 void sum_gradients(const Problem& problem, const BackwardData& data, Workspace /*workspace*/,
                    const CudaContext& context) {
   check_current_device(kBackwardCheck, problem.device);
-  run(problem, Pass::backward, data, are_aligned(data.grad_output, data.positions, data.grad_input),
-      {}, context.stream);
+  const bool is_all_aligned = are_aligned(data.grad_output, data.positions, data.grad_input);
+  if (const auto plan = plan_rings(problem); plan && is_all_aligned) {
+    return launch_rings(problem, data, *plan, context.stream);
+  }
+  run(problem, Pass::backward, data, is_all_aligned, {}, context.stream);
 }
 
 }  // namespace warpgather::max_pool2d

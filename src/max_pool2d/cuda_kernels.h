@@ -66,6 +66,10 @@ bool dispatch_walker(const Problem& problem, const Body& body) {
           is.template operator()<3, 1>() || is.template operator()<5, 1>());
 }
 
+inline bool has_walkers(const Problem& problem) {
+  return dispatch_walker(problem, [&]<class T, int kSize, int kStride>() {});
+}
+
 // Channels first: a block's tile is some whole planes, or a band of one, and so contiguous.
 struct TilePlan {
   int64_t blocks;
@@ -93,11 +97,27 @@ struct PixelPlan {
   int ahead;
 };
 
+// Pixels that leave a ring together.
+inline constexpr int kRingStep = 4;
+
+// How many channels a thread with a ring takes: a word of them.
+WARPGATHER_INLINE constexpr int ring_channels(int element_bytes) { return 4 / element_bytes; }
+
+// Channels last, backward: blocks count through slices of channels, strips of pixels, and images.
+struct RingPlan {
+  int slices;
+  int strips;
+  int strip_pixels;
+  int shared_bytes;
+};
+
 void launch_tiles(const Problem&, const ForwardData&, const TilePlan&, cudaStream_t);
 void launch_tiles(const Problem&, const BackwardData&, const TilePlan&, cudaStream_t);
 
 void launch_pixels(const Problem&, const ForwardData&, const PixelPlan&, cudaStream_t);
 void launch_pixels(const Problem&, const BackwardData&, const PixelPlan&, cudaStream_t);
+
+void launch_rings(const Problem&, const BackwardData&, const RingPlan&, cudaStream_t);
 
 // For any problem. With packets, a thread takes 16 bytes of channels.
 void launch_general(const Problem&, const ForwardData&, bool has_packets, int threads,

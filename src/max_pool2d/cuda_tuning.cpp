@@ -142,4 +142,33 @@ std::optional<PixelPlan> plan_pixels(const Problem& problem, Pass pass, const La
       .strip_steps = static_cast<int>(strip_steps), .ahead = static_cast<int>(knob("WG_AHEAD", 2))};
 }
 
+std::optional<RingPlan> plan_rings(const Problem& problem) {
+  const Side& y = problem.y;
+  const Side& x = problem.x;
+  const int64_t pixels = int64_t{y.inputs} * x.inputs;
+  const bool is_suited = problem.dtype != DType::float64 && !problem.has_wide_positions &&
+                         y.stride == 1 && x.stride == 1 && y.dilation == 1 && x.dilation == 1 &&
+                         x.outputs == x.inputs && pixels < (1 << 30);
+  if (!is_suited || y.kernel * x.kernel < 25 || knob("WG_RING", 1) == 0) return std::nullopt;
+  const int64_t element = size_of(problem.dtype);
+  const int channels = ring_channels(element);
+  if (problem.channels % channels != 0 || problem.channels < kWarpSize / 2 * channels || problem.channels * element > INT32_MAX) return std::nullopt;
+
+  const int64_t span = round_up(int64_t{y.kernel - 1} * x.inputs + x.kernel + kRingStep - 1, kRingStep);
+  const int64_t bytes = span * kWarpSize * channels * sizeof(float);
+  const int64_t resident = std::min<int64_t>(
+      device_attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor) / (bytes + 2 * kStaticSharedBytes), 16);
+  if (resident < knob("WG_RESIDENT", has_walkers(problem) ? 8 : 2)) return std::nullopt;
+
+  // A strip begins by adding the windows of the span before it.
+  const int64_t slices = ceil_div(problem.channels, kWarpSize * channels);
+  const int64_t strips = knob("WG_STRIPS", std::clamp<int64_t>(resident * multiprocessors() / (problem.images * slices), 1, ceil_div(2 * pixels, span)));
+  const int64_t strip_pixels = ceil_div(pixels, strips);
+  return RingPlan{
+                  .slices = static_cast<int>(slices),
+                  .strips = static_cast<int>(ceil_div(pixels, strip_pixels)),
+                  .strip_pixels = static_cast<int>(strip_pixels),
+                  .shared_bytes = static_cast<int>(bytes)};
+}
+
 }  // namespace warpgather::max_pool2d
