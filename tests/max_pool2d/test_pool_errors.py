@@ -107,7 +107,7 @@ def test_the_backward_operator_checks_what_it_is_given(device):
 @pytest.mark.parametrize("channels_last", [False, True])
 @pytest.mark.parametrize(("kernel", "stride"), [(3, 2), (5, 1), (7, 1)])
 def test_positions_outside_the_window_send_nothing_far(backend, kernel, stride, channels_last):
-    grad_output = torch.ones(2, 8, 11 // stride + 1, 11 // stride + 1, device=backend)
+    grad_output = torch.ones(2, 16, 11 // stride + 1, 11 // stride + 1, device=backend)
     positions = torch.randint_like(grad_output, 256, dtype=torch.uint8)
     grad_output[1] = 0
     gradient = gradient_of(grad_output, positions, (12, 12), kernel, stride, channels_last)

@@ -46,8 +46,14 @@ def test_one_plane(roomy_gpu, width):
     height = 2**31 // width + 100
     input = torch.randn(1, 1, height, width, dtype=torch.bfloat16, device=roomy_gpu)
     grad_output, (output, indices, gradient) = results_of(wg.max_pool2d, input, 3)
-    _, wanted = results_of(F.max_pool2d, input[:, :, -200:].float(), 3, grad_output[:, :, -200:].float())
-    found = output[:, :, -190:], indices[:, :, -190:] - (height - 200) * width, gradient[:, :, -190:]
+    _, wanted = results_of(
+        F.max_pool2d, input[:, :, -200:].float(), 3, grad_output[:, :, -200:].float()
+    )
+    found = (
+        output[:, :, -190:],
+        indices[:, :, -190:] - (height - 200) * width,
+        gradient[:, :, -190:],
+    )
     assert indices[0, 0, -1, 0] > 2**31
     for got, want in zip(found, wanted, strict=True):
         assert torch.equal(got, want[:, :, -190:].to(got.dtype))

@@ -50,7 +50,9 @@ def test_the_reference_is_pytorch_where_no_window_is_empty(y, x, ceil_mode, layo
 @pytest.mark.parametrize(("kernel", "stride"), WALKED)
 def test_common_windows_with_each_padding_and_remainder(backend, kernel, stride, dtype, layout):
     for padding in range(kernel // 2 + 1):
-        for index, size in enumerate([(1, 1), (2, 5), (5, 2), (6, 7), (7, 6), (9, 2), (20, 20), (55, 37)]):
+        for index, size in enumerate(
+            [(1, 1), (2, 5), (5, 2), (6, 7), (7, 6), (9, 2), (20, 20), (55, 37)]
+        ):
             if min(size) + 2 * padding >= kernel:
                 input = awkward((3, 8, *size), dtype, layout, backend)
                 assert_matches(input, kernel, stride, padding, 1, bool((index + padding) % 2))
@@ -76,6 +78,24 @@ def test_small_planes_and_bands(device, kernel, stride, dtype, layout):
 def test_many_planes_and_long_sides(device, shape, kernel, stride, layout):
     dtype = torch.float32 if kernel == 3 else torch.bfloat16
     assert_matches(awkward(shape, dtype, layout, device), kernel, stride, (kernel - 1) // 2)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("dtype", DTYPES[:3], ids=name)
+@pytest.mark.parametrize(
+    ("shape", "kernel", "padding"),
+    [
+        ((2, 64, 20, 20), 5, 2),
+        ((1, 70, 31, 3), 9, 4),
+        ((3, 34, 1, 1), 5, 2),
+        ((1, 32, 13, 17), 13, 6),
+        ((2, 32, 15, 8), (4, 7), (2, 3)),
+        ((2, 32, 15, 8), (9, 3), (0, 1)),
+    ],
+    ids=name,
+)
+def test_large_windows_on_narrow_images_of_many_channels(device, shape, kernel, padding, dtype):
+    assert_matches(awkward(shape, dtype, torch.channels_last, device), kernel, 1, padding)
 
 
 @each_layout

@@ -18,11 +18,11 @@ pytestmark = [
 
 @pytest.fixture
 def planes(backend, dtype, layout):
-    """Eight copies of a plane."""
+    """Copies of a plane, enough for any kernel."""
 
     def make(rows):
         plane = torch.as_tensor(rows, dtype=dtype, device=backend)
-        return plane.expand(1, 8, -1, -1).clone(memory_format=layout)
+        return plane.expand(1, 32, -1, -1).clone(memory_format=layout)
 
     return make
 
@@ -45,7 +45,7 @@ def test_who_wins(planes, window, value, index):
     output, indices = wg.max_pool2d(input, 2, return_indices=True)
     assert_identical(output, planes([[value]]))
     assert_identical(wg.max_pool2d(input.detach(), 2), output)
-    assert indices.flatten().tolist() == [index] * 8
+    assert indices.flatten().tolist() == [index] * 32
     output.sum().backward()
     assert_identical(input.grad, planes(torch.eye(4)[index].view(2, 2)))
 
