@@ -253,7 +253,10 @@ void launch_hash(const Problem& problem, const CodeTargets& targets, float* scra
     job.sides[side] = {quads_of(party.source), party.mask, party.tokens, targets.sides[side],
                        targets.entry_strides[side]};
   }
-  if (projections_size(problem) > 0) return launch_hash_by_products(problem, job, scratch, stream);
+  const bool is_aligned =
+      job.sides[kQueries].vectors.is_aligned && job.sides[kKeys].vectors.is_aligned;
+  if (is_aligned && projections_size(problem) > 0)
+    return launch_hash_by_products(problem, job, scratch, stream);
   if (const int64_t blocks = wide_blocks(problem); blocks > 0) {
     wide_hash_kernel<<<blocks, kThreads, 0, stream>>>(job, scratch);
     return check_launch();

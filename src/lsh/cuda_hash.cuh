@@ -78,6 +78,7 @@ __device__ __forceinline__ void butterflies_across_lanes(float (&z)[kEach], int 
 
 // cuda_hash_products.cu. In floats; 0 if the problem is not one for these kernels.
 int64_t projections_size(const Problem& problem);
+// The vectors are aligned.
 void launch_hash_by_products(const Problem& problem, HashJob job, float* projections,
                              cudaStream_t stream);
 

@@ -4,6 +4,9 @@
 // A product with it rounds differently from the butterflies, but both are so near the true result
 // that their signs can differ only close to zero. The one code in a thousand that has such a bit is
 // made again by butterflies.
+#include <cuda_pipeline_primitives.h>
+
+#include <algorithm>
 #include <cfloat>
 
 #include "common/cuda/exchange.cuh"
@@ -14,8 +17,8 @@
 namespace warpgather::lsh {
 namespace {
 
-constexpr int kThreads = 128;
-constexpr int kWarps = kThreads / kWarpSize;
+constexpr int kMostThreads = 256;
+constexpr int kStagedBytes = 40 * 1024;
 constexpr int kOctet = 8;  // Hashes: the columns of a product, which gives one bit of each.
 
 // Relative to the length of a part's result, and in units of 2^-24: the butterflies are off by at
@@ -94,9 +97,9 @@ __global__ void __launch_bounds__(kOctet* kWarpSize)
 }
 
 // By the definition. Called by a whole warp.
-template <int kWidth>
-__device__ __noinline__ uint32_t exact_code(const Hasher& hasher, const Rows& rows, int32_t entry,
-                                            int32_t token, int32_t hash) {
+template <int kWidth, class T>
+__device__ __forceinline__ uint32_t exact_code(const Hasher& hasher, const Rows& rows,
+                                               int32_t entry, int32_t token, int32_t hash) {
   using Vector = SpreadVector<kWidth>;
   const int64_t row = rows.offset(entry, token);
   Vector signs[kRounds];
@@ -104,14 +107,12 @@ __device__ __noinline__ uint32_t exact_code(const Hasher& hasher, const Rows& ro
   for (int round = 0; round < kRounds; ++round)
     signs[round] = Vector::signs(hasher, entry, round, hash / hasher.codes_per_part);
   Vector z{};
-  with_stored_type<float>(rows.dtype, [&]<class T>() {
 #pragma unroll
-    for (int i = 0; i < Vector::kEach; ++i) {
-      const int channel = Vector::channel(i);
-      if (channel < rows.channels)
-        z.at[i] = read_element<T>(rows.data, row + channel * rows.channel_stride);
-    }
-  });
+  for (int i = 0; i < Vector::kEach; ++i) {
+    const int channel = Vector::channel(i);
+    if (channel < rows.channels)
+      z.at[i] = read_element<T>(rows.data, row + channel * rows.channel_stride);
+  }
 #pragma unroll
   for (const Vector& round : signs) {
     z.multiply(round);
@@ -128,19 +129,22 @@ __device__ __noinline__ uint32_t exact_code(const Hasher& hasher, const Rows& ro
   return __funnelshift_r(words[0], words[1], first) & ((1U << hasher.code_bits) - 1);
 }
 
+// Of a token whose codes need no product.
+constexpr float kNoMargin = -1;
+
 // Four lanes hold a token, with every fourth quad each.
 template <int kWidth>
 struct Token {
   static constexpr int kSteps = kWidth / 16;
-  static constexpr float kIsKnown = -1;
 
   SplitWord words[kSteps][2];
-  // A result that is no larger than this has an uncertain sign. kIsKnown if every code is `code`.
-  float margin;
-  uint32_t code;
+  float margin;  // A result that is no larger has an uncertain sign.
 
-  __device__ __forceinline__ void set(const Quad<float> (&quads)[kSteps], bool present,
-                                      uint32_t absent) {
+  template <class T>
+  __device__ __forceinline__ void set(const Quad<T> (&stored)[kSteps]) {
+    Quad<float> quads[kSteps];
+#pragma unroll
+    for (int i = 0; i < kSteps; ++i) quads[i] = widened<float>(stored[i]);
     float squares = 0;
     uint32_t any_bits = 0;
 #pragma unroll
@@ -163,111 +167,176 @@ struct Token {
     const bool is_measured = squares > 0x1p-100F && squares < 0x1p100F;
     margin = is_measured ? __fsqrt_rn(squares * kWidth) * factor * (kWidth * kMostError<kWidth>)
                          : INFINITY;
-    if (!present || is_zero || isnan(squares)) margin = kIsKnown;
-    code = present ? 0 : absent;
+    if (is_zero || isnan(squares)) margin = kNoMargin;
   }
 };
 
-// 16-bit tokens need no low halves.
-template <int kWidth, bool kHasLows>
-__global__ void __launch_bounds__(kThreads, 4)
-    product_kernel(const __grid_constant__ HashJob job, const uint4* __restrict__ projections) {
-  constexpr int kSteps = kWidth / 16;
-  constexpr int kTiles = kWarpTiles<kWidth>;
-  const HashShare share = job.share();
-  const HashSide& side = share.side;
-  const int lane = threadIdx.x % kWarpSize;
-  const int32_t first_token = share.first_token + warp_in_block() * 16 * kTiles;
-  if (first_token >= side.tokens) return;
-  const auto token_of = [&](int row, int any_lane) { return first_token + 8 * row + any_lane / 4; };
+// Of one bit of an octet of hashes.
+template <int kWidth>
+constexpr int kBitPackets = kOctet * kWidth * sizeof(__half) / kPacketBytes;
 
-  Token<kWidth> tokens[2 * kTiles];
-  {
-    Quad<float> quads[2 * kTiles][kSteps];
-    const int64_t first_row = side.vectors.rows.offset(share.entry, 0);
-    with_stored_type<float>(side.vectors.rows.dtype, [&]<class T>() {
-      with_reader<T>(side.vectors, [&](const auto& read) {
-        Quad<T> stored[2 * kTiles][kSteps];
-#pragma unroll
-        for (int i = 0; i < 2 * kTiles * kSteps; ++i) {
-          const int32_t token = min(token_of(i / kSteps, lane), side.tokens - 1);
-          stored[i / kSteps][i % kSteps] =
-              read(first_row + token * side.vectors.rows.token_stride, i % kSteps * 4 + lane % 4);
-        }
-#pragma unroll
-        for (int i = 0; i < 2 * kTiles * kSteps; ++i)
-          quads[i / kSteps][i % kSteps] = widened<float>(stored[i / kSteps][i % kSteps]);
-      });
-    });
+// A lane has one of every eight of the warp's tokens, and two of every octet of hashes. Its code i
+// is that of token i / 2 and hash i % 2.
+template <int kWidth, class T>
+class ProductWorker {
+  static constexpr int kSteps = kWidth / 16;
+  static constexpr int kTiles = kWarpTiles<kWidth>;
+  static constexpr int kCodes = 4 * kTiles;
+
+ public:
+  __device__ __forceinline__ ProductWorker(const HashJob& job, const HashShare& share)
+      : job_(job),
+        side_(share.side),
+        entry_(kept(share.entry)),
+        first_token_(share.first_token + warp_in_block() * 16 * kTiles) {
+    const Rows& rows = side_.vectors.rows;
+    const T* first_row = static_cast<const T*>(rows.data) + rows.offset(entry_, 0);
+    Quad<T> stored[2 * kTiles][kSteps]{};
+    bool present[2 * kTiles];
 #pragma unroll
     for (int row = 0; row < 2 * kTiles; ++row) {
-      const int32_t token = token_of(row, lane);
-      tokens[row].set(quads[row], token < side.tokens && is_present(side.mask, share.entry, token),
-                      side.target.absent);
+      const int32_t token = min(token_of(row, lane()), side_.tokens - 1);
+      const auto* quads =
+          reinterpret_cast<const Quad<T>*>(first_row + token * rows.token_stride) + lane() % 4;
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) {
+        if ((4 * step + lane() % 4) * kQuad < rows.channels)
+          stored[row][step] = read_whole(quads + 4 * step);
+      }
+      present[row] = is_present(side_.mask, entry_, token);
     }
+#pragma unroll
+    for (int row = 0; row < 2 * kTiles; ++row) {
+      tokens_[row].set(stored[row]);
+      const int32_t token = token_of(row, lane());
+      if (token < side_.tokens && present[row] && tokens_[row].margin != kNoMargin) continue;
+      tokens_[row].margin = kNoMargin;
+#pragma unroll 1
+      for (int32_t hash = lane() % 4; hash < job.hashes && token < side_.tokens; hash += 4) {
+        *code_at(token, hash) = present[row] ? 0 : side_.target.absent;
+      }
+    }
+    target_ = code_at(token_of(0, lane()), hash_of(0, 0, lane()));
   }
 
-  const int bits = job.hasher.code_bits;
-  const int32_t octets = (job.hashes + kOctet - 1) / kOctet;
-  constexpr int kBitPackets = kSteps / 2 * kWarpSize;
-  projections += int64_t{share.entry} * octets * bits * kBitPackets + lane;
-  int32_t* const own_codes = side.codes(share.entry, token_of(0, lane));
-#pragma unroll 1
-  for (int32_t first_hash = 0; first_hash < job.hashes;
-       first_hash += kOctet, projections += bits * kBitPackets) {
-    // Of row i / 2, for this lane's hash i % 2.
-    uint32_t codes[4 * kTiles]{};
-    float least[4 * kTiles];
+  __device__ __forceinline__ void hash_octet(const uint4* columns, int32_t first_hash) {
+    if (first_token_ >= side_.tokens) return;
+    uint32_t codes[kCodes]{};
+    float least[kCodes];
 #pragma unroll
     for (float& magnitude : least) magnitude = FLT_MAX;
 #pragma unroll 3
-    for (int bit = bits - 1; bit >= 0; --bit) {
-      uint4 columns[kSteps / 2];
-#pragma unroll
-      for (int i = 0; i < kSteps / 2; ++i)
-        columns[i] = __ldg(projections + bit * kBitPackets + i * kWarpSize);
+    for (int bit = job_.hasher.code_bits - 1; bit >= 0; --bit) {
       Product results[kTiles]{};
+      multiply(columns + bit * kBitPackets<kWidth> + lane(), results);
 #pragma unroll
-      for (int i = kHasLows ? 0 : kSteps * kTiles; i < 2 * kSteps * kTiles; ++i) {
-        const int tile = i % kTiles;
-        const int step = i / kTiles % kSteps;
-        const auto word = [&](int row, int pair) {
-          const SplitWord& found = tokens[2 * tile + row].words[step][pair];
-          return i < kSteps * kTiles ? found.low : found.high;
-        };
-        const uint4& two = columns[step / 2];
-        add_product(results[tile], {word(0, 0), word(1, 0), word(0, 1), word(1, 1)},
-                    step % 2 == 0 ? uint2{two.x, two.y} : uint2{two.z, two.w});
-      }
-#pragma unroll
-      for (int i = 0; i < 4 * kTiles; ++i) {
+      for (int i = 0; i < kCodes; ++i) {
         const float result = results[i / 4].at[i / 2 % 2][i % 2];
         codes[i] = __funnelshift_l(__float_as_uint(result), codes[i], 1);
         least[i] = fminf(least[i], fabsf(result));
       }
     }
 
-    const auto hash_of = [&](int i, int any_lane) { return first_hash + any_lane % 4 * 2 + i % 2; };
-    const auto write = [&](int i, uint32_t code) {
-      own_codes[i / 2 * 8 * side.target.token_stride + hash_of(i, lane) * side.target.hash_stride] =
-          code;
-    };
+    const int64_t hash_stride = side_.target.hash_stride;
+    const int32_t hashes_left = job_.hashes - hash_of(first_hash, 0, lane());
     uint32_t uncertain = 0;
 #pragma unroll
-    for (int i = 0; i < 4 * kTiles; ++i) {
-      const auto& token = tokens[i / 2];
-      if (token_of(i / 2, lane) >= side.tokens || hash_of(i, lane) >= job.hashes) continue;
-      write(i, token.margin == token.kIsKnown ? token.code : codes[i]);
-      if (least[i] <= token.margin) uncertain |= 1 << i;
+    for (int i = 0; i < kCodes; ++i) {
+      const float margin = tokens_[i / 2].margin;
+      int32_t* target = offset_by(target_ + i % 2 * hash_stride, i / 2 * 8 * sizeof(int32_t),
+                                  side_.target.token_stride);
+      __builtin_assume(__isGlobal(target));
+      if ((margin != kNoMargin) & (i % 2 < hashes_left)) *target = codes[i];
+      uncertain |= least[i] <= margin ? 1 << i : 0;
     }
+    uncertain &= hashes_left > 1 ? ~0U : hashes_left > 0 ? 0x55 : 0;
+    target_ += kOctet * hash_stride;
+    redo(uncertain, first_hash);
+  }
+
+ private:
+  __device__ __forceinline__ static int lane() { return threadIdx.x % kWarpSize; }
+  __device__ __forceinline__ int32_t token_of(int row, int any_lane) const {
+    return first_token_ + 8 * row + any_lane / 4;
+  }
+  __device__ __forceinline__ static int32_t hash_of(int32_t first_hash, int second, int any_lane) {
+    return first_hash + any_lane % 4 * 2 + second;
+  }
+  __device__ __forceinline__ int32_t* code_at(int32_t token, int32_t hash) const {
+    return side_.codes(entry_, token) + hash * side_.target.hash_stride;
+  }
+
+  // Low halves first, where they are rounded least. 16-bit tokens have none.
+  __device__ __forceinline__ void multiply(const uint4* columns, Product (&results)[kTiles]) const {
+    constexpr int kProducts = kSteps * kTiles;
+    uint4 pairs[kSteps / 2];
+#pragma unroll
+    for (int i = 0; i < kSteps / 2; ++i) pairs[i] = columns[i * kWarpSize];
+#pragma unroll
+    for (int i = sizeof(T) == 2 ? kProducts : 0; i < 2 * kProducts; ++i) {
+      const int tile = i % kTiles;
+      const int step = i / kTiles % kSteps;
+      const auto word = [&](int row, int pair) {
+        const SplitWord& found = tokens_[2 * tile + row].words[step][pair];
+        return i < kProducts ? found.low : found.high;
+      };
+      const uint4& two = pairs[step / 2];
+      add_product(results[tile], {word(0, 0), word(1, 0), word(0, 1), word(1, 1)},
+                  step % 2 == 0 ? uint2{two.x, two.y} : uint2{two.z, two.w});
+    }
+  }
+
+  // The warp makes each lane's uncertain codes again, one at a time.
+  __device__ __forceinline__ void redo(uint32_t uncertain, int32_t first_hash) const {
     for (uint32_t lanes; (lanes = __ballot_sync(kWholeWarp, uncertain != 0)) != 0;) {
       const int owner = __ffs(lanes) - 1;
       const int i = __shfl_sync(kWholeWarp, __ffs(uncertain) - 1, owner);
-      const uint32_t code = exact_code<kWidth>(job.hasher, side.vectors.rows, share.entry,
-                                               token_of(i / 2, owner), hash_of(i, owner));
-      if (lane != owner) continue;
-      write(i, code);
+      const int32_t token = token_of(i / 2, owner);
+      const int32_t hash = hash_of(first_hash, i % 2, owner);
+      const uint32_t code =
+          exact_code<kWidth, T>(job_.hasher, side_.vectors.rows, entry_, token, hash);
+      if (lane() != owner) continue;
+      *code_at(token, hash) = code;
       uncertain &= uncertain - 1;
+    }
+  }
+
+  const HashJob& job_;
+  const HashSide& side_;
+  const int32_t entry_;
+  const int32_t first_token_;
+  int32_t* target_;  // Of the next octet's first code.
+  Token<kWidth> tokens_[2 * kTiles];
+};
+
+// The matrix passes through shared memory, `staged_octets` at a time.
+template <int kWidth, class T, int kB>
+__global__ void __launch_bounds__(kMostThreads, sizeof(T) == 2 ? kB : 2)
+    product_kernel(const __grid_constant__ HashJob job, const uint4* projections,
+                   int32_t staged_octets) {
+  extern __shared__ uint4 columns[];
+  const HashShare share = job.share();
+  const int32_t octets = (job.hashes + kOctet - 1) / kOctet;
+  const int octet_packets = job.hasher.code_bits * kBitPackets<kWidth>;
+  const auto stage = [&](int32_t first) {
+    const uint4* source = projections + (int64_t{share.entry} * octets + first) * octet_packets;
+    const int packets = min(staged_octets, octets - first) * octet_packets;
+    for (int i = threadIdx.x; i < packets; i += blockDim.x)
+      __pipeline_memcpy_async(columns + i, source + i, kPacketBytes);
+    __pipeline_commit();
+  };
+  stage(0);
+  ProductWorker<kWidth, T> worker(job, share);
+  for (int32_t first = 0; first < octets; first += staged_octets) {
+    if (first > 0) {
+      __syncthreads();
+      stage(first);
+    }
+    __pipeline_wait_prior(0);
+    __syncthreads();
+#pragma unroll 1
+    for (int32_t octet = first; octet < min(first + staged_octets, octets); ++octet) {
+      worker.hash_octet(columns + (octet - first) * octet_packets, octet * kOctet);
     }
   }
 }
@@ -284,11 +353,18 @@ void launch(const Problem& problem, HashJob job, float* projections, cudaStream_
          kOctet * kWarpSize, 0, stream>>>(job.hasher, job.hashes, octets,
                                           reinterpret_cast<__half*>(projections));
   check_launch();
-  const bool has_lows = job.sides[kQueries].vectors.rows.dtype == DType::float32 ||
-                        job.sides[kKeys].vectors.rows.dtype == DType::float32;
-  const unsigned blocks = job.share_out(problem.check, kWarps * 16 * kWarpTiles<kWidth>);
-  const auto kernel = has_lows ? product_kernel<kWidth, true> : product_kernel<kWidth, false>;
-  kernel<<<blocks, kThreads, 0, stream>>>(job, reinterpret_cast<const uint4*>(projections));
+  const int threads = knob("HT", kMostThreads);
+  const unsigned blocks =
+      job.share_out(problem.check, threads / kWarpSize * 16 * kWarpTiles<kWidth>);
+  const int64_t octet_bytes = job.hasher.code_bits * kBitPackets<kWidth> * kPacketBytes;
+  const int32_t staged_octets = std::clamp<int64_t>(kStagedBytes / octet_bytes, 1, octets);
+  dispatch_computed_in<float>(job.sides[kQueries].vectors.rows.dtype, [&]<class T>() {
+    const auto kernel =
+        knob("HB", 3) == 3 ? product_kernel<kWidth, T, 3> : product_kernel<kWidth, T, 2>;
+    allow_shared_memory(kernel, staged_octets * octet_bytes);
+    kernel<<<blocks, threads, staged_octets * octet_bytes, stream>>>(
+        job, reinterpret_cast<const uint4*>(projections), staged_octets);
+  });
   check_launch();
 }
 
@@ -296,11 +372,13 @@ void launch(const Problem& problem, HashJob job, float* projections, cudaStream_
 
 int64_t projections_size(const Problem& problem) {
   // With fewer, making the matrix would take longer than it saves.
-  constexpr int32_t kLeastTokens = 256;
+  constexpr int32_t kLeastTokens = 1024;
   const Hasher& hasher = problem.hasher;
-  if (problem.real != DType::float32 || hasher.width < 32 || hasher.width > 128 ||
-      problem.all_tokens() < kLeastTokens || knob("MMA", 1) == 0)
-    return 0;
+  const Rows& queries = problem.parties[kQueries].source;
+  const Rows& keys = problem.parties[kKeys].source;
+  const bool is_suited = problem.real == DType::float32 && queries.dtype == keys.dtype &&
+                         hasher.width >= 32 && hasher.width <= 128;
+  if (!is_suited || problem.all_tokens() < kLeastTokens || knob("MMA", 1) == 0) return 0;
   return problem.entries * octets_of(problem) * kOctet * hasher.code_bits * hasher.width / 2;
 }
 

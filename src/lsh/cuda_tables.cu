@@ -22,7 +22,6 @@ struct Job {
   Tables tables;
   QuadRows rows;
   int32_t entries;
-  int32_t pf;
 };
 
 // A thread has one quad of the slice.
@@ -53,8 +52,6 @@ class TableWorker {
         reinterpret_cast<Sum*>(job_.tables.sums) + threadIdx.x +
         ((int64_t{plane_} * job_.entries + entry_) * plan_.slices + slice_) * tokens * kSliceQuads;
     const int32_t own_tokens = (tokens - own_run() + kRuns - 1) / kRuns;
-    if (job_.pf & 1)
-      prefetch_list(terms_of(job_.tables, entry_, plane_, 0), plan_.run * kRuns * sizeof(Term));
     if (plan_.chunks == 1) read_rows(0);
     Sum held[kHeld]{};
     for (int32_t group = plane_; group < plan_.groups; group += plan_.planes) {
@@ -111,16 +108,6 @@ class TableWorker {
     });
   }
 
-  // The blocks of an entry would all wait for memory at the same places in its lists.
-  __device__ __forceinline__ void prefetch_list(const void* list, int64_t bytes) const {
-    constexpr int kLineBytes = 128;
-#pragma unroll 1
-    for (int64_t done = threadIdx.x * kLineBytes; done < bytes;
-         done += kTableThreads * kLineBytes) {
-      prefetch(static_cast<const std::byte*>(list) + done);
-    }
-  }
-
   // Fills the tables, but for the last chunk's carries.
   __device__ __forceinline__ void add_chunks(int32_t group) const {
     for (int32_t chunk = 0; chunk < plan_.chunks; ++chunk) {
@@ -128,14 +115,6 @@ class TableWorker {
       uint4 ahead[kAhead];
 #pragma unroll
       for (int i = 0; i < kAhead; ++i) ahead[i] = read_terms(terms, i);
-      if (job_.pf & 1) {
-        const bool is_last = chunk + 1 == plan_.chunks;
-        if (!is_last || group + plan_.planes < plan_.groups) {
-          prefetch_list(terms_of(job_.tables, entry_, is_last ? group + plan_.planes : group,
-                                 is_last ? 0 : chunk + 1),
-                        plan_.run * kRuns * sizeof(Term));
-        }
-      }
       if (chunk > 0) {
         add_carries();
       } else {
@@ -286,7 +265,7 @@ void launch(const Job& job, unsigned blocks, cudaStream_t stream) {
 void launch_table_sums(const Problem& problem, const Buckets& buckets, const Tables& tables,
                        const Rows& rows, cudaStream_t stream) {
   const TablePlan& plan = tables.plan;
-  const Job job{buckets, tables, quads_of(rows), problem.entries, knob("PF", 1)};
+  const Job job{buckets, tables, quads_of(rows), problem.entries};
   const unsigned blocks =
       checked_grid(problem.check, int64_t{problem.entries} * plan.planes * plan.slices);
   dispatch_computed_in<float>(rows.dtype, [&]<class T>() {

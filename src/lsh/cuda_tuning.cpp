@@ -71,9 +71,8 @@ std::optional<TablePlan> table_plan(const Problem& problem, int side) {
 
   // Two threads on a row meet in fewer banks, if a whole bundle of tables still fits. There are
   // more groups then, and each would read several chunks again.
-  const int64_t slice_quads = knob(
-      "SQ",
-      quads > 1 && chunk_tokens == giver.tokens && tables_that_fit(2) >= kBankQuads / 2 ? 2 : 1);
+  const int64_t slice_quads =
+      quads > 1 && chunk_tokens == giver.tokens && tables_that_fit(2) >= kBankQuads / 2 ? 2 : 1;
   const int64_t slices = ceil_div(quads, slice_quads);
   int64_t group_hashes =
       std::min({tables_that_fit(slice_quads), floor_of_two(2 * problem.hashes - 1),
@@ -109,9 +108,8 @@ PairPlan pair_plan(const Problem& problem, bool repeatable) {
   const int32_t width = is_wide ? 64 : 32;
   const int64_t row_bytes = 2 * width * size_of(problem.real);
   const int64_t shared = shared_memory_limit();
-  const int32_t stage_rows =
-      knob("ROWS", narrowed(std::clamp<int64_t>((shared / 3 - 3 * kKilobyte) / row_bytes / 8 * 8,
-                                                64, kPairThreads)));
+  const int32_t stage_rows = narrowed(
+      std::clamp<int64_t>((shared / 3 - 3 * kKilobyte) / row_bytes / 8 * 8, 64, kPairThreads));
   const int64_t tokens = problem.all_tokens();
   const int64_t most_matches = std::min(
       {bucket_count(problem), problem.parties[kQueries].tokens, problem.parties[kKeys].tokens});
@@ -139,8 +137,7 @@ PairPlan pair_plan(const Problem& problem, bool repeatable) {
 }
 
 int32_t entries_per_turn(const Problem& problem, size_t bytes_for_all) {
-  const int64_t turns =
-      ceil_div(static_cast<int64_t>(bytes_for_all), knob("TURN", 1024) * kMegabyte);
+  const int64_t turns = ceil_div(static_cast<int64_t>(bytes_for_all), 1024 * kMegabyte);
   return narrowed(ceil_div(problem.entries, turns));
 }
 

@@ -7,12 +7,14 @@ namespace {
 template <class Data>
 void run(const Problem& problem, Pass pass, const Data& data, bool is_all_aligned,
          const Launch& launch, cudaStream_t stream) {
+  const bool has_positions = data.positions != nullptr;
   if (has_walkers(problem)) {
     if (problem.channels == 1) {
-      if (const auto plan = plan_tiles(problem, pass, data.positions != nullptr, launch)) {
+      if (const auto plan = plan_tiles(problem, pass, has_positions, launch)) {
         return launch_tiles(problem, data, *plan, stream);
       }
-    } else if (const auto plan = plan_pixels(problem, pass, launch); plan && is_all_aligned) {
+    } else if (const auto plan = plan_pixels(problem, pass, has_positions, launch);
+               plan && is_all_aligned) {
       return launch_pixels(problem, data, *plan, stream);
     }
   }

@@ -54,18 +54,21 @@ struct GradientWalker {
   static constexpr int kWindows = kEarlier + kWidth;
   static constexpr int kColumns = kWidth * kStride;
 
-  // `columns.load(y, window)` gives what a window sends, and `columns.store(y, sums)` takes a row of
-  // results. Both count from the first that concerns the walker, and either may lie outside. `columns.prepare(y)` announces the next row of loads.
+  // `columns.load(y, window)` gives what a window sends, and `columns.store(y, sums)` takes a row
+  // of results. Both count from the first that concerns the walker, and either may lie outside.
+  // `columns.prepare(y)` announces the next row of loads.
   template <class Columns>
   __device__ __forceinline__ static void walk(Columns& columns, Range steps, const Side& y) {
     Sums sums = {};
     int step = max(steps.first - kEarlier, 0);
-    if (step < y.outputs) columns.prepare(step);
+    if (kReadsEarly && step < y.outputs) columns.prepare(step);
     while (take_turns<0>(columns, steps, y, step, sums)) {
     }
   }
 
  private:
+  // Such walkers have too few neighbours to hide the wait for memory.
+  static constexpr bool kReadsEarly = kStride == 1;
   static constexpr int kTurns = kEarlier + 1;
   static constexpr int kRows = kTurns * kStride;
   static constexpr uint32_t kRowPitch = row_pitch(kSize);
@@ -75,14 +78,15 @@ struct GradientWalker {
   // The rows of sums form a ring. With a copy of the code for each turn, no sum has to move.
   // Returns whether steps are left.
   template <int kTurn, class Columns>
-  __device__ __forceinline__ static bool take_turns(Columns& columns, Range steps,
-                                                    const Side& y, int& step, Sums& sums) {
+  __device__ __forceinline__ static bool take_turns(Columns& columns, Range steps, const Side& y,
+                                                    int& step, Sums& sums) {
     constexpr int kTop = kTurn * kStride;
     if (step < y.outputs) {
+      if constexpr (!kReadsEarly) columns.prepare(step);
       Row sent;
 #pragma unroll
       for (int window = 0; window < kWindows; ++window) sent[window] = columns.load(step, window);
-      if (kStride == 1 || step + 1 < steps.last) columns.prepare(min(step + 1, y.outputs - 1));
+      if constexpr (kReadsEarly) columns.prepare(min(step + 1, y.outputs - 1));
 #pragma unroll
       for (int channel = 0; channel < kChannels; ++channel) {
         kSize > 3 ? add_separably(sent, channel, kTop, sums) : add(sent, channel, kTop, sums);
@@ -100,10 +104,15 @@ struct GradientWalker {
     }
     if (++step == steps.last) return false;
     if constexpr (kTurn + 1 == kTurns) {
- return true; } else { return take_turns<kTurn + 1>(columns, steps, y, step, sums);}
+      return true;
+    } else {
+      return take_turns<kTurn + 1>(columns, steps, y, step, sums);
+    }
   }
 
-  __device__ __forceinline__ static int left_of(int window) { return (window - kEarlier) * kStride; }
+  __device__ __forceinline__ static int left_of(int window) {
+    return (window - kEarlier) * kStride;
+  }
   __device__ __forceinline__ static Range columns_of(int window) {
     return {max(left_of(window), 0), min(left_of(window) + kSize, kColumns)};
   }
@@ -114,10 +123,11 @@ struct GradientWalker {
       const Range columns = columns_of(window);
       const auto column = [&](int tap) { return columns.first + tap / kSize; };
       add_to_one<kSize * kSize>(
-          sent[window].positions[channel], sent[window].gradients[channel],
-          columns.size() * kSize,
+          sent[window].positions[channel], sent[window].gradients[channel], columns.size() * kSize,
           [&](int tap) { return tap % kSize * kRowPitch + column(tap) - left_of(window); },
-          [&](int tap) -> float& { return sums[(top + tap % kSize) % kRows][column(tap)][channel]; });
+          [&](int tap) -> float& {
+            return sums[(top + tap % kSize) % kRows][column(tap)][channel];
+          });
     }
   }
 

@@ -2,7 +2,8 @@
 //
 // Common windows have walkers: threads that go down a few columns, and keep in registers what
 // one row of windows shares with the next. Walkers count in steps. Forward, a step is a window.
-// Backward, it is a stride's length of the padded input, from the start of the window of its number.
+// Backward, it is a stride's length of the padded input, from the start of the window of its
+// number.
 #pragma once
 
 #include <cstdint>
@@ -17,22 +18,18 @@ enum class Pass : uint8_t { forward, backward };
 
 inline constexpr int kLineBytes = 128;
 
-#ifndef WG_WIDE
-#define WG_WIDE 0
-#endif
-#define WG_BOUNDS __launch_bounds__(WG_WIDE ? 512 : 384, 1)
-
 // How many steps wide a walker is. Neighbouring windows at stride 1 share most of their taps. Wider
 // walkers on planes of float32 lose more to bank conflicts than they save.
-WARPGATHER_INLINE constexpr int walker_width(Pass pass, int stride, int element_bytes, bool has_planes) {
+WARPGATHER_INLINE constexpr int walker_width(Pass pass, int stride, int element_bytes,
+                                             bool has_planes) {
   if (stride > 1) return 1;
-  return pass == Pass::backward && (has_planes ? element_bytes == 2 : WG_WIDE) ? 4 : 2;
+  return pass == Pass::backward && has_planes && element_bytes == 2 ? 4 : 2;
 }
 
 // How many channels a walker takes. At stride 1 it holds more rows, so fewer fit in registers.
 WARPGATHER_INLINE constexpr int walker_channels(Pass pass, int stride, int element_bytes) {
   if (stride > 1) return kPacketBytes / element_bytes;
-  return pass == Pass::forward ? kPacketBytes / 2 / element_bytes : WG_WIDE ? 2 : 4;
+  return pass == Pass::forward ? kPacketBytes / 2 / element_bytes : 4;
 }
 
 // How many walkers of a plane one thread takes: a register has room for two 16-bit maxima.
@@ -94,20 +91,23 @@ struct PixelPlan {
   int runs;
   int strips;
   int strip_steps;
-  int ahead;
+  int rows_ahead;  // Of prefetches, at stride 1.
 };
 
 // Pixels that leave a ring together.
 inline constexpr int kRingStep = 4;
 
 // How many channels a thread with a ring takes: a word of them.
-WARPGATHER_INLINE constexpr int ring_channels(int element_bytes) { return 4 / element_bytes; }
+WARPGATHER_INLINE constexpr int ring_channels(int element_bytes) {
+  return 4 / element_bytes;
+}
 
 // Channels last, backward: blocks count through slices of channels, strips of pixels, and images.
 struct RingPlan {
   int slices;
   int strips;
   int strip_pixels;
+  int ahead;
   int shared_bytes;
 };
 

@@ -17,12 +17,6 @@ __device__ __forceinline__ int clamped(int value, Range range) {
   return max(range.first, min(value, range.last - 1));
 }
 
-// Keeps a value in a register, where the compiler would work it out again at each use.
-__device__ __forceinline__ uint32_t kept(uint32_t value) {
-  asm volatile("" : "+r"(value));
-  return value;
-}
-
 template <class Real>
 __device__ __forceinline__ bool beats(Real later, Real earlier) {
   return later > earlier || later != later;

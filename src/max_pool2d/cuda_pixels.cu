@@ -58,12 +58,13 @@ struct MaximaColumns {
   uint8_t* positions;
   int left;
   int outputs_left;
-  int ahead;
+  int rows_ahead;
   const Problem& problem;
 
   __device__ __forceinline__ Found load(int y, int tap) const {
     const int column = clamped(left + tap, {0, problem.x.inputs});
-    const Values values = Values::read(pixel(input + int64_t{y} * problem.input_row(), column, problem));
+    const Values values =
+        Values::read(pixel(input + int64_t{y} * problem.input_row(), column, problem));
     Found found;
     memcpy(found.values, &values.words, Values::kBytes);
 #pragma unroll
@@ -72,10 +73,10 @@ struct MaximaColumns {
   }
 
   __device__ __forceinline__ void expect(int y) const {
-    if (ahead < 0) return;
 #pragma unroll
     for (int row = 0; row < Walker::kWidth; ++row) {
-      const T* pixels = input + int64_t{min(y + ahead + row, problem.y.inputs - 1)} * problem.input_row();
+      const T* pixels =
+          input + int64_t{min(y + rows_ahead + row, problem.y.inputs - 1)} * problem.input_row();
 #pragma unroll
       for (int x = 0; x < Walker::kWidth; ++x) {
         prefetch(pixel(pixels, min(left + problem.x.padding + x, problem.x.inputs - 1), problem));
@@ -86,7 +87,8 @@ struct MaximaColumns {
   __device__ __forceinline__ void store(int y, const Found (&found)[Walker::kWidth]) const {
 #pragma unroll
     for (int x = 0; x < Walker::kWidth; ++x) {
-      if (x == 0 || x < outputs_left) write(int64_t{y} * problem.output_row() + x * problem.channels, found[x]);
+      if (x == 0 || x < outputs_left)
+        write(int64_t{y} * problem.output_row() + x * problem.channels, found[x]);
     }
   }
 
@@ -131,7 +133,7 @@ __global__ void __launch_bounds__(kMostThreads)
       .positions = static_cast<uint8_t*>(data.positions) + output,
       .left = problem.x.start(first),
       .outputs_left = problem.x.outputs - first,
-      .ahead = numbering.plan.ahead,
+      .rows_ahead = numbering.plan.rows_ahead,
       .problem = problem};
   Walker::walk(columns, share.steps, {0, y.inputs}, y.padding);
 }
@@ -143,22 +145,22 @@ struct GradientColumns {
   T* grad_input;
   int first_window;
   int left;
-  int ahead;
+  int rows_ahead;
   const Problem& problem;
   Packet<T, kChannels> gradients[Walker::kWindows];
   Packet<uint8_t, kChannels> bytes[Walker::kWindows];
 
-  // A walker has too few neighbours to hide the wait for memory, so it reads a row early.
   __device__ __forceinline__ void prepare(int y) {
     const int64_t row = int64_t{y} * problem.output_row();
-    const int64_t later_row = int64_t{min(y + ahead, problem.y.outputs - 1)} * problem.output_row();
+    const int64_t later_row =
+        int64_t{min(y + rows_ahead, problem.y.outputs - 1)} * problem.output_row();
 #pragma unroll
     for (int window = 0; window < Walker::kWindows; ++window) {
       const int column = clamped(first_window + window, {0, problem.x.outputs});
       gradients[window] = Packet<T, kChannels>::read(pixel(grad_output + row, column, problem));
       bytes[window] = Packet<uint8_t, kChannels>::read(pixel(positions + row, column, problem));
       const int own = window - Walker::kEarlier / 2;
-      if (Walker::kWindows > 2 && own >= 0 && own < Walker::kColumns && ahead > 0) {
+      if (Walker::kWindows > 2 && own >= 0 && own < Walker::kColumns) {
         prefetch(pixel(grad_output + later_row, column, problem));
         prefetch(pixel(positions + later_row, column, problem));
       }
@@ -178,7 +180,8 @@ struct GradientColumns {
     return sent;
   }
 
-  __device__ __forceinline__ void store(int y, const float (&sums)[Walker::kColumns][kChannels]) const {
+  __device__ __forceinline__ void store(int y,
+                                        const float (&sums)[Walker::kColumns][kChannels]) const {
     T* row = grad_input + int64_t{y} * problem.input_row();
 #pragma unroll
     for (int column = 0; column < Walker::kColumns; ++column) {
@@ -189,7 +192,7 @@ struct GradientColumns {
 };
 
 template <class T, int kSize, int kStride>
-__global__ void __launch_bounds__(kStride == 1 && !WG_WIDE ? 384 : 512)
+__global__ void __launch_bounds__(kStride == 1 ? 384 : kMostThreads)
     pixel_gradients(const Problem problem, const BackwardData data, const Numbering numbering) {
   constexpr int kWidth = walker_width(Pass::backward, kStride, sizeof(T), false);
   constexpr int kChannels = walker_channels(Pass::backward, kStride, sizeof(T));
@@ -208,7 +211,7 @@ __global__ void __launch_bounds__(kStride == 1 && !WG_WIDE ? 384 : 512)
       .grad_input = static_cast<T*>(data.grad_input) + input,
       .first_window = first - Walker::kEarlier,
       .left = problem.x.start(first),
-      .ahead = numbering.plan.ahead,
+      .rows_ahead = numbering.plan.rows_ahead,
       .problem = problem};
   Walker::walk(columns, share.steps, y);
 }

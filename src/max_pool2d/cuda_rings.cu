@@ -24,15 +24,20 @@ class RingWorker {
   };
 
  public:
-  __device__ __forceinline__ RingWorker(const Problem& problem, const BackwardData& data, const RingPlan& plan,
-                                        int64_t image, int channel, char* ring)
+  __device__ __forceinline__ RingWorker(const Problem& problem, const BackwardData& data,
+                                        const RingPlan& plan, int64_t image, int channel,
+                                        char* ring)
       : problem_(problem),
         windows_(problem.y.outputs * problem.x.outputs),
-        grad_output_(static_cast<const T*>(data.grad_output) + image * windows_ * problem.channels + channel),
-        positions_(static_cast<const uint8_t*>(data.positions) + image * windows_ * problem.channels + channel),
-        grad_input_(static_cast<T*>(data.grad_input) + image * problem.y.inputs * problem.input_row() + channel),
+        grad_output_(static_cast<const T*>(data.grad_output) + image * windows_ * problem.channels +
+                     channel),
+        positions_(static_cast<const uint8_t*>(data.positions) +
+                   image * windows_ * problem.channels + channel),
+        grad_input_(static_cast<T*>(data.grad_input) +
+                    image * problem.y.inputs * problem.input_row() + channel),
         ring_(ring),
-        ring_bytes_(plan.shared_bytes) {}
+        ring_bytes_(plan.shared_bytes),
+        ahead_(plan.ahead) {}
 
   __device__ __forceinline__ void run(Range pixels) {
     const int lead = problem_.y.padding * problem_.x.inputs + problem_.x.padding;
@@ -60,7 +65,9 @@ class RingWorker {
   }
 
   // From a place in its first two turns.
-  __device__ __forceinline__ uint32_t wrapped(uint32_t slot) const { return min(slot, slot - ring_bytes_); }
+  __device__ __forceinline__ uint32_t wrapped(uint32_t slot) const {
+    return min(slot, slot - ring_bytes_);
+  }
 
   template <class Element>
   __device__ __forceinline__ Element* at(Element* first, int pixel) const {
@@ -77,28 +84,32 @@ class RingWorker {
       batch.gradients[i] = Packet<T, kChannels>::read_now(at(grad_output_, window));
       batch.positions[i] = *reinterpret_cast<const Positions*>(at(positions_, window));
     }
-    const int later = min(first + kBatch + static_cast<int>(threadIdx.x % kBatch), windows_ - 1);
+    const int later = min(first + ahead_ + static_cast<int>(threadIdx.x % kBatch), windows_ - 1);
     prefetch(at(grad_output_, later));
     prefetch(at(positions_, later));
     __syncwarp();
     return batch;
   }
 
-  __device__ __forceinline__ void add(const Batch& batch, int first_window, int first_pixel, Range pixels) {
+  __device__ __forceinline__ void add(const Batch& batch, int first_window, int first_pixel,
+                                      Range pixels) {
     const uint32_t row_gain = problem_.x.inputs - (1 << problem_.column_bits);
 #pragma unroll
     for (int first = 0; first < kBatch; first += kRingStep) {
 #pragma unroll
       for (int i = first; i < first + kRingStep; ++i) {
-        const auto gradients = first_window + i < windows_ ? batch.gradients[i] : Packet<T, kChannels>{};
+        const auto gradients =
+            first_window + i < windows_ ? batch.gradients[i] : Packet<T, kChannels>{};
         uint32_t slots[kChannels];
         float sums[kChannels];
 #pragma unroll
         for (int c = 0; c < kChannels; ++c) {
           const uint32_t position = __byte_perm(batch.positions[i], 0, 0x4440 + c);
-          const uint32_t distance = i - first + position + (position >> problem_.column_bits) * row_gain;
+          const uint32_t distance =
+              i - first + position + (position >> problem_.column_bits) * row_gain;
           // The bound is for positions that the forward pass did not make.
-          slots[c] = min(wrapped(head_ + distance * kSlotBytes), ring_bytes_ - kSlotBytes + own_bytes());
+          slots[c] =
+              min(wrapped(head_ + distance * kSlotBytes), ring_bytes_ - kSlotBytes + own_bytes());
           sums[c] = sum(slots[c], c);
         }
 #pragma unroll
@@ -120,7 +131,8 @@ class RingWorker {
 #pragma unroll
     for (int i = 0; i < kRingStep; ++i) {
       T* target = at(grad_input_, first_pixel + i);
-      if (static_cast<uint32_t>(first_pixel + i - pixels.first) < pixels.size()) Packet<T, kChannels>::write(target, sums[i]);
+      if (static_cast<uint32_t>(first_pixel + i - pixels.first) < pixels.size())
+        Packet<T, kChannels>::write(target, sums[i]);
     }
   }
 
@@ -131,29 +143,34 @@ class RingWorker {
   T* const grad_input_;
   char* const ring_;
   const uint32_t ring_bytes_;
+  const int ahead_;
   uint32_t head_ = own_bytes();
 };
 
 // A block is one warp.
 template <class T>
 __global__ void __launch_bounds__(kWarpSize, 16)
-    ring_gradients(const __grid_constant__ Problem problem, const BackwardData data, const RingPlan plan) {
+    ring_gradients(const __grid_constant__ Problem problem, const BackwardData data,
+                   const RingPlan plan) {
   extern __shared__ __align__(kLineBytes) char rings[];
   constexpr int kChannels = ring_channels(sizeof(T));
   // Spare lanes repeat the last one's work.
-  const int channel = min(static_cast<int>(blockIdx.x % plan.slices * kWarpSize + threadIdx.x) * kChannels, problem.channels - kChannels);
+  const int channel =
+      min(static_cast<int>(blockIdx.x % plan.slices * kWarpSize + threadIdx.x) * kChannels,
+          problem.channels - kChannels);
   const int first = blockIdx.x / plan.slices % plan.strips * plan.strip_pixels;
-  RingWorker<T>(problem, data, plan, blockIdx.x / plan.slices / plan.strips, channel,
-                rings)
+  RingWorker<T>(problem, data, plan, blockIdx.x / plan.slices / plan.strips, channel, rings)
       .run({first, min(first + plan.strip_pixels, problem.y.inputs * problem.x.inputs)});
 }
 
 }  // namespace
 
-void launch_rings(const Problem& problem, const BackwardData& data, const RingPlan& plan, cudaStream_t stream) {
+void launch_rings(const Problem& problem, const BackwardData& data, const RingPlan& plan,
+                  cudaStream_t stream) {
   dispatch_computed_in<float>(problem.dtype, [&]<class T>() {
     allow_shared_memory(ring_gradients<T>, plan.shared_bytes);
-    ring_gradients<T><<<checked_grid(kBackwardCheck, problem.images * plan.strips * plan.slices), kWarpSize, plan.shared_bytes, stream>>>(problem, data, plan);
+    ring_gradients<T><<<checked_grid(kBackwardCheck, problem.images * plan.strips * plan.slices),
+                        kWarpSize, plan.shared_bytes, stream>>>(problem, data, plan);
     check_launch();
   });
 }

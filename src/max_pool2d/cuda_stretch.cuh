@@ -1,6 +1,6 @@
 // Moves contiguous stretches between global and shared memory, in whole packets at any alignment:
 // the shared copy begins at the same place within a packet as the global one. From architecture 9.0
-// on the copy engine moves them, which leaves the load and store unit to the walkers.
+// on the copy engine fetches them, which leaves the load and store unit to the walkers.
 #pragma once
 
 #include <cuda_pipeline_primitives.h>
@@ -22,7 +22,8 @@ class Stretch {
   using Element = std::remove_const_t<T>;
 
   // `room` is aligned to a cache line, and a line longer than the elements.
-  __device__ __forceinline__ Stretch(T* global, int count, char* room) : global_(global), count_(count) {
+  __device__ __forceinline__ Stretch(T* global, int count, char* room)
+      : global_(global), count_(count) {
     before_ = reinterpret_cast<uintptr_t>(global) % kLineBytes / sizeof(T);
     shared_ = reinterpret_cast<Element*>(room) + before_;
     head_ = min(-before_ & (kPacket - 1), count);
@@ -35,21 +36,23 @@ class Stretch {
   __device__ __forceinline__ void fetch_ends() const { copy_ends(shared_, global_); }
   __device__ __forceinline__ void write_ends() const { copy_ends(global_, shared_); }
 
-#if __CUDA_ARCH__ >= 900 && WG_WIDE
+#if __CUDA_ARCH__ >= 900
   // By one thread.
   __device__ __forceinline__ void fetch_packets(uint32_t barrier) const {
     if (tail_ == head_) return;
     asm volatile(
         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
         :
-        : "r"(shared_address(shared_ + head_)), "l"(global_ + head_), "r"(packet_bytes()), "r"(barrier)
+        : "r"(shared_address(shared_ + head_)), "l"(global_ + head_), "r"(packet_bytes()),
+          "r"(barrier)
         : "memory");
   }
 
 #else
   // By all threads.
   __device__ __forceinline__ void fetch_packets() const {
-    for_each_packet([&](int i) { __pipeline_memcpy_async(shared_ + i, global_ + i, kPacketBytes); });
+    for_each_packet(
+        [&](int i) { __pipeline_memcpy_async(shared_ + i, global_ + i, kPacketBytes); });
   }
 #endif
 
@@ -83,14 +86,14 @@ class Stretch {
   Element* shared_;
   int count_;
   int before_;  // In its first cache line.
-  int head_;  // The whole packets lie between these.
+  int head_;    // The whole packets lie between these.
   int tail_;
 };
 
 // By the whole block, once. The stretches have arrived when it returns.
 template <class... Stretches>
 __device__ __forceinline__ void fetch(const Stretches&... stretches) {
-#if __CUDA_ARCH__ >= 900 && WG_WIDE
+#if __CUDA_ARCH__ >= 900
   __shared__ uint64_t arrival;
   const uint32_t barrier = shared_address(&arrival);
   if (threadIdx.x == 0) {

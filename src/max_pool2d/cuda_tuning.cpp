@@ -12,8 +12,9 @@ int64_t knob(const char* name, int64_t otherwise) {
   return text && *text ? std::atoi(text) : otherwise;
 }
 
+constexpr int64_t kKilobyte = 1024;
 // Every GPU from Turing on has this much for a block.
-constexpr int64_t kMostSharedBytes = 63 * 1024;
+constexpr int64_t kMostSharedBytes = 63 * kKilobyte;
 // A stretch keeps its place within a cache line, and backward walkers read a little past its ends.
 constexpr int64_t kGapBytes = kLineBytes + 2 * kPacketBytes;
 constexpr int64_t kSlackBytes = 3 * (kGapBytes + kLineBytes);
@@ -27,6 +28,12 @@ int64_t walkers_across(const Problem& problem, Pass pass) {
   const Side& x = problem.x;
   return ceil_div(steps_of(pass, x, x.stride).size(),
                   walker_width(pass, x.stride, size_of(problem.dtype), problem.channels == 1));
+}
+
+// Where 16-bit gradients overlap at stride 2, instructions weigh as much as memory.
+bool is_short_of_instructions(const Problem& problem, Pass pass) {
+  return pass == Pass::backward && size_of(problem.dtype) == 2 && problem.y.stride > 1 &&
+         problem.y.kernel > problem.y.stride;
 }
 
 // The elements of one plane that so many steps touch.
@@ -60,9 +67,14 @@ std::optional<TilePlan> plan_tiles(const Problem& problem, Pass pass, bool has_p
   const int stride = problem.y.stride;
   const int64_t steps = steps_of(pass, problem.y, stride).size();
   const int64_t fair_share = problem.images * bytes_for(steps) / (4 * multiprocessors());
-  const int64_t wanted = launch.tile_bytes > 0
-                             ? std::min(launch.tile_bytes, kRoom)
-                             : std::clamp<int64_t>(fair_share, 4096, knob("WG_TILE", stride == 1 ? 12288 : 24576));
+  const bool has_long_strips =
+      is_short_of_instructions(problem, pass) && fair_share > 33 * kKilobyte;
+  const int64_t most_bytes = knob("WG_TILE", (stride == 1       ? 12
+                                              : has_long_strips ? 33
+                                                                : 24) *
+                                                 kKilobyte);
+  const int64_t wanted = launch.tile_bytes > 0 ? std::min(launch.tile_bytes, kRoom)
+                                               : std::clamp(fair_share, 4 * kKilobyte, most_bytes);
   int64_t band_steps = steps;
   if (bytes_for(steps) > wanted && steps > 1) {
     const auto [inputs, outputs] = Footprint{stride * problem.x.inputs, problem.x.outputs};
@@ -85,23 +97,26 @@ std::optional<TilePlan> plan_tiles(const Problem& problem, Pass pass, bool has_p
   const int64_t bands = ceil_div(steps, band_steps);
 
   const int64_t strip_threads = threads_across(planes);
-  const int64_t most_threads = launch.threads > 0 ? launch.threads : knob("WG_THREADS", 128);
-  const int64_t strips = std::max<int64_t>(most_threads / strip_threads, 1);
+  const int64_t most_threads =
+      launch.threads > 0 ? launch.threads : knob("WG_THREADS", has_long_strips ? 256 : 128);
   // A strip begins by reading the rows that it shares with the one above.
-  const int64_t least_steps = stride == 1 ? knob("WG_LEAST", 20) : 2;
-  const int64_t strip_steps =
-      round_up(std::max(ceil_div(band_steps, strips), least_steps), stride == 1 ? 2 : 1);
+  const int64_t least_steps = knob("WG_LEAST", stride == 1 ? 20 : has_long_strips ? 12 : 2);
+  const int64_t strips =
+      std::max<int64_t>(std::min(most_threads / strip_threads, band_steps / least_steps), 1);
+  const int64_t strip_steps = round_up(ceil_div(band_steps, strips), stride == 1 ? 2 : 1);
   const int64_t busy_threads = strip_threads * ceil_div(band_steps, strip_steps);
 
   const auto [inputs, outputs] = footprint(problem, pass, band_steps);
-  const auto room_for = [&](int64_t bytes) { return round_up(planes * bytes + kGapBytes, kLineBytes); };
+  const auto room_for = [&](int64_t bytes) {
+    return round_up(planes * bytes + kGapBytes, kLineBytes);
+  };
   const int64_t output_offset = room_for(inputs * element);
   const int64_t positions_offset = output_offset + room_for(outputs * element);
   return TilePlan{
       .blocks = ceil_div(problem.images, planes) * bands,
-      .threads = static_cast<int>(
-          launch.threads > 0 ? launch.threads
-                             : round_up(even_part(busy_threads, most_threads), kWarpSize)),
+      .threads = static_cast<int>(launch.threads > 0
+                                      ? launch.threads
+                                      : round_up(even_part(busy_threads, most_threads), kWarpSize)),
       .planes = static_cast<int>(planes),
       .bands = static_cast<int>(bands),
       .band_steps = static_cast<int>(band_steps),
@@ -112,15 +127,17 @@ std::optional<TilePlan> plan_tiles(const Problem& problem, Pass pass, bool has_p
       .shared_bytes = static_cast<int>(positions_offset + (has_positions ? room_for(outputs) : 0))};
 }
 
-std::optional<PixelPlan> plan_pixels(const Problem& problem, Pass pass, const Launch& launch) {
+std::optional<PixelPlan> plan_pixels(const Problem& problem, Pass pass, bool has_positions,
+                                     const Launch& launch) {
   const int stride = problem.y.stride;
   const int64_t element = size_of(problem.dtype);
   const int packet_channels = walker_channels(pass, stride, element);
   if (problem.channels % packet_channels != 0 || problem.channels * element > INT32_MAX) {
- return std::nullopt;}
+    return std::nullopt;
+  }
 
   const int64_t packets = problem.channels / packet_channels;
-  const int64_t run = std::gcd(packets, knob("WG_RUN", stride == 1 ? 256 : 2048) / (packet_channels * element));
+  const int64_t run = std::gcd(packets, (stride == 1 ? 256 : 2048) / (packet_channels * element));
   const int64_t run_packets = run * packet_channels * element >= 128 ? run : packets;
 
   const int64_t steps = steps_of(pass, problem.y, stride).size();
@@ -128,18 +145,27 @@ std::optional<PixelPlan> plan_pixels(const Problem& problem, Pass pass, const La
   const int64_t strip_threads = problem.images * walkers * packets;
   const int64_t filling_strips = ceil_div(multiprocessors() * 1024, strip_threads);
   const int64_t most_steps =
-      std::min(knob("WG_STRIP", stride == 1 ? 32 : pass == Pass::backward && element == 2 && problem.y.kernel > stride ? 2 : 1), ceil_div(steps, filling_strips));
+      std::min(knob("WG_STRIP", stride == 1                               ? 32
+                                : is_short_of_instructions(problem, pass) ? 2
+                                                                          : 1),
+               ceil_div(steps, filling_strips));
   const int64_t strip_steps = round_up(even_part(steps, most_steps), stride == 1 ? 2 : 1);
   const int64_t strips = ceil_div(steps, strip_steps);
   if (strip_threads * strips > INT32_MAX - kMostThreads) return std::nullopt;
-  return PixelPlan{
-      .all_threads = static_cast<int>(strip_threads * strips),
-      .threads = static_cast<int>(launch.threads > 0 ? launch.threads : knob("WG_THREADS", 128)),
-      .run_packets = static_cast<int>(run_packets),
-      .walkers = static_cast<int>(walkers),
-      .runs = static_cast<int>(packets / run_packets),
-      .strips = static_cast<int>(strips),
-      .strip_steps = static_cast<int>(strip_steps), .ahead = static_cast<int>(knob("WG_AHEAD", 2))};
+  // Walkers side by side share most of their reads at stride 1, so blocks divide a row evenly.
+  // Those that find positions have too many registers for blocks so large.
+  const bool shares_rows = pass == Pass::backward || !has_positions;
+  const int64_t row_threads = round_up(even_part(run_packets * walkers, 192), kWarpSize);
+  const int64_t threads = stride > 1 ? 64 : shares_rows ? std::max<int64_t>(row_threads, 64) : 128;
+  return PixelPlan{.all_threads = static_cast<int>(strip_threads * strips),
+                   .threads = static_cast<int>(launch.threads > 0 ? launch.threads
+                                                                  : knob("WG_THREADS", threads)),
+                   .run_packets = static_cast<int>(run_packets),
+                   .walkers = static_cast<int>(walkers),
+                   .runs = static_cast<int>(packets / run_packets),
+                   .strips = static_cast<int>(strips),
+                   .strip_steps = static_cast<int>(strip_steps),
+                   .rows_ahead = has_positions ? 2 : 0};
 }
 
 std::optional<RingPlan> plan_rings(const Problem& problem) {
@@ -152,22 +178,30 @@ std::optional<RingPlan> plan_rings(const Problem& problem) {
   if (!is_suited || y.kernel * x.kernel < 25 || knob("WG_RING", 1) == 0) return std::nullopt;
   const int64_t element = size_of(problem.dtype);
   const int channels = ring_channels(element);
-  if (problem.channels % channels != 0 || problem.channels < kWarpSize / 2 * channels || problem.channels * element > INT32_MAX) return std::nullopt;
+  if (problem.channels % channels != 0 || problem.channels < kWarpSize / 2 * channels ||
+      problem.channels * element > INT32_MAX)
+    return std::nullopt;
 
-  const int64_t span = round_up(int64_t{y.kernel - 1} * x.inputs + x.kernel + kRingStep - 1, kRingStep);
+  const int64_t span =
+      round_up(int64_t{y.kernel - 1} * x.inputs + x.kernel + kRingStep - 1, kRingStep);
   const int64_t bytes = span * kWarpSize * channels * sizeof(float);
-  const int64_t resident = std::min<int64_t>(
-      device_attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor) / (bytes + 2 * kStaticSharedBytes), 16);
-  if (resident < knob("WG_RESIDENT", has_walkers(problem) ? 8 : 2)) return std::nullopt;
+  const int64_t resident =
+      std::min<int64_t>(device_attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor) /
+                            (bytes + 2 * kStaticSharedBytes),
+                        16);
+  // Walkers are at memory speed in float32, and the general kernel is far from it.
+  if (has_walkers(problem) ? element > 2 || resident < 8 : resident < 2) return std::nullopt;
 
   // A strip begins by adding the windows of the span before it.
   const int64_t slices = ceil_div(problem.channels, kWarpSize * channels);
-  const int64_t strips = knob("WG_STRIPS", std::clamp<int64_t>(resident * multiprocessors() / (problem.images * slices), 1, ceil_div(2 * pixels, span)));
+  const int64_t strips = knob(
+      "WG_STRIPS", std::clamp<int64_t>(resident * multiprocessors() / (problem.images * slices), 1,
+                                       ceil_div(2 * pixels, span)));
   const int64_t strip_pixels = ceil_div(pixels, strips);
-  return RingPlan{
-                  .slices = static_cast<int>(slices),
+  return RingPlan{.slices = static_cast<int>(slices),
                   .strips = static_cast<int>(ceil_div(pixels, strip_pixels)),
                   .strip_pixels = static_cast<int>(strip_pixels),
+                  .ahead = static_cast<int>(knob("WG_AHEAD", 16)),
                   .shared_bytes = static_cast<int>(bytes)};
 }
 

@@ -14,7 +14,8 @@ std::optional<TilePlan> plan_tiles(const Problem& problem, Pass pass, bool has_p
                                    const Launch& launch);
 
 // There is none if the channels do not fill packets, or the threads outgrow 32 bits.
-std::optional<PixelPlan> plan_pixels(const Problem& problem, Pass pass, const Launch& launch);
+std::optional<PixelPlan> plan_pixels(const Problem& problem, Pass pass, bool has_positions,
+                                     const Launch& launch);
 
 // There is none unless rings suit the window, and would be faster.
 std::optional<RingPlan> plan_rings(const Problem& problem);

@@ -103,6 +103,12 @@ __device__ __forceinline__ T* offset_by(T* base, int32_t index, int32_t stride) 
   return address;
 }
 
+// Keeps a value in a register, where the compiler would work it out again at each use.
+__device__ __forceinline__ uint32_t kept(uint32_t value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 // Within a unit in the last place.
 __device__ __forceinline__ float reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
