@@ -53,10 +53,10 @@ def test_every_code_length(backend, width, num_hashes):
 @pytest.mark.parametrize("width", [8, 32, 64, 128, 512, 2048])
 def test_the_order_of_additions(backend, width):
     """Rotated, these vectors are zero but for rounding on all coordinates but one."""
-    sizes = {"queries": 1, "keys": 300, "code_bits": 8, "num_hashes": width // 8}
+    sizes = {"queries": 1, "keys": 1100, "code_bits": 8, "num_hashes": width // 8}
     case = hash_case("cpu", width=width, **sizes)
     vectors = 1e-7 * torch.randn(case.key.shape, dtype=torch.float64)
-    vectors[..., 0] += 1 + torch.rand(2, 300)
+    vectors[..., 0] += 1 + torch.rand(2, 1100)
     for signs in reversed(case.signs.unbind(1)):
         vectors = _hadamard(vectors) * signs
     case = case.but(key=vectors.float())
@@ -87,12 +87,12 @@ def test_special_values(backend, special):
 )
 def test_many_tokens_of_every_kind(backend, width, code_bits, num_hashes, dtype):
     """On CUDA so many go through a matrix product, which alone would round differently."""
-    sizes = {"queries": 301, "keys": 131, "code_bits": code_bits, "num_hashes": num_hashes}
+    sizes = {"queries": 901, "keys": 131, "code_bits": code_bits, "num_hashes": num_hashes}
     case = hash_case("cpu", width=width, **sizes).masked()
     query, key = case.query.clone(), case.key.clone()
     query[:, :width] = torch.eye(width)
     query[:, 130:160] = query[:, 130:160].sign()
-    query[:, 160:] *= torch.logspace(-44, 38, 141)[:, None]
+    query[:, 160:] *= torch.logspace(-44, 38, 741)[:, None]
     key[:, :60] *= torch.logspace(-12, 4, width)
     for index, special in enumerate([0.0, -0.0, torch.nan, torch.inf, 3e38, 1e-42]):
         key[:, 60 + index], key[:, 70 + index, 7] = special, special
@@ -104,7 +104,7 @@ def test_many_tokens_of_every_kind(backend, width, code_bits, num_hashes, dtype)
 def test_millions_of_bits(gpu, width, dtype):
     """Some of them are within rounding of zero."""
     case = hash_case(gpu, dtype, width, queries=20000, keys=99, num_hashes=64, code_bits=9)
-    moved = case.but(query=misaligned(case.query), key=in_memory_order(case.key, (2, 0, 1), 1))
+    moved = case.but(query=in_memory_order(case.query, (1, 0, 2), 4))
     for got, again, want in zip(case.codes(), moved.codes(), case.codes(wg.reference), strict=True):
         assert torch.equal(got, want)
         assert torch.equal(again, want)

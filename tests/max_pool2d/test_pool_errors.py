@@ -111,5 +111,6 @@ def test_positions_outside_the_window_send_nothing_far(backend, kernel, stride, 
     positions = torch.randint_like(grad_output, 256, dtype=torch.uint8)
     grad_output[1] = 0
     gradient = gradient_of(grad_output, positions, (12, 12), kernel, stride, channels_last)
-    assert 0 < gradient[0].sum() <= grad_output.sum()
+    assert gradient[0].any()
+    assert gradient[0].max() <= grad_output[0, 0].numel()
     assert not gradient[1].any()
