@@ -17,7 +17,7 @@
 namespace warpgather::lsh {
 namespace {
 
-constexpr int kMostThreads = 256;
+constexpr int kThreads = 128;
 constexpr int kStagedBytes = 40 * 1024;
 constexpr int kOctet = 8;  // Hashes: the columns of a product, which gives one bit of each.
 
@@ -310,8 +310,8 @@ class ProductWorker {
 };
 
 // The matrix passes through shared memory, `staged_octets` at a time.
-template <int kWidth, class T, int kB>
-__global__ void __launch_bounds__(kMostThreads, sizeof(T) == 2 ? kB : 2)
+template <int kWidth, class T>
+__global__ void __launch_bounds__(kThreads, 4)
     product_kernel(const __grid_constant__ HashJob job, const uint4* projections,
                    int32_t staged_octets) {
   extern __shared__ uint4 columns[];
@@ -321,7 +321,7 @@ __global__ void __launch_bounds__(kMostThreads, sizeof(T) == 2 ? kB : 2)
   const auto stage = [&](int32_t first) {
     const uint4* source = projections + (int64_t{share.entry} * octets + first) * octet_packets;
     const int packets = min(staged_octets, octets - first) * octet_packets;
-    for (int i = threadIdx.x; i < packets; i += blockDim.x)
+    for (int i = threadIdx.x; i < packets; i += kThreads)
       __pipeline_memcpy_async(columns + i, source + i, kPacketBytes);
     __pipeline_commit();
   };
@@ -353,16 +353,14 @@ void launch(const Problem& problem, HashJob job, float* projections, cudaStream_
          kOctet * kWarpSize, 0, stream>>>(job.hasher, job.hashes, octets,
                                           reinterpret_cast<__half*>(projections));
   check_launch();
-  const int threads = knob("HT", kMostThreads);
   const unsigned blocks =
-      job.share_out(problem.check, threads / kWarpSize * 16 * kWarpTiles<kWidth>);
+      job.share_out(problem.check, kThreads / kWarpSize * 16 * kWarpTiles<kWidth>);
   const int64_t octet_bytes = job.hasher.code_bits * kBitPackets<kWidth> * kPacketBytes;
   const int32_t staged_octets = std::clamp<int64_t>(kStagedBytes / octet_bytes, 1, octets);
   dispatch_computed_in<float>(job.sides[kQueries].vectors.rows.dtype, [&]<class T>() {
-    const auto kernel =
-        knob("HB", 3) == 3 ? product_kernel<kWidth, T, 3> : product_kernel<kWidth, T, 2>;
+    const auto kernel = product_kernel<kWidth, T>;
     allow_shared_memory(kernel, staged_octets * octet_bytes);
-    kernel<<<blocks, threads, staged_octets * octet_bytes, stream>>>(
+    kernel<<<blocks, kThreads, staged_octets * octet_bytes, stream>>>(
         job, reinterpret_cast<const uint4*>(projections), staged_octets);
   });
   check_launch();
@@ -378,7 +376,7 @@ int64_t projections_size(const Problem& problem) {
   const Rows& keys = problem.parties[kKeys].source;
   const bool is_suited = problem.real == DType::float32 && queries.dtype == keys.dtype &&
                          hasher.width >= 32 && hasher.width <= 128;
-  if (!is_suited || problem.all_tokens() < kLeastTokens || knob("MMA", 1) == 0) return 0;
+  if (!is_suited || problem.all_tokens() < kLeastTokens) return 0;
   return problem.entries * octets_of(problem) * kOctet * hasher.code_bits * hasher.width / 2;
 }
 

@@ -6,6 +6,11 @@
 
 namespace warpgather::lsh {
 
+// What the kernel before touched last is still in the L2 cache, and the next begins at the front.
+__device__ __forceinline__ uint32_t block_from_the_end() {
+  return gridDim.x - 1 - blockIdx.x;
+}
+
 template <class T>
 struct alignas(sizeof(T) == 2 ? 8 : 16) Quad {
   T at[kQuad];

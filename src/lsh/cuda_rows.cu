@@ -111,9 +111,9 @@ struct Piece {
 template <class Real, bool kSplits>
 __global__ void __launch_bounds__(kThreads) row_kernel(const __grid_constant__ Job job) {
   constexpr int kOwn = kLaneQuads * kQuad;
-  const int32_t entry = blockIdx.x / job.entry_blocks;
-  const int32_t place =
-      (blockIdx.x - entry * job.entry_blocks) * kBlockRows + threadIdx.x / kRowLanes;
+  const uint32_t block = block_from_the_end();
+  const int32_t entry = block / job.entry_blocks;
+  const int32_t place = (block - entry * job.entry_blocks) * kBlockRows + threadIdx.x / kRowLanes;
   const int32_t token = min(place, job.tokens - 1);  // Spare lanes stay for the shuffles.
   const int lane = threadIdx.x % kRowLanes;
   const int quads = job.quads;

@@ -2,6 +2,7 @@
 // of cuda_tables.cu read them. All slices of the channels share the lists.
 #include <algorithm>
 
+#include "lsh/cuda_quads.cuh"
 #include "lsh/cuda_sort.cuh"
 #include "lsh/cuda_terms.cuh"
 
@@ -110,8 +111,9 @@ template <int kSliceQuads>
 __global__ void __launch_bounds__(kSortThreads, 6)
     lists_kernel(Buckets buckets, Tables tables, int warps, uint32_t term_blocks,
                  uint32_t lookup_blocks) {
-  if (blockIdx.x < term_blocks) list_terms(buckets, tables, warps, blockIdx.x);
-  if (blockIdx.x < lookup_blocks) list_lookups<kSliceQuads>(buckets, tables, blockIdx.x);
+  const uint32_t block = block_from_the_end();
+  if (block < term_blocks) list_terms(buckets, tables, warps, block);
+  if (block < lookup_blocks) list_lookups<kSliceQuads>(buckets, tables, block);
 }
 
 }  // namespace

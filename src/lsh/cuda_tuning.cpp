@@ -24,11 +24,6 @@ int64_t floor_of_two(int64_t count) {
 
 }  // namespace
 
-int knob(const char* name, int fallback) {
-  const char* text = std::getenv(name);
-  return text == nullptr ? fallback : std::atoi(text);
-}
-
 int64_t shared_memory_limit() {
   constexpr int64_t kTuring = 64 * kKilobyte;
   const int64_t limit = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);

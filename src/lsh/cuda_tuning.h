@@ -8,8 +8,6 @@
 
 namespace warpgather::lsh {
 
-int knob(const char* name, int fallback);
-
 inline constexpr int kQuad = 4;  // Channels that a thread moves together.
 inline constexpr int kSortThreads = 256;
 

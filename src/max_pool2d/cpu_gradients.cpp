@@ -1,6 +1,7 @@
 // The backward pass. Gradients are summed in a ring of rows that stays in the cache, and each row
 // is written once, when no more windows reach it.
 #include "max_pool2d/cpu_lanes.h"
+#include "max_pool2d/cpu_plane_gradients.h"
 
 namespace warpgather::WARPGATHER_ISA::pooling {
 namespace {
@@ -77,7 +78,8 @@ class GradientWorker {
                                   lanes(int64_t{problem_.x.dilation} * problem_.channels);
       const Ints is_own =
           (rows - lanes(own.first) < lanes(own.size())) & (places < lanes(problem_.input_row()));
-      const Unsigned offsets = (rows & lanes(scratch_.ring_rows - 1)) * lanes(scratch_.pitch) + places;
+      const Unsigned offsets =
+          (rows & lanes(scratch_.ring_rows - 1)) * lanes(scratch_.pitch) + places;
       const Reals values = L::read(static_cast<const T*>(data_.grad_output) + index, available);
       store_bytes(targets() + element, same_bits<Ints>(offsets) & is_own);
       store_bytes(gradients() + element, same_bits<Ints>(values) & is_own);
@@ -116,9 +118,27 @@ __attribute__((noinline, flatten)) void run_worker(const Problem& problem, const
   GradientWorker<T>(problem, data, scratch).run(rows);
 }
 
+template <class T>
+__attribute__((noinline, flatten)) void run_planes(const Problem& problem, const BackwardData& data,
+                                                   int64_t first, int64_t groups,
+                                                   const Scratch& scratch) {
+  PlaneGradientWorker<T>(problem, data, scratch.planes).run(first, groups);
+}
+
+// Both workers add in the order of the windows, so it does not show which one took a plane.
 void sum_gradients(const Problem& problem, const BackwardData& data, RowRange rows,
                    const Scratch& scratch) {
-  dispatch_float(problem.dtype, [&]<class T>() { run_worker<T>(problem, data, rows, scratch); });
+  const int64_t height = problem.y.inputs;
+  const int64_t first = ceil_div(rows.first, height);
+  const int64_t groups =
+      scratch.planes.pitch == 0 ? 0 : (rows.last / height - first) / PlaneScratch::kPlanes;
+  dispatch_float(problem.dtype, [&]<class T>() {
+    if (groups <= 0) return run_worker<T>(problem, data, rows, scratch);
+    const int64_t last = first + groups * PlaneScratch::kPlanes;
+    run_worker<T>(problem, data, {rows.first, first * height}, scratch);
+    run_planes<T>(problem, data, first, groups, scratch);
+    run_worker<T>(problem, data, {last * height, rows.last}, scratch);
+  });
 }
 
 constexpr CpuGradientKernel kKernel{.run = sum_gradients};

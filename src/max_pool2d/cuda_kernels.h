@@ -107,7 +107,6 @@ struct RingPlan {
   int slices;
   int strips;
   int strip_pixels;
-  int ahead;
   int shared_bytes;
 };
 

@@ -73,6 +73,8 @@ struct MaximaColumns {
   }
 
   __device__ __forceinline__ void expect(int y) const {
+    // The branch also keeps the compiler from spreading the loads before it among their uses.
+    if (y + rows_ahead >= problem.y.inputs) return;
 #pragma unroll
     for (int row = 0; row < Walker::kWidth; ++row) {
       const T* pixels =

@@ -36,8 +36,7 @@ class RingWorker {
         grad_input_(static_cast<T*>(data.grad_input) +
                     image * problem.y.inputs * problem.input_row() + channel),
         ring_(ring),
-        ring_bytes_(plan.shared_bytes),
-        ahead_(plan.ahead) {}
+        ring_bytes_(plan.shared_bytes) {}
 
   __device__ __forceinline__ void run(Range pixels) {
     const int lead = problem_.y.padding * problem_.x.inputs + problem_.x.padding;
@@ -84,7 +83,7 @@ class RingWorker {
       batch.gradients[i] = Packet<T, kChannels>::read_now(at(grad_output_, window));
       batch.positions[i] = *reinterpret_cast<const Positions*>(at(positions_, window));
     }
-    const int later = min(first + ahead_ + static_cast<int>(threadIdx.x % kBatch), windows_ - 1);
+    const int later = min(first + kBatch + static_cast<int>(threadIdx.x % kBatch), windows_ - 1);
     prefetch(at(grad_output_, later));
     prefetch(at(positions_, later));
     __syncwarp();
@@ -143,7 +142,6 @@ class RingWorker {
   T* const grad_input_;
   char* const ring_;
   const uint32_t ring_bytes_;
-  const int ahead_;
   uint32_t head_ = own_bytes();
 };
 

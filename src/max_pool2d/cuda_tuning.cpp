@@ -1,16 +1,10 @@
 #include "max_pool2d/cuda_tuning.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <numeric>
 
 namespace warpgather::max_pool2d {
 namespace {
-
-int64_t knob(const char* name, int64_t otherwise) {
-  const char* text = std::getenv(name);
-  return text && *text ? std::atoi(text) : otherwise;
-}
 
 constexpr int64_t kKilobyte = 1024;
 // Every GPU from Turing on has this much for a block.
@@ -69,10 +63,7 @@ std::optional<TilePlan> plan_tiles(const Problem& problem, Pass pass, bool has_p
   const int64_t fair_share = problem.images * bytes_for(steps) / (4 * multiprocessors());
   const bool has_long_strips =
       is_short_of_instructions(problem, pass) && fair_share > 33 * kKilobyte;
-  const int64_t most_bytes = knob("WG_TILE", (stride == 1       ? 12
-                                              : has_long_strips ? 33
-                                                                : 24) *
-                                                 kKilobyte);
+  const int64_t most_bytes = (stride == 1 ? 12 : has_long_strips ? 33 : 24) * kKilobyte;
   const int64_t wanted = launch.tile_bytes > 0 ? std::min(launch.tile_bytes, kRoom)
                                                : std::clamp(fair_share, 4 * kKilobyte, most_bytes);
   int64_t band_steps = steps;
@@ -97,10 +88,9 @@ std::optional<TilePlan> plan_tiles(const Problem& problem, Pass pass, bool has_p
   const int64_t bands = ceil_div(steps, band_steps);
 
   const int64_t strip_threads = threads_across(planes);
-  const int64_t most_threads =
-      launch.threads > 0 ? launch.threads : knob("WG_THREADS", has_long_strips ? 256 : 128);
+  const int64_t most_threads = launch.threads > 0 ? launch.threads : has_long_strips ? 256 : 128;
   // A strip begins by reading the rows that it shares with the one above.
-  const int64_t least_steps = knob("WG_LEAST", stride == 1 ? 20 : has_long_strips ? 12 : 2);
+  const int64_t least_steps = stride == 1 ? 20 : has_long_strips ? 12 : 2;
   const int64_t strips =
       std::max<int64_t>(std::min(most_threads / strip_threads, band_steps / least_steps), 1);
   const int64_t strip_steps = round_up(ceil_div(band_steps, strips), stride == 1 ? 2 : 1);
@@ -144,11 +134,10 @@ std::optional<PixelPlan> plan_pixels(const Problem& problem, Pass pass, bool has
   const int64_t walkers = walkers_across(problem, pass);
   const int64_t strip_threads = problem.images * walkers * packets;
   const int64_t filling_strips = ceil_div(multiprocessors() * 1024, strip_threads);
-  const int64_t most_steps =
-      std::min(knob("WG_STRIP", stride == 1                               ? 32
-                                : is_short_of_instructions(problem, pass) ? 2
-                                                                          : 1),
-               ceil_div(steps, filling_strips));
+  const int64_t most_steps = std::min<int64_t>(stride == 1                               ? 32
+                                               : is_short_of_instructions(problem, pass) ? 2
+                                                                                         : 1,
+                                               ceil_div(steps, filling_strips));
   const int64_t strip_steps = round_up(even_part(steps, most_steps), stride == 1 ? 2 : 1);
   const int64_t strips = ceil_div(steps, strip_steps);
   if (strip_threads * strips > INT32_MAX - kMostThreads) return std::nullopt;
@@ -158,8 +147,7 @@ std::optional<PixelPlan> plan_pixels(const Problem& problem, Pass pass, bool has
   const int64_t row_threads = round_up(even_part(run_packets * walkers, 192), kWarpSize);
   const int64_t threads = stride > 1 ? 64 : shares_rows ? std::max<int64_t>(row_threads, 64) : 128;
   return PixelPlan{.all_threads = static_cast<int>(strip_threads * strips),
-                   .threads = static_cast<int>(launch.threads > 0 ? launch.threads
-                                                                  : knob("WG_THREADS", threads)),
+                   .threads = static_cast<int>(launch.threads > 0 ? launch.threads : threads),
                    .run_packets = static_cast<int>(run_packets),
                    .walkers = static_cast<int>(walkers),
                    .runs = static_cast<int>(packets / run_packets),
@@ -175,7 +163,7 @@ std::optional<RingPlan> plan_rings(const Problem& problem) {
   const bool is_suited = problem.dtype != DType::float64 && !problem.has_wide_positions &&
                          y.stride == 1 && x.stride == 1 && y.dilation == 1 && x.dilation == 1 &&
                          x.outputs == x.inputs && pixels < (1 << 30);
-  if (!is_suited || y.kernel * x.kernel < 25 || knob("WG_RING", 1) == 0) return std::nullopt;
+  if (!is_suited || y.kernel * x.kernel < 25) return std::nullopt;
   const int64_t element = size_of(problem.dtype);
   const int channels = ring_channels(element);
   if (problem.channels % channels != 0 || problem.channels < kWarpSize / 2 * channels ||
@@ -194,14 +182,13 @@ std::optional<RingPlan> plan_rings(const Problem& problem) {
 
   // A strip begins by adding the windows of the span before it.
   const int64_t slices = ceil_div(problem.channels, kWarpSize * channels);
-  const int64_t strips = knob(
-      "WG_STRIPS", std::clamp<int64_t>(resident * multiprocessors() / (problem.images * slices), 1,
-                                       ceil_div(2 * pixels, span)));
+  const int64_t strips = std::clamp<int64_t>(
+      resident * multiprocessors() / (problem.images * slices), 1, ceil_div(2 * pixels, span));
   const int64_t strip_pixels = ceil_div(pixels, strips);
   return RingPlan{.slices = static_cast<int>(slices),
                   .strips = static_cast<int>(ceil_div(pixels, strip_pixels)),
                   .strip_pixels = static_cast<int>(strip_pixels),
-                  .ahead = static_cast<int>(knob("WG_AHEAD", 16)),
+
                   .shared_bytes = static_cast<int>(bytes)};
 }
 
