@@ -15,13 +15,15 @@ each_layout = pytest.mark.parametrize("layout", LAYOUTS, ids=name)
 
 
 def assert_trains_like(ours, theirs, input):
+    """Theirs runs on the CPU: channels-last on CUDA, it gives a window of -inf the index 0."""
     results = []
-    for layer in (ours, theirs):
+    for layer, device in ((ours, input.device), (theirs, "cpu")):
         torch.manual_seed(1)
-        leaf = input.detach().requires_grad_()
+        leaf = input.detach().to(device).requires_grad_()
         found = layer(leaf)
         output, *indices = found if isinstance(found, tuple) else [found]
-        [gradient] = torch.autograd.grad(output, leaf, exact_gradient(output.contiguous()))
+        grad_output = exact_gradient(output.cpu().contiguous()).to(device)
+        [gradient] = torch.autograd.grad(output, leaf, grad_output)
         results.append([output, gradient, *indices])
     for got, want in zip(*results, strict=True):
         assert_identical(got, want)

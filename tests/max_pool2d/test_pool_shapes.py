@@ -189,8 +189,9 @@ def test_a_channels_last_batch_of_200(device):
 
 @each_layout
 @pytest.mark.parametrize("window", [(3, 2, 1), (5, 1, 2), (2, 3, 1, 4)], ids=name)
-def test_threads_that_split_an_image_change_no_bit(cpu_backend, window, layout):
-    input = torch.randn(1, 5, 211, 301).contiguous(memory_format=layout).requires_grad_()
+@pytest.mark.parametrize("shape", [(1, 5, 211, 301), (7, 101, 21, 23)], ids=name)
+def test_threads_that_split_an_image_change_no_bit(cpu_backend, shape, window, layout):
+    input = torch.randn(shape).contiguous(memory_format=layout).requires_grad_()
     want = F.max_pool2d(input, *window)
     grad_output = torch.randn_like(want)
     gradients = []
