@@ -118,19 +118,20 @@ template <class Backend>
 Tensor backward(const Tensor& grad_output, const Tensor& positions, int64_t height, int64_t width,
                 const IntList& kernel_size, const IntList& stride, const IntList& padding,
                 const IntList& dilation, bool ceil_mode, bool channels_last) {
-  core::BackwardInputs inputs{.grad_output = view_of(kOp, "grad_output", grad_output),
-                              .input_size = {height, width},
-                              .window = window_of(kernel_size, stride, padding, dilation, ceil_mode),
-                              .layout = layout_of(channels_last)};
+  core::BackwardInputs inputs{
+      .grad_output = view_of(kOp, "grad_output", grad_output),
+      .input_size = {height, width},
+      .window = window_of(kernel_size, stride, padding, dilation, ceil_mode),
+      .layout = layout_of(channels_last)};
   const Device device = inputs.grad_output.device;
   const Frame input_frame(input_shape(inputs), inputs.layout, device);
   if (positions.scalar_type() != position_type(inputs.window) ||
       !std::ranges::equal(positions.sizes(), grad_output.sizes()) ||
       positions.device() != grad_output.device()) {
-    throw std::invalid_argument(
-        std::string(kOp) + ": positions must be those that the forward pass kept: of type " +
-        torch::headeronly::toString(position_type(inputs.window)) +
-        ", with the shape and device of grad_output");
+    throw std::invalid_argument(std::string(kOp) +
+                                ": positions must be those that the forward pass kept: of type " +
+                                torch::headeronly::toString(position_type(inputs.window)) +
+                                ", with the shape and device of grad_output");
   }
   const Frame frame(shape_of(inputs.grad_output), inputs.layout, device);
   const Tensor dense_grad_output = frame.dense(grad_output);

@@ -47,8 +47,7 @@ Device device_of(const char* op, const char* name, const Tensor& tensor) {
 
 // Empty axes count as 1.
 template <size_t kMostAxes>
-void fill_dense_strides(std::span<const int64_t> sizes,
-                           std::array<int64_t, kMostAxes>& strides) {
+void fill_dense_strides(std::span<const int64_t> sizes, std::array<int64_t, kMostAxes>& strides) {
   int64_t stride = 1;
   for (size_t axis = sizes.size(); axis-- > 0;) {
     strides.at(axis) = stride;

@@ -139,7 +139,8 @@ class MaximaWorker {
       const int64_t left = x.start(output_x);
       const auto take = [&](const auto& read) {
         Winners winners{read(left), Ints{}};
-        if constexpr (kKeepsPositions) winners.positions = load_bytes<Ints>(first_taps() + output_x);
+        if constexpr (kKeepsPositions)
+          winners.positions = load_bytes<Ints>(first_taps() + output_x);
         for (int32_t tap = 1; tap < x.kernel; ++tap) {
           winners.meet(read(left + tap * x.dilation), L::all(tap));
         }
@@ -158,7 +159,8 @@ class MaximaWorker {
       } else {
         take([&](int64_t column) {
           const Ints columns = L::numbers() * kStride + static_cast<Int>(column);
-          const Ints is_inside = same_bits<Unsigned>(columns) < same_bits<Unsigned>(L::all(x.inputs));
+          const Ints is_inside =
+              same_bits<Unsigned>(columns) < same_bits<Unsigned>(L::all(x.inputs));
           return is_inside ? every<kStride>(row + column) : Reals{} + kLowest;
         });
       }
@@ -166,9 +168,12 @@ class MaximaWorker {
   }
 
   WARPGATHER_INLINE static T lowest() {
-    if constexpr (std::is_same_v<T, Float16>) return T{0xfc00};
-    else if constexpr (std::is_same_v<T, BFloat16>) return T{0xff80};
-    else return kLowest;
+    if constexpr (std::is_same_v<T, Float16>)
+      return T{0xfc00};
+    else if constexpr (std::is_same_v<T, BFloat16>)
+      return T{0xff80};
+    else
+      return kLowest;
   }
 
   template <int kStride>

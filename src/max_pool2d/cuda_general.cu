@@ -82,8 +82,8 @@ __global__ void __launch_bounds__(kMostThreads, 2)
     const T* pixels = static_cast<const T*>(data.input) + row * problem.input_row() + place.channel;
 #pragma unroll 4
     for (int j = column_taps.first; j < column_taps.last; ++j) {
-      const auto values = Packet<T, kChannels>::read(
-          pixels + (x.start(place.x) + j * x.dilation) * problem.channels);
+      const auto values = Packet<T, kChannels>::read(pixels + (x.start(place.x) + j * x.dilation) *
+                                                                  problem.channels);
 #pragma unroll
       for (int c = 0; c < kChannels; ++c) {
         if (beats(values[c], maxima[c])) {

@@ -83,7 +83,8 @@ struct MaximaColumns {
   int first_output[kWalkers];
   int outputs_left[kWalkers];
 
-  __device__ __forceinline__ void place(int half, const Bits* input, const Problem& problem, int plane, int first) {
+  __device__ __forceinline__ void place(int half, const Bits* input, const Problem& problem,
+                                        int plane, int first) {
     const Side& x = problem.x;
     const int left = x.start(first);
     first_output[half] = plane * problem.y.outputs * x.outputs + first;
@@ -105,7 +106,8 @@ struct MaximaColumns {
       return *static_cast<const Read*>(__cvta_shared_to_generic(address));
     };
     uint32_t word = read(0);
-    if constexpr (kWalkers == 2) word = __byte_perm(word, read(1), kHasPairs ? selectors[tap] : 0x5410);
+    if constexpr (kWalkers == 2)
+      word = __byte_perm(word, read(1), kHasPairs ? selectors[tap] : 0x5410);
     return {{word}, {tap_positions[tap]}};
   }
 
@@ -127,7 +129,8 @@ struct MaximaColumns {
         for (int x = 0; x < Walker::kWidth; ++x) {
           if (x > 0 && x >= outputs_left[half]) continue;
           output[first + x] = found[x].values[0] >> (16 * half);
-          if constexpr (kKeepsPositions) positions[first + x] = found[x].positions[0] >> (16 * half);
+          if constexpr (kKeepsPositions)
+            positions[first + x] = found[x].positions[0] >> (16 * half);
         }
       }
     }
@@ -196,7 +199,8 @@ struct GradientColumns {
     const auto gradients = *reinterpret_cast<const Packet<T, kAtOnce>*>(grad_output + row + first);
     if constexpr (kHasPairs) {
       const uint32_t bytes = *reinterpret_cast<const uint16_t*>(positions + row + first);
-      return {{gradients[window % 2]}, {__byte_perm(bytes, outside[first], 0x5050 + window % 2 * 0x101)}};
+      return {{gradients[window % 2]},
+              {__byte_perm(bytes, outside[first], 0x5050 + window % 2 * 0x101)}};
     } else {
       return {{gradients[0]}, {(positions + row)[window] * kBothHalves + outside[window]}};
     }
@@ -245,11 +249,12 @@ __global__ void __launch_bounds__(kMostThreads)
     const int output = plane * y.outputs * x.outputs + first_window;
     const int input = plane * y.inputs * x.inputs + x.start(first);
     GradientColumns<T, Walker, kHasPairs> columns{.grad_output = grad_output.shared() + output,
-                                       .positions = positions.shared() + output,
-                                       .grad_input = grad_input.shared() + input,
-                                       .first_window_row = windows.first,
-                                       .first_input_row = rows.first,
-                                       .input_width = x.inputs, .output_width = x.outputs};
+                                                  .positions = positions.shared() + output,
+                                                  .grad_input = grad_input.shared() + input,
+                                                  .first_window_row = windows.first,
+                                                  .first_input_row = rows.first,
+                                                  .input_width = x.inputs,
+                                                  .output_width = x.outputs};
 #pragma unroll
     for (int column = 0; column < Walker::kColumns; ++column) {
       columns.is_inside[column] = x.contains(x.start(first) + column);
@@ -268,11 +273,13 @@ __global__ void __launch_bounds__(kMostThreads)
 
 // Calls `body.template operator()<T, kSize, kStride, kHasPairs>()`.
 template <class Body>
-void dispatch_tiles(const Problem& problem, std::initializer_list<const void*> tensors, const Body& body) {
+void dispatch_tiles(const Problem& problem, std::initializer_list<const void*> tensors,
+                    const Body& body) {
   dispatch_walker(problem, [&]<class T, int kSize, int kStride>() {
     if constexpr (sizeof(T) == 2 && kStride == 1 && kSize / 2 % 2 == 0) {
       const auto begins_on_a_word = [](const void* tensor) { return is_aligned(tensor, 4); };
-      if (problem.x.inputs % 2 == 0 && problem.x.padding % 2 == 0 && std::ranges::all_of(tensors, begins_on_a_word)) {
+      if (problem.x.inputs % 2 == 0 && problem.x.padding % 2 == 0 &&
+          std::ranges::all_of(tensors, begins_on_a_word)) {
         return body.template operator()<T, kSize, kStride, true>();
       }
     }
@@ -294,18 +301,22 @@ void launch(void (*kernel)(Problem, Data, Tiling), const Problem& problem, const
 
 void launch_tiles(const Problem& problem, const ForwardData& data, const TilePlan& plan,
                   cudaStream_t stream) {
-  dispatch_tiles(problem, {data.input, data.output, data.positions}, [&]<class T, int kSize, int kStride, bool kHasPairs>() {
-    launch(data.positions == nullptr ? tile_maxima<T, kSize, kStride, kHasPairs, false>
-                                     : tile_maxima<T, kSize, kStride, kHasPairs, true>,
-           problem, data, {plan, walkers_in_a_thread(Pass::forward, sizeof(T))}, stream);
-  });
+  dispatch_tiles(
+      problem, {data.input, data.output, data.positions},
+      [&]<class T, int kSize, int kStride, bool kHasPairs>() {
+        launch(data.positions == nullptr ? tile_maxima<T, kSize, kStride, kHasPairs, false>
+                                         : tile_maxima<T, kSize, kStride, kHasPairs, true>,
+               problem, data, {plan, walkers_in_a_thread(Pass::forward, sizeof(T))}, stream);
+      });
 }
 
 void launch_tiles(const Problem& problem, const BackwardData& data, const TilePlan& plan,
                   cudaStream_t stream) {
-  dispatch_tiles(problem, {data.grad_output, data.positions, data.grad_input}, [&]<class T, int kSize, int kStride, bool kHasPairs>() {
-    launch(tile_gradients<T, kSize, kStride, kHasPairs>, problem, data, {plan, 1}, stream);
-  });
+  dispatch_tiles(problem, {data.grad_output, data.positions, data.grad_input},
+                 [&]<class T, int kSize, int kStride, bool kHasPairs>() {
+                   launch(tile_gradients<T, kSize, kStride, kHasPairs>, problem, data, {plan, 1},
+                          stream);
+                 });
 }
 
 }  // namespace warpgather::max_pool2d

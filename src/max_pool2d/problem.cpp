@@ -110,8 +110,9 @@ Problem problem_of(const Checker& check, const TensorView& view, const Pair& inp
   const int64_t rows = std::min(problem.y.extent(), problem.y.inputs);
   const int64_t row = int64_t{std::max(problem.x.inputs, problem.x.outputs)} * problem.channels;
   if (std::max(row, kShortestRow) > kMostLength / rows) {
-    check.fail("the rows under one window must have at most ", kMostLength, " elements, each row counted as at least ", kShortestRow, ", but are ",
-               rows, " of ", row);
+    check.fail("the rows under one window must have at most ", kMostLength,
+               " elements, each row counted as at least ", kShortestRow, ", but are ", rows, " of ",
+               row);
   }
   return problem;
 }

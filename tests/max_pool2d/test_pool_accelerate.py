@@ -95,10 +95,11 @@ def test_a_layer_with_its_own_forward_is_left_alone():
     assert report.pooling == ["2"]
 
 
-def test_integers_still_go_to_pytorch():
+def test_integers_still_go_to_pytorch_with_a_warning():
     layer, labels = nn.MaxPool2d(2), torch.arange(16).view(1, 4, 4)
     wg.accelerate(layer)
-    assert layer(labels).tolist() == [[[5, 7], [13, 15]]]
+    with pytest.warns(UserWarning, match="no max_pool2d kernel for torch.int64 .* PyTorch's"):
+        assert layer(labels).tolist() == [[[5, 7], [13, 15]]]
 
 
 def test_an_accelerated_model_compiles():

@@ -1,5 +1,6 @@
 """PyTorch's own `MaxPool2d`."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -13,14 +14,21 @@ from warpgather.nn import MaxPool2d
 
 # Pickled models refer to this function, and the next, by module and name.
 def forward(layer: Any, input: Tensor) -> Any:
+    if not isinstance(input, Tensor) or _has_kernel(input):
+        return MaxPool2d.forward(layer, input)
     # Such a layer is in nearly every model, which must go on taking whatever it took before.
-    has_kernel = (
-        isinstance(input, Tensor)
-        and input.dtype in _pool_window.DTYPES
-        and input.layout == torch.strided
-        and _dispatch.has_kernels(input)
-    )
-    return (MaxPool2d if has_kernel else nn.MaxPool2d).forward(layer, input)
+    if not torch.compiler.is_compiling():
+        warnings.warn(
+            f"warpgather has no max_pool2d kernel for {input.dtype} tensors ({input.layout}) on "
+            f"{input.device.type}, so an accelerated MaxPool2d runs PyTorch's on them",
+            stacklevel=1,  # Always this line, so that each message is shown once.
+        )
+    return nn.MaxPool2d.forward(layer, input)
+
+
+def _has_kernel(input: Tensor) -> bool:
+    is_plain_float = input.dtype in _pool_window.DTYPES and input.layout == torch.strided
+    return is_plain_float and _dispatch.has_kernels(input)
 
 
 def replicate(layer: Any) -> nn.Module:
