@@ -98,22 +98,23 @@ class PairSums {
     for (const int side : {kQueries, kKeys}) {
       const Party& party = problem.parties[side];
       const auto pack = [&](const Operand& operand, std::byte* rows, int64_t width,
-                            int8_t& exponent, const DenseRows& copy) {
+                            int8_t& exponent, bool has_lows, const DenseRows& copy) {
         const DenseRows packed{rows + buckets_.first(side) * width * size_of(real_), real_,
                                static_cast<int32_t>(width), buckets_.tokens * width};
         if (real_ == DType::float64)
           return launch_pack(problem, party, operand, packed, {}, stream);
         launch_pack(problem, party, operand, copy,
-                    {packed, pairs_.plan.width, buckets_.tokens, &exponent}, stream);
+                    {packed, pairs_.plan.width, buckets_.tokens, &exponent, has_lows}, stream);
       };
       Exponents& first = pairs_.exponents[buckets_.first(side)];
       pack(party.weights, pairs_.weights, pairs_.weight_width, first.weights,
+           side == kQueries || !pairs_.plan.has_short_keys,
            side == kQueries ? query_weights : DenseRows{});
       if (!problem.parties[1 - side].weighted.wanted) continue;
-      pack(party.values, pairs_.values, pairs_.value_width, first.values, {});
+      pack(party.values, pairs_.values, pairs_.value_width, first.values, true, {});
     }
-    launch_stages(problem, buckets_, pairs_, stream);
-    clear_async(pairs_.sums, pairs_.plan.planes * plane_sums * size_of(real_), stream);
+    launch_stages(problem, buckets_, pairs_, pairs_.plan.planes * plane_sums * size_of(real_),
+                  stream);
     launch_pair_sums(problem, buckets_, pairs_, stream);
     for (const int side : {kQueries, kKeys}) {
       const Party& party = problem.parties[side];

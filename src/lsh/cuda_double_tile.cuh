@@ -10,9 +10,11 @@ class DoubleTile {
  public:
   using Real = double;
   static constexpr int kWidth = kWarpSize;
+  static constexpr bool kHasShortKeys = false;
   using Rows = Staged<kWidth * sizeof(Real)>;
 
-  __device__ __forceinline__ void set_pairs(const Rows& rows, RowRange own, RowRange others) {
+  __device__ __forceinline__ void set_pairs(const Rows& rows, RowRange own, RowRange others,
+                                            bool /*is_key*/) {
     for (int other = others.first; other <= others.last; ++other) {
       double dot = 0;
       for (int channel = 0; channel < kWidth; ++channel) {

@@ -84,6 +84,7 @@ struct SplitRows {
   int32_t width;
   int32_t entry_tokens;
   int8_t* exponents;  // One field of the rows' Exponents.
+  bool has_lows;
 };
 
 // To either or both. One that has no data is left out.
@@ -147,8 +148,9 @@ struct Pairs {
 };
 
 // The rows must have been packed.
+// Also clears that many bytes of the sums.
 void launch_stages(const Problem& problem, const Buckets& buckets, const Pairs& pairs,
-                   cudaStream_t stream);
+                   int64_t sum_bytes, cudaStream_t stream);
 // Adds to the sums.
 void launch_pair_sums(const Problem& problem, const Buckets& buckets, const Pairs& pairs,
                       cudaStream_t stream);

@@ -153,6 +153,7 @@ class StageWorker {
     const uint32_t first = !is_value || receives(kKeys) ? 0 : queries;
     const uint32_t end = !is_value || receives(kQueries) ? job_.buckets.tokens : queries;
     const uint32_t wanted = is_value && !with_values ? 0 : end - first;
+    const int32_t stored = !is_value && packet >= kRowPackets / 2 ? queries : INT32_MAX;
 #pragma unroll 1
     for (int row = threadIdx.x / kRowThreads * 8; row < count;
          row += kPairThreads / kRowThreads * 8) {
@@ -160,7 +161,8 @@ class StageWorker {
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         start_copy(target.packet(i, packet) + row * kRowBytes,
-                   offset_by(source, eight.at[i], row_bytes), eight.at[i] - first < wanted);
+                   offset_by(source, eight.at[i], row_bytes), eight.at[i] - first < wanted,
+                   !Tile::kHasShortKeys || eight.at[i] < stored);
       }
     }
   }
@@ -214,7 +216,8 @@ class StageWorker {
         const TileRows found = lists_.tiles[index];
         const RowRange own{found.first, found.last};
         Tile tile;
-        tile.set_pairs(rows_, own, {found.first_other, found.last_other});
+        tile.set_pairs(rows_, own, {found.first_other, found.last_other},
+                       /*is_key=*/found.first > found.first_other);
         add_to_sums(tile, pass, own);
       }
     });
@@ -301,8 +304,12 @@ void launch_pair_sums(const Problem& problem, const Buckets& buckets, const Pair
                       cudaStream_t stream) {
   const Job job{.buckets = buckets, .pairs = pairs, .entries = problem.entries};
   if (problem.real == DType::float64) return launch<DoubleTile>(problem, job, stream);
-  if (pairs.plan.width == 32) return launch<SplitTile<32>>(problem, job, stream);
-  launch<SplitTile<64>>(problem, job, stream);
+  const auto launch_split = [&]<bool kHasShortKeys>() {
+    if (pairs.plan.width == 32) return launch<SplitTile<32, kHasShortKeys>>(problem, job, stream);
+    launch<SplitTile<64, kHasShortKeys>>(problem, job, stream);
+  };
+  pairs.plan.has_short_keys ? launch_split.template operator()<true>()
+                            : launch_split.template operator()<false>();
 }
 
 }  // namespace warpgather::lsh

@@ -103,7 +103,8 @@ struct Piece {
       const int within = channel & (target.width - 1);
       uint32_t* high = words + (channel - within) + within / 16 * 8 + quad % 2 * 4 + (quad & 2);
       *reinterpret_cast<uint2*>(high) = {two[0].high, two[1].high};
-      *reinterpret_cast<uint2*>(high + target.width / 2) = {two[0].low, two[1].low};
+      if (target.has_lows)
+        *reinterpret_cast<uint2*>(high + target.width / 2) = {two[0].low, two[1].low};
     }
   }
 };

@@ -36,37 +36,47 @@ __device__ __forceinline__ void add_atomically(float* sums, const Quad<float>& q
 }
 
 // A tile starts as zeros, and either is set once, or is 16 rows of the matrix weights^T x values.
-template <int kChannels>
+template <int kChannels, bool kKeysAreShort>
 class SplitTile {
  public:
   using Real = float;
   static constexpr int kWidth = kChannels;
+  static constexpr bool kHasShortKeys = kKeysAreShort;
   using Rows = Staged<kWidth * sizeof(Real)>;
 
-  // (own weights x others' weights^T) x others' values.
-  __device__ __forceinline__ void set_pairs(const Rows& rows, RowRange own, RowRange others) {
+  // (own weights x others' weights^T) x others' values. With short keys a dot product needs one
+  // correction, and the keys' high halves take the place of their low ones in it.
+  __device__ __forceinline__ void set_pairs(const Rows& rows, RowRange own, RowRange others,
+                                            bool is_key) {
+    const int own_lows = kHasShortKeys && is_key ? 0 : kPackets;
+    const int other_lows = kHasShortKeys && !is_key ? 0 : kPackets;
     // A dot product of halves is below 64 * 2^28, and must fit in a float16.
     constexpr int kDotExponent = 19;
     exponent_ = largest_term_exponent(rows, others) + kDotExponent;
     Left held[kSteps];
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) held[step] = own_weights(rows, own, step);
+    for (int step = 0; step < kSteps; ++step) held[step] = own_weights(rows, own, step, own_lows);
     const auto scaled_dots = [&](int eight, SplitWord(&words)[2]) {
       Product dots{};
       Product corrections[2]{};
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
         const uint4 found = read_matrices<false>(rows.weights.address(
-            others[eight + lane_ % 8], lane_ / 8 % 2 + lane_ / 16 * kPackets, 2 * step));
-        add_product(corrections[0], held[step].low, {found.x, found.y});
-        add_product(corrections[1], held[step].high, {found.z, found.w});
+            others[eight + lane_ % 8], lane_ / 8 % 2 + lane_ / 16 * other_lows, 2 * step));
+        if constexpr (kHasShortKeys) {
+          add_product(corrections[0], held[step].low, {found.z, found.w});
+        } else {
+          add_product(corrections[0], held[step].low, {found.x, found.y});
+          add_product(corrections[1], held[step].high, {found.z, found.w});
+        }
         add_product(dots, held[step].high, {found.x, found.y});
       }
       const float2 factors = term_factors(rows, others, eight, exponent_);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const auto dot = [&](int i) {
-          return corrections[0].at[half][i] + corrections[1].at[half][i] + dots.at[half][i];
+          const float first = corrections[0].at[half][i];
+          return (kHasShortKeys ? first : first + corrections[1].at[half][i]) + dots.at[half][i];
         };
         words[half] = split(dot(0) * factors.x, dot(1) * factors.y);
       }
@@ -142,7 +152,7 @@ class SplitTile {
     exponent_ = exponent;
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
-      add_values(own_weights(rows, own, step), rows, {step * kTileRows, INT_MAX});
+      add_values(own_weights(rows, own, step, kPackets), rows, {step * kTileRows, INT_MAX});
     }
   }
 
@@ -191,12 +201,13 @@ class SplitTile {
     return {factor(first + lane_ % 4 * 2), factor(first + lane_ % 4 * 2 + 1)};
   }
 
-  __device__ __forceinline__ Left own_weights(const Rows& rows, RowRange own, int step) const {
+  __device__ __forceinline__ Left own_weights(const Rows& rows, RowRange own, int step,
+                                              int lows) const {
     const auto halves = [&](int first_packet) {
       return read_matrices<false>(
-          rows.weights.address(own[lane_ % 16], lane_ / 16, first_packet + 2 * step));
+          rows.weights.address(own[lane_ % 16], lane_ / 16 + first_packet, 2 * step));
     };
-    return {halves(0), halves(kPackets)};
+    return {halves(0), halves(lows)};
   }
 
   // The tile += factors x the first 16 of those rows of values.

@@ -49,18 +49,23 @@ struct RowRange {
   }
 };
 
-// Starts to copy a packet to shared memory, if it is wanted, with no branch.
-__device__ __forceinline__ void start_copy(void* target, const void* source, bool is_wanted) {
+// Starts to copy a packet to shared memory, if it is wanted, with no branch. One that is not stored
+// arrives as zeros.
+__device__ __forceinline__ void start_copy(void* target, const void* source, bool is_wanted,
+                                           bool is_stored) {
 #if __CUDA_ARCH__ >= 800
   asm volatile(
-      "{.reg .pred wanted;\n"
+      "{.reg .pred wanted, absent;\n"
       "setp.ne.u32 wanted, %2, 0;\n"
-      "@wanted cp.async.cg.shared.global [%0], [%1], 16;}"
+      "setp.eq.u32 absent, %3, 0;\n"
+      "@wanted cp.async.cg.shared.global [%0], [%1], 16, absent;}"
       :
       : "r"(static_cast<uint32_t>(__cvta_generic_to_shared(target))),
-        "l"(__cvta_generic_to_global(source)), "r"(static_cast<uint32_t>(is_wanted)));
+        "l"(__cvta_generic_to_global(source)), "r"(static_cast<uint32_t>(is_wanted)),
+        "r"(static_cast<uint32_t>(is_stored)));
 #else
-  if (is_wanted) *static_cast<uint4*>(target) = __ldg(static_cast<const uint4*>(source));
+  if (is_wanted)
+    *static_cast<uint4*>(target) = is_stored ? __ldg(static_cast<const uint4*>(source)) : uint4{};
 #endif
 }
 

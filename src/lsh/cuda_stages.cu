@@ -36,7 +36,8 @@ __device__ __forceinline__ void pack_stages(const Match* matches, int32_t count,
 // fits.
 template <bool kSharedCounters>
 __global__ void __launch_bounds__(kSortThreads)
-    stages_kernel(Buckets buckets, Pairs pairs, int warps, bool has_shared_order) {
+    stages_kernel(Buckets buckets, Pairs pairs, int warps, bool has_shared_order,
+                  int64_t sum_packets) {
   extern __shared__ int32_t shared[];
   __shared__ int32_t stage_count;
   const int64_t task = blockIdx.x;
@@ -90,6 +91,11 @@ __global__ void __launch_bounds__(kSortThreads)
       order[i] = {token, shared_exponents[token]};
     }
   }
+  // The sort leaves memory idle.
+  for (int64_t i = task * kSortThreads + threadIdx.x; i < sum_packets;
+       i += int64_t{gridDim.x} * kSortThreads) {
+    reinterpret_cast<uint4*>(pairs.sums)[i] = {};
+  }
   pack_stages(matches, static_cast<int32_t>(total >> 32), pairs.plan.stage_rows,
               pairs.stages + task * pairs.plan.most_stages, stage_count);
   __syncthreads();
@@ -99,7 +105,7 @@ __global__ void __launch_bounds__(kSortThreads)
 }  // namespace
 
 void launch_stages(const Problem& problem, const Buckets& buckets, const Pairs& pairs,
-                   cudaStream_t stream) {
+                   int64_t sum_bytes, cudaStream_t stream) {
   const SortPlan sort = sort_plan(buckets.count);
   const int64_t counter_bytes =
       sort.is_shared ? (sort.warps + 1) * buckets.count * sizeof(int32_t) : 0;
@@ -110,7 +116,7 @@ void launch_stages(const Problem& problem, const Buckets& buckets, const Pairs& 
   const auto kernel = sort.is_shared ? stages_kernel<true> : stages_kernel<false>;
   allow_shared_memory(kernel, bytes);
   kernel<<<checked_grid(problem.check, int64_t{problem.entries} * problem.hashes), kSortThreads,
-           bytes, stream>>>(buckets, pairs, sort.warps, has_shared_order);
+           bytes, stream>>>(buckets, pairs, sort.warps, has_shared_order, sum_bytes / kPacketBytes);
   check_launch();
 }
 

@@ -120,6 +120,7 @@ PairPlan pair_plan(const Problem& problem, bool repeatable) {
   const int64_t stages = ceil_div(tokens, stage_rows * 7 / 8);
   const int64_t stages_each =
       std::clamp<int64_t>(stages * problem.entries * launch_hashes / (8 * multiprocessors()), 1, 8);
+  const Operand& key_weights = problem.parties[kKeys].weights;
   return {.width = width,
           .stage_rows = stage_rows,
           .most_matches = narrowed(most_matches),
@@ -128,7 +129,9 @@ PairPlan pair_plan(const Problem& problem, bool repeatable) {
               narrowed(std::min(most_matches, 2 * tokens / stage_rows + kSortThreads / kWarpSize)),
           .blocks = narrowed(ceil_div(stages, stages_each)),
           .launch_hashes = launch_hashes,
-          .planes = planes};
+          .planes = planes,
+          .has_short_keys =
+              key_weights.step.kind == Step::copy && size_of(key_weights.rows.dtype) == 2};
 }
 
 int32_t entries_per_turn(const Problem& problem, size_t bytes_for_all) {

@@ -45,6 +45,8 @@ struct PairPlan {
   int32_t blocks;
   int32_t launch_hashes;
   int32_t planes;  // Copies of the sums: one, or one for each hash of a launch.
+  // The keys' weights are 16-bit numbers, whose low halves are zeros and are not stored.
+  bool has_short_keys;
 };
 
 // Of a block, on the current device.
