@@ -1,6 +1,5 @@
 // Moves contiguous stretches between global and shared memory, in whole packets at any alignment:
-// the shared copy begins at the same place within a packet as the global one. From architecture 9.0
-// on the copy engine fetches them, which leaves the load and store unit to the walkers.
+// the shared copy begins at the same place within a cache line as the global one.
 #pragma once
 
 #include <cuda_pipeline_primitives.h>
@@ -36,9 +35,8 @@ class Stretch {
   __device__ __forceinline__ void fetch_ends() const { copy_ends(shared_, global_); }
   __device__ __forceinline__ void write_ends() const { copy_ends(global_, shared_); }
 
-#if __CUDA_ARCH__ >= 900
-  // By one thread.
-  __device__ __forceinline__ void fetch_packets(uint32_t barrier) const {
+  // By one thread, from architecture 9.0 on.
+  __device__ __forceinline__ void order_packets(uint32_t barrier) const {
     if (tail_ == head_) return;
     asm volatile(
         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
@@ -48,13 +46,11 @@ class Stretch {
         : "memory");
   }
 
-#else
   // By all threads.
   __device__ __forceinline__ void fetch_packets() const {
     for_each_packet(
         [&](int i) { __pipeline_memcpy_async(shared_ + i, global_ + i, kPacketBytes); });
   }
-#endif
 
   __device__ __forceinline__ void write_packets() const {
     for_each_packet([&](int i) {
@@ -93,6 +89,17 @@ class Stretch {
 // By the whole block, once. The stretches have arrived when it returns.
 template <class... Stretches>
 __device__ __forceinline__ void fetch(const Stretches&... stretches) {
+  (stretches.fetch_packets(), ...);
+  __pipeline_commit();
+  (stretches.fetch_ends(), ...);
+  __pipeline_wait_prior(0);
+  __syncthreads();
+}
+
+// The same by the copy engine, where there is one. That leaves the load and store unit to the
+// walkers, but takes a little longer.
+template <class... Stretches>
+__device__ __forceinline__ void fetch_in_bulk(const Stretches&... stretches) {
 #if __CUDA_ARCH__ >= 900
   __shared__ uint64_t arrival;
   const uint32_t barrier = shared_address(&arrival);
@@ -104,7 +111,7 @@ __device__ __forceinline__ void fetch(const Stretches&... stretches) {
         :
         : "r"(barrier), "r"((stretches.packet_bytes() + ...))
         : "memory");
-    (stretches.fetch_packets(barrier), ...);
+    (stretches.order_packets(barrier), ...);
   }
   (stretches.fetch_ends(), ...);
   __syncthreads();
@@ -117,11 +124,7 @@ __device__ __forceinline__ void fetch(const Stretches&... stretches) {
         : "memory");
   }
 #else
-  (stretches.fetch_packets(), ...);
-  __pipeline_commit();
-  (stretches.fetch_ends(), ...);
-  __pipeline_wait_prior(0);
-  __syncthreads();
+  fetch(stretches...);
 #endif
 }
 

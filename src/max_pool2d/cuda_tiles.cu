@@ -152,7 +152,7 @@ __global__ void __launch_bounds__(kMostThreads)
                    min(y.start(tile.steps.last - 1) + kSize, y.inputs)};
   const auto input =
       tile.stretch(static_cast<const Bits*>(data.input), y.inputs, x.inputs, rows, room);
-  fetch(input);
+  kStride > 1 && !kKeepsPositions ? fetch(input) : fetch_in_bulk(input);
   const auto output = tile.stretch(static_cast<Bits*>(data.output), y.outputs, x.outputs,
                                    tile.steps, room + tiling.plan.output_offset);
   const auto positions = tile.stretch(static_cast<uint8_t*>(data.positions), y.outputs, x.outputs,
@@ -236,7 +236,7 @@ __global__ void __launch_bounds__(kMostThreads)
                                         x.outputs, windows, room + tiling.plan.output_offset);
   const auto positions = tile.stretch(static_cast<const uint8_t*>(data.positions), y.outputs,
                                       x.outputs, windows, room + tiling.plan.positions_offset);
-  fetch(grad_output, positions);
+  fetch_in_bulk(grad_output, positions);
   const Range rows{max(y.start(tile.steps.first), 0), min(y.start(tile.steps.last), y.inputs)};
   const auto grad_input =
       tile.stretch(static_cast<T*>(data.grad_input), y.inputs, x.inputs, rows, room);

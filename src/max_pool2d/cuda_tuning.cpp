@@ -63,7 +63,11 @@ std::optional<TilePlan> plan_tiles(const Problem& problem, Pass pass, bool has_p
   const int64_t fair_share = problem.images * bytes_for(steps) / (4 * multiprocessors());
   const bool has_long_strips =
       is_short_of_instructions(problem, pass) && fair_share > 33 * kKilobyte;
-  const int64_t most_bytes = (stride == 1 ? 12 : has_long_strips ? 33 : 24) * kKilobyte;
+  const int64_t most_bytes = (stride == 1       ? 12
+                              : has_long_strips ? 33
+                              : has_positions   ? 24
+                                                : 16) *
+                             kKilobyte;
   const int64_t wanted = launch.tile_bytes > 0 ? std::min(launch.tile_bytes, kRoom)
                                                : std::clamp(fair_share, 4 * kKilobyte, most_bytes);
   int64_t band_steps = steps;
