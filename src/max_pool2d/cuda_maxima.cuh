@@ -41,7 +41,8 @@ __device__ __forceinline__ uint32_t winning_halves(uint32_t later, uint32_t earl
 #else
     const Packet<T, 2> a{earlier};
     const Packet<T, 2> b{later};
-    return (beats(b[0], a[0]) ? 0xffffU : 0) | (beats(b[1], a[1]) ? 0xffff0000U : 0);
+    greater = (b[0] > a[0] ? 0xffffU : 0) | (b[1] > a[1] ? 0xffff0000U : 0);
+    is_nan = (isnan(b[0]) ? 0xffffU : 0) | (isnan(b[1]) ? 0xffff0000U : 0);
 #endif
   }
   return greater | is_nan;

@@ -12,6 +12,7 @@ constexpr int64_t kMostSharedBytes = 63 * kKilobyte;
 // A stretch keeps its place within a cache line, and backward walkers read a little past its ends.
 constexpr int64_t kGapBytes = kLineBytes + 2 * kPacketBytes;
 constexpr int64_t kSlackBytes = 3 * (kGapBytes + kLineBytes);
+constexpr int64_t kLongTileBytes = 33 * kKilobyte;
 
 // The length of the fewest equal parts that are no longer than `most`.
 int64_t even_part(int64_t length, int64_t most) {
@@ -28,6 +29,11 @@ int64_t walkers_across(const Problem& problem, Pass pass) {
 bool is_short_of_instructions(const Problem& problem, Pass pass) {
   return pass == Pass::backward && size_of(problem.dtype) == 2 && problem.y.stride > 1 &&
          problem.y.kernel > problem.y.stride;
+}
+
+int64_t usual_tile_bytes(int stride, bool has_positions) {
+  if (stride == 1) return 12 * kKilobyte;
+  return (has_positions ? 24 : 16) * kKilobyte;
 }
 
 // The elements of one plane that so many steps touch.
@@ -62,12 +68,9 @@ std::optional<TilePlan> plan_tiles(const Problem& problem, Pass pass, bool has_p
   const int64_t steps = steps_of(pass, problem.y, stride).size();
   const int64_t fair_share = problem.images * bytes_for(steps) / (4 * multiprocessors());
   const bool has_long_strips =
-      is_short_of_instructions(problem, pass) && fair_share > 33 * kKilobyte;
-  const int64_t most_bytes = (stride == 1       ? 12
-                              : has_long_strips ? 33
-                              : has_positions   ? 24
-                                                : 16) *
-                             kKilobyte;
+      is_short_of_instructions(problem, pass) && fair_share > kLongTileBytes;
+  const int64_t most_bytes =
+      has_long_strips ? kLongTileBytes : usual_tile_bytes(stride, has_positions);
   const int64_t wanted = launch.tile_bytes > 0 ? std::min(launch.tile_bytes, kRoom)
                                                : std::clamp(fair_share, 4 * kKilobyte, most_bytes);
   int64_t band_steps = steps;
