@@ -107,7 +107,7 @@ def output_size(size: Sequence[int], window: Window) -> Pair:
                 f"{tuple(padding)}"
             )
         if ceil_mode:
-            # No window starts past the input. Which bound is the lesser does not depend on the size.
+            # No window starts past the input. The size has no say in which bound is the lesser.
             room -= max(stride[axis] + padding[axis] - extent, 0)
         return room // stride[axis] + 1
 

@@ -10,6 +10,11 @@ namespace warpgather::lsh {
 namespace {
 
 constexpr int kLookupTokens = 4 * kSortThreads;
+#if __CUDA_ARCH__ >= 800
+constexpr int kResidentBlocks = 6;
+#else
+constexpr int kResidentBlocks = 4;  // Turing holds no more threads.
+#endif
 
 // A gap after every 32 terms, or threads that read one from each run would share a bank.
 __host__ __device__ constexpr int spaced(int place) {
@@ -108,7 +113,7 @@ __device__ __forceinline__ void list_lookups(const Buckets& buckets, const Table
 
 // One list is bound by arithmetic and the other by memory, so they are made side by side.
 template <int kSliceQuads>
-__global__ void __launch_bounds__(kSortThreads, 6)
+__global__ void __launch_bounds__(kSortThreads, kResidentBlocks)
     lists_kernel(Buckets buckets, Tables tables, int warps, uint32_t term_blocks,
                  uint32_t lookup_blocks) {
   const uint32_t block = block_from_the_end();

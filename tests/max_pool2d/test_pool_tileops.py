@@ -81,7 +81,8 @@ def test_no_config_changes_a_result(device, shape, kernel, stride):
     x = awkward(shape, torch.bfloat16, device=device)
     want = F.max_pool2d(x.cpu(), kernel, stride, 1, return_indices=True)
     pool = square(MaxPool2dWithIndicesKernel, shape, kernel, stride, x.dtype)
-    for pool.config in [*pool.autotune_configs, {"block_m": 1, "threads": 32}]:
+    for config in [*pool.autotune_configs, {"block_m": 1, "threads": 32}]:
+        pool.config = config
         output, indices = pool(x)
         assert_identical(output, want[0])
         assert torch.equal(indices.cpu(), want[1])
