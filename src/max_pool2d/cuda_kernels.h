@@ -99,7 +99,7 @@ inline constexpr int kRingStep = 4;
 
 // How many channels a thread with a ring takes: a word of them.
 WARPGATHER_INLINE constexpr int ring_channels(int element_bytes) {
-  return 4 / element_bytes;
+  return element_bytes == 2 ? 2 : 1;
 }
 
 // Channels last, backward: blocks count through slices of channels, strips of pixels, and images.

@@ -195,7 +195,6 @@ std::optional<RingPlan> plan_rings(const Problem& problem) {
   return RingPlan{.slices = static_cast<int>(slices),
                   .strips = static_cast<int>(ceil_div(pixels, strip_pixels)),
                   .strip_pixels = static_cast<int>(strip_pixels),
-
                   .shared_bytes = static_cast<int>(bytes)};
 }
 
