@@ -23,16 +23,22 @@ else
   RUN := .venv/bin/python
   TOOLS := .venv/requirements.stamp
   PACKAGE := .venv/warpgather.stamp
+  INTEGRATIONS := .venv/integrations.stamp
   export PATH := $(CURDIR)/.venv/bin:$(PATH)
 endif
 
-.PHONY: demo test build lint format sanitize sanitize-gpu check-oldest-gpu bench wheel clean FORCE
+.PHONY: demo test test-integrations build lint format sanitize sanitize-gpu check-oldest-gpu bench wheel \
+        clean FORCE
 
 demo: $(PACKAGE)
 	$(RUN) examples/detect.py $(ARGS)
 
 test: $(PACKAGE)
 	$(RUN) -m pytest $(ARGS)
+
+test-integrations: $(PACKAGE) $(INTEGRATIONS)
+	PYTHONPATH="$(CURDIR)/.venv/integrations$${PYTHONPATH:+:$$PYTHONPATH}" \
+	  $(RUN) -m pytest tests/integrations $(ARGS)
 
 build: $(PACKAGE)
 
@@ -44,6 +50,12 @@ bench: $(PACKAGE)
 	Python 3.11 or later, but $(PYTHON) is " + sys.version.split()[0] + ". Try PYTHON=python3.12")'
 	test -x $(RUN) || $(PYTHON) -m venv .venv
 	$(RUN) -m pip install --requirement $<
+	touch $@
+
+# Apart from the rest, since transformers and others change their ways when they find these.
+.venv/integrations.stamp: requirements-integrations.txt $(TOOLS)
+	rm -rf .venv/integrations
+	$(RUN) -m pip install --no-deps --target .venv/integrations --requirement $<
 	touch $@
 
 build/settings: FORCE

@@ -5,6 +5,9 @@ import torch
 import torch._functorch.config
 from backends import CPU_BACKENDS, select_backend
 from hypothesis import HealthCheck, settings
+from installing import undoing_install
+
+import warpgather
 
 # The same examples on every run. The fixtures that a test shares among them hold no state.
 settings.register_profile(
@@ -70,3 +73,11 @@ def restore_torch_state():
     yield
     torch.set_num_threads(threads)
     torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """`compat.install`, undone after the test. Modules can be imported from `tmp_path`."""
+    monkeypatch.syspath_prepend(tmp_path)
+    with undoing_install(tmp_path):
+        yield warpgather.compat.install

@@ -1,4 +1,4 @@
-"""A small seeded model of each transformers family that has a MultiScaleDeformableAttention."""
+"""A small seeded model of each transformers family that has deformable attention."""
 
 import torch
 import transformers
@@ -11,14 +11,14 @@ def _resnet(stages):
     )
 
 
-def _swin():
+def _swin(stages=(2, 3, 4)):
     return transformers.SwinConfig(
         image_size=96,
         embed_dim=8,
         depths=[1] * 4,
         num_heads=[1] * 4,
         window_size=3,
-        out_indices=[2, 3, 4],
+        out_indices=list(stages),
     )
 
 
@@ -48,6 +48,24 @@ def _grounding():
     return {**_DETR, "backbone_config": _swin(), "text_config": {"model_type": "bert", **_TEXT}}
 
 
+def _real_time():
+    return {**_DECODER, "backbone_config": _resnet([2, 3, 4]), "encoder_in_channels": [16, 32, 64]}
+
+
+def _segmenter():
+    return {
+        "backbone_config": _swin([1, 2, 3, 4]),
+        "encoder_layers": 2,
+        "decoder_layers": 2,
+        "num_queries": 20,
+        "hidden_dim": 32,
+        "feature_size": 32,
+        "mask_feature_size": 32,
+        "dim_feedforward": 32,
+        "encoder_feedforward_dim": 32,
+    }
+
+
 def _omdet_inputs():
     words = _tokens(49406, 320, 49407)
     return {
@@ -62,10 +80,7 @@ def _omdet_inputs():
 # The prefix of the classes' names: the configuration, and any inputs beside the images.
 FAMILIES = {
     "DeformableDetr": lambda: ({**_DETR, "backbone_config": _resnet([2, 3, 4])}, {}),
-    "RTDetr": lambda: (
-        {**_DECODER, "backbone_config": _resnet([2, 3, 4]), "encoder_in_channels": [16, 32, 64]},
-        {},
-    ),
+    "RTDetr": lambda: (_real_time(), {}),
     "GroundingDino": lambda: (_grounding(), {"input_ids": _tokens(101, 4937, 1012, 102)}),
     "MMGroundingDino": lambda: (_grounding(), {"input_ids": _tokens(101, 4937, 1012, 102)}),
     "OmDetTurbo": lambda: (
@@ -100,15 +115,46 @@ FAMILIES = {
         {},
     ),
     "PPDocLayoutV3": lambda: (_DECODER, {}),
+    "PPDocLayoutV4": lambda: (_DECODER, {}),
+    "Mask2Former": lambda: (_segmenter(), {}),
+    "OneFormer": lambda: (
+        {**_segmenter(), "conv_dim": 32, "mask_dim": 32, "text_encoder_width": 32},
+        {"task_inputs": torch.ones(2, 77)},
+    ),
+    "RTDetrV2": lambda: (_real_time(), {}),
+    "DFine": lambda: ({**_real_time(), "decoder_n_points": [3, 6, 3]}, {}),
+    "Deimv2": lambda: ({**_real_time(), "decoder_n_points": [3, 6, 3]}, {}),
 }
+SEGMENTERS = ("Mask2Former", "OneFormer")
 
 
-def small_model(family, device="cpu", dtype=torch.float32):
+def small_model(family, device="cpu", dtype=torch.float32, **changes):
     """The model, in evaluation mode, and its keyword inputs."""
     torch.manual_seed(0)
     settings, inputs = FAMILIES[family]()
-    config = getattr(transformers, f"{family}Config")(**settings)
-    model = getattr(transformers, f"{family}ForObjectDetection")(config)
+    config = getattr(transformers, f"{family}Config")(**settings | changes)
+    task = "UniversalSegmentation" if family in SEGMENTERS else "ObjectDetection"
+    model = getattr(transformers, f"{family}For{task}")(config)
     randomise(model)
     inputs = {"pixel_values": torch.randn(2, 3, 96, 96, dtype=dtype), **inputs}
-    return model.to(device, dtype).eval(), {name: item.to(device) for name, item in inputs.items()}
+    for name, item in inputs.items():
+        inputs[name] = item.to(device, dtype if item.is_floating_point() else item.dtype)
+    return model.to(device, dtype).eval(), inputs
+
+
+def scores(outputs):
+    names = ("logits", "decoder_class_logits", "class_queries_logits")
+    logits = next(outputs[name] for name in names if name in outputs)
+    return logits[logits.isfinite()]
+
+
+def attention_gradients(model, result):
+    """The result, and the gradients of a function of it for the weights around each sampler."""
+    names = ("sampling_offsets", "attention_weights", "value_proj")
+    layers = (layer for name, layer in model.named_modules() if name.endswith(names))
+    weights = [layer.weight for layer in layers if getattr(layer, "weight", None) is not None]
+    found = torch.autograd.grad(result.sin().sum(), weights, allow_unused=True)
+    gradients = [gradient for gradient in found if gradient is not None]
+    assert gradients
+    assert all(gradient.any() for gradient in gradients)
+    return [result.detach(), *gradients]

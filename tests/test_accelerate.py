@@ -5,8 +5,8 @@ import warnings
 
 import pytest
 import torch
-from small_models import FAMILIES, small_model
-from torch.utils._python_dispatch import TorchDispatchMode
+from kernel_calls import KernelCalls, graph_recorder
+from small_models import attention_gradients, scores, small_model
 from transformers.models.deformable_detr.modeling_deformable_detr import (
     MultiScaleDeformableAttention,
 )
@@ -15,56 +15,17 @@ import warpgather as wg
 from warpgather._accuracy import relative_error
 
 
-class Samplers(TorchDispatchMode):
-    """Counts the calls of our forward kernel and of grid_sample."""
-
-    ours = theirs = fused = 0
-
-    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
-        self.ours += "_ms_deform_attn_forward" in str(function)
-        self.fused += "_ms_deform_attn_forward" in str(function) and len(arguments) == 11
-        self.theirs += "grid_sampler" in str(function)
-        return function(*arguments, **(keywords or {}))
-
-
 def kernel_calls(model, inputs):
-    with torch.no_grad(), Samplers() as samplers:
+    with torch.no_grad(), KernelCalls() as samplers:
         model(**inputs)
     assert bool(samplers.ours) != bool(samplers.theirs)
     return samplers.ours
 
 
 def fused_calls(model, inputs):
-    with torch.no_grad(), Samplers() as samplers:
+    with torch.no_grad(), KernelCalls() as samplers:
         model(**inputs)
     return samplers.fused
-
-
-def scores(outputs):
-    logits = outputs["logits" if "logits" in outputs else "decoder_class_logits"]
-    return logits[logits.isfinite()]
-
-
-def scores_and_gradients(model, inputs):
-    found = scores(model(**inputs))
-    names = ("sampling_offsets", "attention_weights", "value_proj")
-    parameters = [module.weight for name, module in model.named_modules() if name.endswith(names)]
-    gradients = torch.autograd.grad(found.sin().sum(), parameters)
-    assert all(gradient.any() for gradient in gradients)
-    return [found.detach(), *gradients]
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_each_family_gives_the_same_outputs_and_gradients(device, family):
-    model, inputs = small_model(family, device, torch.float64)
-    accelerated = copy.deepcopy(model)
-    report = wg.accelerate(accelerated)
-    assert kernel_calls(copy.deepcopy(accelerated), inputs) == len(report.replaced) > 0
-    assert fused_calls(copy.deepcopy(accelerated), inputs) == len(report.fused)
-    assert [f"{name}.attn" for name in report.fused] == report.replaced
-    got, want = scores_and_gradients(accelerated, inputs), scores_and_gradients(model, inputs)
-    # Some of these models drop to float32 in places, whatever their weights are.
-    assert max(map(relative_error, got, want)) < 1e-6
 
 
 @pytest.mark.parametrize("how", ["autocast", "half"])
@@ -76,7 +37,7 @@ def test_16_bit_models(device, how):
         model.half()
         inputs["pixel_values"] = inputs["pixel_values"].half()
     with torch.autocast(device.type, torch.bfloat16, enabled=how == "autocast"):
-        found, *gradients = scores_and_gradients(model, inputs)
+        found, *gradients = attention_gradients(model, scores(model(**inputs)))
     assert relative_error(found, expected) < 0.03
     assert all(gradient.isfinite().all() for gradient in gradients)
 
@@ -211,12 +172,7 @@ def test_an_outer_layer_with_a_forward_of_its_own_is_not_fused():
 def test_an_accelerated_model_compiles(device):
     model, inputs = small_model("DeformableDetr", device)
     wg.accelerate(model)
-    targets = []
-
-    def backend(graph, _):
-        targets.extend(node.target for node in graph.graph.nodes)
-        return graph
-
+    backend, targets = graph_recorder()
     torch.compiler.reset()
     with torch.no_grad():
         compiled = torch.compile(model, fullgraph=True, backend=backend)

@@ -2,7 +2,7 @@
 
 from importlib.metadata import version as _version
 
-from warpgather import lsh, nn, reference
+from warpgather import compat, lsh, nn, reference
 from warpgather._accelerate import accelerate
 from warpgather._deformable_aggregation import deformable_aggregation
 from warpgather._feature_maps import feature_maps_format
@@ -13,6 +13,7 @@ from warpgather._ms_deform_attn import ms_deform_attn
 
 __all__ = [
     "accelerate",
+    "compat",
     "deformable_aggregation",
     "feature_maps_format",
     "geometric_kernel_attn",

@@ -7,10 +7,19 @@ from typing import Any
 
 from torch import nn
 
-from warpgather._adapters import torch_pooling, transformers, transformers_layer, transformers_yoso
+from warpgather._adapters import (
+    sampler_attribute,
+    sampler_global,
+    torch_pooling,
+    transformers,
+    transformers_layer,
+    transformers_yoso,
+)
+from warpgather.nn import MSDeformAttn
 
-# Each has KIND, recognises, is_replaced, obstacle and attributes.
-_ADAPTERS = (transformers, transformers_yoso)
+# Each has KIND, recognises, is_replaced, obstacle and attributes. The first to recognise a layer
+# gets it: mmcv's has the name of transformers'.
+_ADAPTERS = (sampler_attribute, sampler_global, transformers, transformers_yoso)
 
 
 @dataclass
@@ -71,9 +80,9 @@ class Report:
                 summary += f"; {earlier} already ran on it"
         else:
             summary = (
-                "warpgather found no layer to replace, and the model is unchanged. It knows "
-                "MultiScaleDeformableAttention and YosoSelfAttention, of transformers models, and "
-                "torch.nn.MaxPool2d"
+                "warpgather found no layer to replace, and the model is unchanged. It knows the "
+                "deformable attention of transformers, ultralytics, rfdetr, mmcv, RT-DETR, D-FINE "
+                "and their copies, YosoSelfAttention and torch.nn.MaxPool2d"
             )
         reasons = (f"  left {name} alone: {reason}" for name, reason in self.skipped.items())
         return "\n".join([f"{summary}.", *reasons])
@@ -96,6 +105,8 @@ def accelerate(model: nn.Module) -> Report:
     for name, layer in model.named_modules():
         adapter = next((adapter for adapter in _ADAPTERS if adapter.recognises(layer)), None)
         if adapter is None:
+            if _is_unknown_attention(layer):
+                report.skipped[name] = "it has sampling_offsets, but samples in an unknown way"
             continue
         if adapter.is_replaced(layer):
             report.already_replaced.append(name)
@@ -119,3 +130,9 @@ def accelerate(model: nn.Module) -> Report:
     if report.skipped or not report._counts():
         warnings.warn(str(report), stacklevel=2)
     return report
+
+
+def _is_unknown_attention(layer: nn.Module) -> bool:
+    if "sampling_offsets" not in layer._modules or isinstance(layer, MSDeformAttn):
+        return False
+    return not any(adapter.recognises(part) for part in layer.modules() for adapter in _ADAPTERS)

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from warpgather import _dispatch, _sampling, reference
+from warpgather import _dispatch, _sampling, _sharding, reference
 from warpgather._geometry import (
     CameraShapes,
     CameraStarts,
@@ -47,12 +47,11 @@ def deformable_aggregation(
     Returns:
         `[B, A, C]`, contiguous, in the features' dtype.
     """
-    if not (
-        isinstance(features, Tensor)
-        and isinstance(locations, Tensor)
-        and isinstance(weights, Tensor)
-    ):
-        _dispatch.reject_non_tensors(_OP, features=features, locations=locations, weights=weights)
+    if not (type(features) is Tensor and type(locations) is Tensor and type(weights) is Tensor):
+        tensors = {"features": features, "locations": locations, "weights": weights}
+        _dispatch.reject_non_tensors(_OP, **tensors)
+        if _sharding.has_dtensor(features, locations, weights):
+            return _sharded(tensors, _sharding.whole(spatial_shapes), _sharding.whole(start_index))
     if not _dispatch.has_kernels(features):
         _dispatch.warn_once_of_reference(_OP, features.device)
         return reference.deformable_aggregation(
@@ -62,3 +61,14 @@ def deformable_aggregation(
     shapes, shape_list = split_camera_shapes(_OP, spatial_shapes, locations)
     starts, start_list = split_camera_starts(_OP, start_index, locations)
     return _call(features, locations, weights, shapes, starts, shape_list, start_list)
+
+
+def _sharded(
+    tensors: dict[str, Tensor], shapes: CameraShapes, starts: CameraStarts | None
+) -> Tensor:
+    def local(features: Tensor, locations: Tensor, weights: Tensor) -> Tensor:
+        return deformable_aggregation(features, shapes, locations, weights, start_index=starts)
+
+    batch, anchors = _sharding.Split((0, 0, 0), 0), _sharding.Split((None, 1, 1), 1)
+    groups = _sharding.Split((2, None, 5), 2, _sharding.size(tensors["weights"], 5))
+    return _sharding.run(_OP, local, [batch, groups, anchors], tensors)

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from warpgather import _dispatch, _sampling, reference
+from warpgather import _dispatch, _sampling, _sharding, reference
 from warpgather._geometry import Shapes, Starts, split_shapes, split_starts
 
 _OP = "geometric_kernel_attn"
@@ -35,10 +35,12 @@ def geometric_kernel_attn(
     Returns:
         `[B, Q, M * D]`, contiguous, in the value's dtype.
     """
-    if not (
-        isinstance(value, Tensor) and isinstance(locations, Tensor) and isinstance(weights, Tensor)
-    ):
-        _dispatch.reject_non_tensors(_OP, value=value, locations=locations, weights=weights)
+    if not (type(value) is Tensor and type(locations) is Tensor and type(weights) is Tensor):
+        tensors = {"value": value, "locations": locations, "weights": weights}
+        _dispatch.reject_non_tensors(_OP, **tensors)
+        if _sharding.has_dtensor(value, locations, weights):
+            geometry = (spatial_shapes, level_start_index)
+            return _sharding.attention(_OP, geometric_kernel_attn, *geometry, tensors)
     if not _dispatch.has_kernels(value):
         _dispatch.warn_once_of_reference(_OP, value.device)
         return reference.geometric_kernel_attn(

@@ -87,6 +87,18 @@ def _check_nesting(op: str, name: str, cameras: Any, locations: Tensor) -> None:
         )
 
 
+def miscounts(shapes: Any, pixels: Any) -> bool:
+    """Whether the levels have another number of pixels, as far as the host can tell."""
+    if isinstance(shapes, Tensor) or isinstance(pixels, Tensor):
+        return False
+    total = 0
+    for height, width in shapes:
+        if isinstance(height, Tensor) or isinstance(width, Tensor):
+            return False
+        total += height * width
+    return bool(total != pixels)
+
+
 def point_counts(op: str, counts: Any) -> list[int] | None:
     if counts is None:
         return None

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warpgather import _dispatch, _lsh_arguments, _native, reference
+from warpgather import _dispatch, _lsh_arguments, _native, _sharding, reference
 
 _OP = "lsh_attention"
 _TENSORS = ("query", "key", "value", "query_mask", "key_mask", "signs")
@@ -63,6 +63,9 @@ def lsh_attention(
         entries, width = math.prod(query.shape[:-2]), _lsh_arguments.hash_width(query.shape[-1])
         signs = _lsh_arguments.draw_signs(entries, width, num_hashes, code_bits, query.device)
     signs = _lsh_arguments.int_signs(_OP, signs)
+    if _sharding.has_dtensor(query, key, value):
+        options = {"num_hashes": num_hashes, "code_bits": code_bits, "normalize": normalize}
+        return _sharded({"query": query, "key": key, "value": value}, masks, signs, options)
     if not _dispatch.has_kernels(query):
         _dispatch.warn_once_of_reference(_OP, query.device)
         return reference.lsh_attention(
@@ -86,6 +89,34 @@ def lsh_attention(
     if records or _dispatch.in_forward_mode():
         return _Eager.apply(*inputs, normalize)[0]
     return _bare(*inputs, False)[0]
+
+
+def _sharded(
+    vectors: dict[str, Tensor], masks: tuple[Any, Any], signs: Tensor, options: dict[str, Any]
+) -> Tensor:
+    """By batch or heads. Masks and signs are small, so each process takes its part of the whole."""
+    query = vectors["query"]
+    like = next(tensor for tensor in vectors.values() if _sharding.has_dtensor(tensor))
+    entries = query.shape[:-2]
+    if signs.dim() != 4 or signs.shape[0] != math.prod(entries):
+        raise RuntimeError(
+            f"{_OP}: signs must have shape [{math.prod(entries)}, 3, parts, width], "
+            f"but got {[*signs.shape]}"
+        )
+    extras = {"signs": _sharding.whole(signs).unflatten(0, entries)}
+    for name, mask in zip(("query_mask", "key_mask"), masks, strict=True):
+        if mask is not None:
+            mask = _sharding.whole(mask)
+            lacks_heads = mask.dim() == len(entries) == 2
+            extras[name] = mask[:, None].repeat(1, entries[1], 1) if lacks_heads else mask
+    tensors = vectors | {name: _sharding.replicated(item, like) for name, item in extras.items()}
+
+    def local(*parts: Tensor) -> Tensor:
+        named: dict[str, Any] = dict(zip(tensors, parts, strict=True))
+        return lsh_attention(**named | {"signs": named["signs"].flatten(0, -4)}, **options)
+
+    splits = [_sharding.Split([axis] * len(tensors), axis) for axis in range(len(entries))]
+    return _sharding.run(_OP, local, splits, tensors)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

@@ -6,7 +6,7 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor
 
-from warpgather import _dispatch, _native, _pool_window, reference
+from warpgather import _dispatch, _native, _pool_window, _sharding, reference
 from warpgather._pool_window import OP, IntOrPair, Window
 
 _traced = _native.ops.max_pool2d.default
@@ -68,6 +68,14 @@ def max_pool2d(
     """
     _dispatch.reject_non_tensors(OP, input=input)
     window = _pool_window.window_of(kernel_size, stride, padding, dilation, ceil_mode)
+    if type(input) is not Tensor and _sharding.has_dtensor(input):
+        # No window spans images or channels. Only even cuts, which keep a layout known.
+        splits = [
+            _sharding.Split([axis], axis, input.shape[axis]) for axis in range(input.dim() - 2)
+        ]
+        return _sharding.run(
+            OP, lambda part: max_pool2d(part, *window, return_indices), splits, {"input": input}
+        )
     if not _dispatch.has_kernels(input):
         _dispatch.warn_once_of_reference(OP, input.device)
         return reference.max_pool2d(input, *window, return_indices)

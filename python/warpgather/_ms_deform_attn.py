@@ -1,12 +1,13 @@
 """Multi-scale deformable attention."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from warpgather import _dispatch, _native, _sampling, reference
+from warpgather import _dispatch, _native, _sampling, _sharding, reference
 from warpgather._geometry import Shapes, Starts, point_counts, split_shapes, split_starts
 from warpgather.reference._sampling import locations_around
 
@@ -86,10 +87,14 @@ def ms_deform_attn(
     Returns:
         `[B, Q, M * D]`, contiguous, in the value's dtype.
     """
-    if not (
-        isinstance(value, Tensor) and isinstance(locations, Tensor) and isinstance(weights, Tensor)
-    ):
-        _dispatch.reject_non_tensors(_OP, value=value, locations=locations, weights=weights)
+    if not (type(value) is Tensor and type(locations) is Tensor and type(weights) is Tensor):
+        tensors = {"value": value, "locations": locations, "weights": weights}
+        _dispatch.reject_non_tensors(_OP, **tensors)
+        if _sharding.has_dtensor(value, locations, weights):
+            local = partial(
+                ms_deform_attn, points_per_level=points_per_level, mode=mode, softmax=softmax
+            )
+            return _sharding.attention(_OP, local, spatial_shapes, level_start_index, tensors)
     options: tuple[Any, ...] = ()
     if points_per_level is not None or mode != "bilinear" or softmax is not False:
         options = _checked_options(points_per_level, mode, softmax)
@@ -134,6 +139,11 @@ def around_reference_points(
     `reference_points` is `[B, Q, L or 1, 2 or 4]`; offsets and logits are shaped like locations and
     weights.
     """
+    if type(value) is not Tensor and _sharding.has_dtensor(value):
+        tensors = {"value": value, "offsets": offsets, "logits": logits}
+        tensors["reference_points"] = reference_points
+        return _sharding.attention(_OP, _points_last, spatial_shapes, level_start_index, tensors)
+
     reference_points = reference_points.to(torch.promote_types(value.dtype, torch.float32))
     if not _dispatch.has_kernels(value):
         locations = locations_around(spatial_shapes, reference_points, offsets)
@@ -150,3 +160,9 @@ def around_reference_points(
     starts, start_list = split_starts(_OP, level_start_index)
     geometry = (shapes, starts, shape_list, start_list)
     return _call(value, offsets, logits, *geometry, None, False, True, reference_points)
+
+
+def _points_last(
+    value: Tensor, shapes: Shapes, offsets: Tensor, logits: Tensor, points: Tensor, **starts: Any
+) -> Tensor:
+    return around_reference_points(value, shapes, points, offsets, logits, **starts)

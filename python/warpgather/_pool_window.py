@@ -83,9 +83,9 @@ def has_channels_last(input: Tensor) -> bool:
     return 0 < channel < column <= row <= image
 
 
-def output_size(size: Sequence[int], window: Window) -> Pair:
-    """For where no kernel runs. `size` is the input's height and width."""
-    kernel_size, stride, padding, dilation, ceil_mode = window
+def check_window(window: Window) -> None:
+    """For where no kernel runs."""
+    kernel_size, _, padding, _, _ = window
     for name, least in (("kernel_size", 1), ("stride", 1), ("padding", 0), ("dilation", 1)):
         if min(getattr(window, name)) < least:
             _fail(f"{name} must be at least {least}, but got {tuple(getattr(window, name))}")
@@ -94,6 +94,12 @@ def output_size(size: Sequence[int], window: Window) -> Pair:
             f"padding must be at most half of kernel_size {tuple(kernel_size)}, "
             f"but got {tuple(padding)}"
         )
+
+
+def output_size(size: Sequence[int], window: Window) -> Pair:
+    """`size` is the input's height and width."""
+    check_window(window)
+    kernel_size, stride, padding, dilation, ceil_mode = window
 
     def windows(axis: int) -> int:
         if size[axis] < 1:

@@ -4,13 +4,13 @@ Replacing its `forward` moves the softmax and the step from offsets to locations
 """
 
 import inspect
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from warpgather._adapters import instance, transformers
+from warpgather._geometry import miscounts
 from warpgather._ms_deform_attn import around_reference_points
 
 # Those whose layer is known to compute what `forward` does.
@@ -24,6 +24,7 @@ _MODULES = {
         "omdet_turbo",
         "pp_doclayout_v2",
         "pp_doclayout_v3",
+        "pp_doclayout_v4",
         "rf_detr",
         "rt_detr",
     )
@@ -45,7 +46,7 @@ def forward(
     *rest: Any,
     **keywords: Any,
 ) -> tuple[Tensor, Tensor]:
-    if _is_watched(layer.attn) or _miscounts(spatial_shapes_list, encoder_hidden_states.shape[1]):
+    if _is_watched(layer.attn) or miscounts(spatial_shapes_list, encoder_hidden_states.shape[1]):
         return type(layer).forward(
             layer,
             hidden_states,
@@ -107,11 +108,3 @@ def _is_watched(sampler: nn.Module) -> bool:
         or sampler._backward_hooks
         or sampler._backward_pre_hooks
     )
-
-
-def _miscounts(shapes: Sequence[Sequence[Any]], pixels: Any) -> bool:
-    """Whether the layer's own `forward` has an error to raise, as far as the host can tell."""
-    sides = [side for shape in shapes for side in shape]
-    if any(isinstance(number, Tensor) for number in [pixels, *sides]):
-        return False
-    return bool(sum(height * width for height, width in shapes) != pixels)

@@ -1,0 +1,1 @@
+"""Kernel folders for Hugging Face's `kernels` package."""

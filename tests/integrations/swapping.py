@@ -1,0 +1,66 @@
+"""Compares a model before and after it moves to warpgather."""
+
+import copy
+import pickle
+
+import torch
+from kernel_calls import KernelCalls, graph_recorder
+from small_models import attention_gradients
+
+import warpgather as wg
+from warpgather._accuracy import relative_error
+
+
+def observe(model, run):
+    """The result of `run(model)` with its gradients, and whose kernels ran."""
+    with KernelCalls() as calls:
+        result = run(model)
+    return attention_gradients(model, result), calls
+
+
+def assert_same(got, want):
+    # Some of these models drop to float32 in places, whatever their weights are.
+    assert max(relative_error(*pair) for pair in zip(got, want, strict=True)) < 1e-6
+
+
+def check_accelerate(model, run):
+    """Returns the report, undone, and the calls of the accelerated model."""
+    want, before = observe(copy.deepcopy(model), run)
+    state = copy.deepcopy(model.state_dict())
+    report = wg.accelerate(model)
+    assert (before.ours, report.skipped) == (0, {})
+    assert wg.accelerate(model).already_replaced == report.replaced != []
+    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        got, after = observe(twin, run)
+        assert after.ours == len(report.replaced)
+        assert after.theirs == 0
+        assert_same(got, want)
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+    assert b"warpgather" not in pickle.dumps(model.state_dict())
+    report.undo()
+    assert b"warpgather" not in pickle.dumps(model)
+    return report, after
+
+
+def check_install(model, run, install):
+    want, before = observe(copy.deepcopy(model), run)
+    install()
+    assert b"warpgather" not in pickle.dumps(model)
+    got, after = observe(model, run)
+    assert (before.ours, after.theirs) == (0, 0)
+    assert after.ours > 0
+    assert_same(got, want)
+
+
+def check_compile(model, run):
+    """For a model that is on warpgather. Other parts of it may break the graph."""
+    (backend, targets), twin = graph_recorder(), copy.deepcopy(model)
+    torch.compiler.reset()
+    with torch.no_grad():
+        got = torch.compile(run, backend=backend)(model)
+        with KernelCalls() as calls:
+            want = run(twin)
+    assert calls.ours > 0
+    assert torch.ops.warpgather.ms_deform_attn.default in targets
+    assert not any("grid_sample" in str(target) for target in targets)
+    assert_same([got], [want])

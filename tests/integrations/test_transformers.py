@@ -1,0 +1,86 @@
+import pytest
+import torch
+import transformers
+from kernel_calls import KernelCalls
+from small_models import FAMILIES, SEGMENTERS, scores, small_model
+from swapping import check_accelerate, check_compile, check_install
+from transformers.models.yoso import modeling_yoso
+
+import warpgather as wg
+
+UNFUSED = (*SEGMENTERS, "RTDetrV2", "DFine", "Deimv2")
+CASES = [pytest.param(family, {}, id=family) for family in FAMILIES]
+CASES += [
+    pytest.param(family, {"decoder_method": "discrete"}, id=f"{family}-discrete")
+    for family in ("RTDetrV2", "DFine")
+]
+
+
+def build(family, device="cpu", dtype=torch.float64, **changes):
+    if not hasattr(transformers, f"{family}Config") and family == "PPDocLayoutV4":
+        pytest.skip(f"transformers {transformers.__version__} does not have it yet")
+    model, inputs = small_model(family, device, dtype, **changes)
+    return model, lambda model: scores(model(**inputs))
+
+
+@pytest.mark.parametrize(("family", "changes"), CASES)
+def test_accelerate(device, family, changes):
+    report, calls = check_accelerate(*build(family, device, **changes))
+    fused = [] if family in UNFUSED else report.replaced
+    assert [f"{name}.attn" for name in report.fused] == fused
+    assert calls.fused == len(fused)
+
+
+@pytest.mark.parametrize(("family", "changes"), CASES)
+def test_install(device, family, changes, request):
+    model, run = build(family, device, **changes)
+    check_install(model, run, request.getfixturevalue("install"))
+
+
+@pytest.mark.parametrize("family", ["DeformableDetr", "Mask2Former", "DFine"])
+@pytest.mark.parametrize("how", ["accelerate", "install"])
+def test_compile(install, family, how):
+    model, run = build(family)
+    wg.accelerate(model) if how == "accelerate" else install()
+    check_compile(model, run)
+
+
+@pytest.mark.parametrize("family", ["Mask2Former", "RTDetrV2", "DFine"])
+def test_autocast(device, family):
+    model, run = build(family, device, torch.float32)
+    wg.accelerate(model)
+    with torch.autocast(device.type, torch.bfloat16), KernelCalls() as calls:
+        run(model).sum().backward()
+    assert calls.counts["_ms_deform_attn_gradients"] == calls.ours > 0
+    assert all(p.grad.isfinite().all() for p in model.parameters() if p.grad is not None)
+
+
+def test_accelerate_still_fuses_after_install(install):
+    model, run = build("DeformableDetr")
+    install()
+    report = wg.accelerate(model)
+    with KernelCalls() as calls:
+        run(model)
+    assert calls.fused == len(report.fused) == 3
+
+
+def test_yoso_finds_its_extension(device, install):
+    assert modeling_yoso.lsh_cumulation is None
+    install()
+    sizes = {"hidden_size": 64, "num_attention_heads": 2, "intermediate_size": 32}
+    config = transformers.YosoConfig(
+        **sizes, num_hidden_layers=1, vocab_size=50, use_expectation=False, hash_code_len=4
+    )
+    model = transformers.YosoModel(config).to(device, torch.float64)
+    words = torch.randint(50, (2, 24), device=device)
+
+    def step():
+        torch.manual_seed(1)
+        output = model(words).last_hidden_state
+        return output, torch.autograd.grad(output.sin().sum(), model.encoder.parameters())
+
+    with KernelCalls() as calls:
+        got = step()
+    assert (calls.counts["lsh_hash"], calls.counts["lsh_cumulation"]) == (1, 4)
+    wg.accelerate(model)
+    torch.testing.assert_close(got, step())
