@@ -4,7 +4,7 @@ import json
 import re
 from pathlib import Path
 
-from benchmarks import chart, lsh_scaling_chart, tables
+from benchmarks import chart, lsh_scaling_chart, model_table, tables
 
 RESULTS = Path(__file__).parent / "results"
 PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
@@ -16,12 +16,13 @@ def _load(name: str) -> tables.Record:
 
 def with_tables(page: str) -> str:
     """Fills each `<!-- from NAME.json -->` ... `<!-- end -->` with that file's tables."""
-    return re.sub(
-        r"<!-- from (\S+) -->.*?<!-- end -->",
-        lambda match: f"<!-- from {match[1]} -->\n{tables.full(_load(match[1]))}<!-- end -->",
-        page,
-        flags=re.DOTALL,
-    )
+
+    def filled(match: re.Match[str]) -> str:
+        results = _load(match[1])
+        text = model_table.table(results) if "models" in results else tables.full(results)
+        return f"<!-- from {match[1]} -->\n{text}<!-- end -->"
+
+    return re.sub(r"<!-- from (\S+) -->.*?<!-- end -->", filled, page, flags=re.DOTALL)
 
 
 def main() -> None:

@@ -12,51 +12,14 @@ from typing import Any
 
 import torch
 from detectors import DEFORMABLE_DETR, describe, median_milliseconds, seeded_detector
-from torch import Tensor
+from steps import Inputs, Step, box_labels, inference, training
 
 import warpgather as wg
 
-# Runs once, and returns a number that should be nearly the same before and after.
-Step = Callable[[], Tensor]
-
-
-def inference(model: Any, images: Tensor, in_bfloat16: bool) -> Step:
-    model.eval()
-
-    @torch.inference_mode()
-    def step() -> Tensor:
-        with torch.autocast(images.device.type, torch.bfloat16, enabled=in_bfloat16):
-            return model(pixel_values=images).logits.float().std()
-
-    return step
-
-
-def training(model: Any, images: Tensor) -> Step:
-    model.train()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
-    labels = [
-        {
-            "class_labels": torch.randint(91, (7,), device=images.device),
-            "boxes": 0.2 + 0.4 * torch.rand(7, 4, device=images.device),
-        }
-        for _ in images
-    ]
-
-    def step() -> Tensor:
-        with torch.autocast(images.device.type, torch.bfloat16):
-            loss = model(pixel_values=images, labels=labels).loss
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss.detach()
-
-    return step
-
-
-TASKS: dict[str, Callable[[Any, Tensor], Step]] = {
+TASKS: dict[str, Callable[[Any, Inputs], Step]] = {
     "inference, float32": partial(inference, in_bfloat16=False),
     "inference, bfloat16": partial(inference, in_bfloat16=True),
-    "training, bfloat16": training,
+    "training, bfloat16": partial(training, in_bfloat16=True),
 }
 
 
@@ -83,6 +46,7 @@ def main() -> None:
 
     original, _ = seeded_detector(DEFORMABLE_DETR)
     images = torch.randn(options.batch, 3, *options.size, device=device)
+    inputs = {"pixel_values": images, "labels": box_labels(images, classes=91)}
     print(f"Deformable DETR, seeded weights, images {list(images.shape)}, on {describe(device)}")
     print("The result is the first loss in training, and the logits' deviation in inference.\n")
     print(f"{'':<29}{'time':>12}{'peak memory':>13}{'result':>13}")
@@ -92,7 +56,7 @@ def main() -> None:
             if stage == "after":
                 wg.accelerate(model)
             torch.manual_seed(1)
-            print(f"{name:<21}{stage:<8}{measure(task(model, images), device, options.runs)}")
+            print(f"{name:<21}{stage:<8}{measure(task(model, inputs), device, options.runs)}")
 
 
 if __name__ == "__main__":

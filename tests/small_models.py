@@ -49,7 +49,15 @@ def _grounding():
 
 
 def _real_time():
-    return {**_DECODER, "backbone_config": _resnet([2, 3, 4]), "encoder_in_channels": [16, 32, 64]}
+    return {
+        **_DECODER,
+        "backbone_config": _resnet([2, 3, 4]),
+        "encoder_in_channels": [16, 32, 64],
+        "encoder_hidden_dim": 64,
+        "encoder_ffn_dim": 32,
+        "decoder_in_channels": [64] * 3,
+        "d_model": 64,
+    }
 
 
 def _segmenter():

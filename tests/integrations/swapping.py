@@ -1,6 +1,8 @@
 """Compares a model before and after it moves to warpgather."""
 
 import copy
+import inspect
+import io
 import pickle
 
 import torch
@@ -9,6 +11,29 @@ from small_models import attention_gradients
 
 import warpgather as wg
 from warpgather._accuracy import relative_error
+
+_hooks = {}
+
+
+def dumps(model):
+    """transformers puts local functions on some models as hooks, which nothing can pickle."""
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, item):
+            if inspect.isfunction(item) and "capturing_hook" in item.__name__:
+                _hooks[id(item)] = item
+                return id(item)
+            return None
+
+    Pickler(stored := io.BytesIO()).dump(model)
+    return stored.getvalue()
+
+
+def loads(stored):
+    class Unpickler(pickle.Unpickler):
+        persistent_load = staticmethod(_hooks.get)
+
+    return Unpickler(io.BytesIO(stored)).load()
 
 
 def observe(model, run):
@@ -30,34 +55,34 @@ def check_accelerate(model, run):
     report = wg.accelerate(model)
     assert (before.ours, report.skipped) == (0, {})
     assert wg.accelerate(model).already_replaced == report.replaced != []
-    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+    for twin in (copy.deepcopy(model), loads(dumps(model))):
         got, after = observe(twin, run)
         assert after.ours == len(report.replaced)
         assert after.theirs == 0
         assert_same(got, want)
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
-    assert b"warpgather" not in pickle.dumps(model.state_dict())
+    assert b"warpgather" not in dumps(model.state_dict())
     report.undo()
-    assert b"warpgather" not in pickle.dumps(model)
+    assert b"warpgather" not in dumps(model)
     return report, after
 
 
 def check_install(model, run, install):
     want, before = observe(copy.deepcopy(model), run)
     install()
-    assert b"warpgather" not in pickle.dumps(model)
+    assert b"warpgather" not in dumps(model)
     got, after = observe(model, run)
     assert (before.ours, after.theirs) == (0, 0)
     assert after.ours > 0
     assert_same(got, want)
 
 
-def check_compile(model, run):
-    """For a model that is on warpgather. Other parts of it may break the graph."""
+def check_compile(model, run, fullgraph=True):
+    """For a model that is on warpgather."""
     (backend, targets), twin = graph_recorder(), copy.deepcopy(model)
     torch.compiler.reset()
     with torch.no_grad():
-        got = torch.compile(run, backend=backend)(model)
+        got = torch.compile(run, backend=backend, fullgraph=fullgraph)(model)
         with KernelCalls() as calls:
             want = run(twin)
     assert calls.ours > 0

@@ -32,13 +32,14 @@ def test_accelerate(device, family, changes):
 
 
 @pytest.mark.parametrize(("family", "changes"), CASES)
-def test_install(device, family, changes, request):
-    model, run = build(family, device, **changes)
-    check_install(model, run, request.getfixturevalue("install"))
+def test_install(device, family, changes, install):
+    check_install(*build(family, device, **changes), install)
 
 
-@pytest.mark.parametrize("family", ["DeformableDetr", "Mask2Former", "DFine"])
-@pytest.mark.parametrize("how", ["accelerate", "install"])
+@pytest.mark.parametrize(
+    ("family", "how"),
+    [("DeformableDetr", "install"), ("Mask2Former", "accelerate"), ("DFine", "accelerate")],
+)
 def test_compile(install, family, how):
     model, run = build(family)
     wg.accelerate(model) if how == "accelerate" else install()

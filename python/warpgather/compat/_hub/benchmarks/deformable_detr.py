@@ -13,8 +13,7 @@ class DeformableAttention(Benchmark):  # type: ignore[misc]
     seed = 0
 
     def setup(self, batch: int = 2, queries: int = 300) -> None:
-        # `kernels` goes by the build of PyTorch, whether or not there is a GPU.
-        device = self.device if torch.cuda.is_available() else "cpu"
+        device = self.device
         self.shapes = torch.tensor(SHAPES, device=device)
         areas = self.shapes.prod(1)
         self.starts = areas.cumsum(0) - areas

@@ -12,8 +12,7 @@ class WeightedCumulation(Benchmark):  # type: ignore[misc]
     seed = 0
 
     def setup(self, batch: int = 2, tokens: int = 128, channels: int = 64) -> None:
-        # `kernels` goes by the build of PyTorch, whether or not there is a GPU.
-        device = self.device if torch.cuda.is_available() else "cpu"
+        device = self.device
         mask = torch.ones(batch, tokens, dtype=torch.int32, device=device)
         query, key, self.value = torch.randn(3, batch, tokens, channels, device=device)
         self.codes = self.kernel.fast_hash(mask, query, mask, key, HASHES, BITS, True, 1)
