@@ -5,6 +5,7 @@ import time
 import pytest
 import torch
 from PIL import Image
+from small_models import small_model
 
 import warpgather as wg
 from benchmarks import (
@@ -13,6 +14,7 @@ from benchmarks import (
     lsh_scaling_chart,
     max_pool2d_variations,
     memory,
+    models,
     ms_deform_attn,
     timing,
     workloads,
@@ -190,3 +192,36 @@ def test_gpu_times_leave_out_the_host_and_cpu_times_do_not(device):
 
     [microseconds] = timing.median_times([slow_on_the_host], device, runs=5)
     assert (microseconds < 20_000) == (device.type == "cuda")
+
+
+@pytest.fixture
+def run_models(monkeypatch, tmp_path):
+    """On a small model of the same family."""
+    monkeypatch.setattr(models, "_built", lambda model: small_model(model.family, num_labels=80)[0])
+
+    def run_on(name, device):
+        options = ["--device", device, "--size", "96", "96", "--seconds", "0", "--batch", "2"]
+        models.main([*options, "--models", name, "--out", str(tmp_path)])
+        return json.loads((tmp_path / f"models_{device}.json").read_text())["models"]
+
+    return run_on
+
+
+@pytest.mark.parametrize("name", ["Deformable DETR", "Grounding DINO", "Mask2Former"])
+def test_whole_models(run_models, device, name, capsys):
+    rows = run_models(name, device.type)
+    assert {row["step"].split(",")[0] for row in rows} == {"inference", "training"}
+    assert all(min(*row["milliseconds"], *row["bytes"]) > 0 for row in rows)
+    assert f"| {name}, 2x96x96 | inference, float32 |" in capsys.readouterr().out
+
+
+def test_a_whole_model_with_another_result_is_not_timed(run_models, monkeypatch):
+    accelerate = wg.accelerate
+
+    def spoil(model):
+        torch.nn.init.normal_(model.class_embed[-1].weight)
+        return accelerate(model)
+
+    monkeypatch.setattr(wg, "accelerate", spoil)
+    with pytest.raises(RuntimeError, match="the results before and after differ"):
+        run_models("Deformable DETR", "cpu")

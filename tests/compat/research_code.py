@@ -75,6 +75,7 @@ class MSDeformAttnFunction(torch.autograd.Function):
 
 MultiScaleDeformableAttnFunction = MSDeformAttnFunction
 SHAPES = [(5, 7), (3, 2)]
+GAIN = 1
 
 
 class Layer(nn.Module):
@@ -92,7 +93,7 @@ class Layer(nn.Module):
 
 class CallsGlobal(Layer):
     def forward(self, pixels):
-        return ms_deform_attn_core_pytorch(*self.inputs(pixels))
+        return GAIN * ms_deform_attn_core_pytorch(*self.inputs(pixels))
 
 
 def doubling(function):
@@ -141,6 +142,11 @@ class CallsExtension(Layer):
 class CallsAnotherFormula(Layer):
     def forward(self, pixels):
         return with_x_and_y_swapped(*self.inputs(pixels))
+
+
+class HasAnAttributeOfThatName(Layer):
+    def forward(self, pixels):
+        self.ms_deform_attn_core_pytorch = ms_deform_attn_core_pytorch(*self.inputs(pixels))
 
 
 class SamplesByItself(Layer):

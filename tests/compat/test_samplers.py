@@ -109,6 +109,14 @@ def test_accelerate_changes_one_layer_and_can_be_undone(kind):
     assert vars(layer) == attributes
 
 
+def test_an_accelerated_layer_sees_later_changes_in_its_module(monkeypatch):
+    layer = build("global")
+    wg.accelerate(layer)
+    before = layer(pixels())
+    monkeypatch.setattr(research_code, "GAIN", 3)
+    torch.testing.assert_close(layer(pixels()), 3 * before)
+
+
 def test_accelerated_layers_pickle_under_fixed_names():
     model = torch.nn.ModuleList(map(build, LAYERS))
     wg.accelerate(model)
@@ -189,6 +197,7 @@ def test_accelerate_reports_what_it_does_not_recognise():
             "formula": research_code.CallsAnotherFormula(),
             "itself": research_code.SamplesByItself(),
             "attribute": build("attribute"),
+            "name": research_code.HasAnAttributeOfThatName(),
             "hooked": build("global"),
             "ours": wg.nn.MSDeformAttn(),
         }
@@ -198,7 +207,7 @@ def test_accelerate_reports_what_it_does_not_recognise():
     before = [dict(vars(layer)) for layer in model.values()]
     with pytest.warns(UserWarning, match="left formula alone: its with_x_and_y_swapped does not"):
         report = wg.accelerate(model)
-    assert list(report.skipped) == ["formula", "itself", "attribute", "hooked"]
+    assert list(report.skipped) == ["formula", "itself", "attribute", "name", "hooked"]
     assert [vars(layer) for layer in model.values()] == before
 
 

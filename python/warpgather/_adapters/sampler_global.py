@@ -1,9 +1,10 @@
 """Layers whose `forward` finds a sampling function, or an extension's wrapper, in its module.
 
-Such a layer gets a copy of that `forward` which finds ours under those names. The module, and so
-every other model, stays as it is.
+Such a layer gets a copy of that `forward` which looks for another name, and the module gets ours
+under that name. Other models, and all else that the copy finds in the module, stay as they are.
 """
 
+import dis
 import functools
 import inspect
 import warnings
@@ -100,6 +101,10 @@ def _unknown(forward: Any) -> str | None:
         if not any(_holds(cell, forward.__wrapped__) for cell in _cells(forward)):
             return "its forward has a decorator that cannot be copied"
         forward = forward.__wrapped__
+    for step in dis.get_instructions(forward):
+        # Globals and attributes share one table of names.
+        if step.opcode in dis.hasname and step.argval in samplers and step.opname != "LOAD_GLOBAL":
+            return f"its forward has another use for the name {step.argval}"
     return None
 
 
@@ -121,7 +126,8 @@ def _copy_with(forward: Any, *samplers: tuple[str, Any]) -> Any:
         inner = CellType(_copy_with(forward.__wrapped__, *samplers))
         cells = (inner if _holds(cell, forward.__wrapped__) else cell for cell in _cells(forward))
         return copy_of(forward, closure=tuple(cells))
-    namespace = forward.__globals__ | {name: _replacement(sampler) for name, sampler in samplers}
-    # Or torch.compile would look the globals up in the module of that name.
-    namespace.pop("__name__", None)
-    return copy_of(forward, namespace)
+    renamed = {name: f"_warpgather_{name}_{id(sampler):x}" for name, sampler in samplers}
+    forward.__globals__.update({renamed[name]: _replacement(one) for name, one in samplers})
+    copy, code = copy_of(forward), forward.__code__
+    copy.__code__ = code.replace(co_names=tuple(renamed.get(name, name) for name in code.co_names))
+    return copy

@@ -7,14 +7,10 @@ from typing import Any
 _TARGET = "_warpgather_target"
 
 
-def copy_of(
-    function: Any,
-    namespace: dict[str, Any] | None = None,
-    closure: tuple[CellType, ...] | None = None,
-) -> Any:
+def copy_of(function: Any, closure: tuple[CellType, ...] | None = None) -> Any:
     copy = FunctionType(
         function.__code__.replace(),  # torch.compile keeps its graphs with the code.
-        function.__globals__ if namespace is None else namespace,
+        function.__globals__,
         function.__name__,
         function.__defaults__,
         closure or function.__closure__,
