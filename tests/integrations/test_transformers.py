@@ -43,7 +43,8 @@ def test_install(device, family, changes, install):
 def test_compile(install, family, how):
     model, run = build(family)
     wg.accelerate(model) if how == "accelerate" else install()
-    check_compile(model, run)
+    # PyTorch 2.10 cannot put D-FINE's own check of its shapes into one graph.
+    check_compile(model, run, fullgraph=family != "DFine" or torch.__version__ >= "2.16")
 
 
 @pytest.mark.parametrize("family", ["Mask2Former", "RTDetrV2", "DFine"])
