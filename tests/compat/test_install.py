@@ -127,6 +127,16 @@ def test_mmcvs_function_no_longer_rounds_the_locations(mmcv_module, device):
     assert copy.deepcopy(function) is function
 
 
+@pytest.mark.parametrize("slot", [0, 3, 4])
+def test_mmcvs_function_still_takes_one_tensor_in_float64(mmcv_module, slot):
+    inputs, _ = attention("cpu", torch.float32)
+    inputs[slot] = inputs[slot].double()
+    torch.testing.assert_close(
+        mmcv_module.MultiScaleDeformableAttnFunction.apply(*inputs, 64),
+        mmcv_module.MSDeformAttnFunction.apply(*inputs, 64),
+    )
+
+
 def test_a_subclass_of_mmcvs_function_keeps_its_own_forward(mmcv_module):
     base = mmcv_module.MultiScaleDeformableAttnFunction
 

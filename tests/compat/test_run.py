@@ -59,6 +59,15 @@ def test_workers_are_covered_and_each_change_is_said_once(tmp_path):
     assert NOTHING not in finished.stderr
 
 
+def test_a_worker_whose_pythonpath_is_made_from_sys_path(tmp_path):
+    program = """if True:
+        import os, subprocess, sys
+        os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
+        subprocess.run([sys.executable, "-c", "import GeometricKernelAttention"], check=True)
+    """
+    assert REPLACED in warpgather("run", "-c", program, cwd=tmp_path).stderr
+
+
 def test_torchrun_from_a_shell_script(tmp_path):
     files = {
         "train.py": "import os, GeometricKernelAttention; open(os.environ['RANK'], 'w').close()",

@@ -225,7 +225,12 @@ def test_a_layer_that_calls_an_extension_which_is_not_there(install, how):
     torch.manual_seed(0)
     layer = research_code.CallsExtension().double()
     wg.accelerate(layer) if how == "accelerate" else install()
-    torch.testing.assert_close(results(layer), (results(build("global"))[0], 1))
+    want, _ = results(build("global"))
+    torch.testing.assert_close(results(layer), (want, 1))
+    torch.compiler.reset()
+    output = torch.compile(layer, fullgraph=True, backend="aot_eager")(pixels())
+    gradients = torch.autograd.grad(output.sin().sum(), [*layer.parameters()])
+    torch.testing.assert_close([output, *gradients], want)
 
 
 def test_levels_that_were_split_from_one_value_are_not_copied():

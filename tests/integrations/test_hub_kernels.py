@@ -64,6 +64,18 @@ def test_kernelize(written, device):
     check_compile(model, run)
 
 
+@pytest.mark.parametrize("version", [1, 2])
+def test_local_kernels_answers_for_each_version_that_transformers_asks_for(
+    written, monkeypatch, version
+):
+    monkeypatch.setenv("LOCAL_KERNELS", written[1])
+    name = "MultiScaleDeformableAttention"
+    layer = kernels.LayerRepository(
+        "kernels-community/deformable-detr", layer_name=name, version=version
+    )
+    assert layer.load().__module__.startswith("warpgather.")
+
+
 def test_transformers_yoso_loads_its_kernel_from_local_kernels(written, monkeypatch):
     monkeypatch.setenv("LOCAL_KERNELS", written[1])
     monkeypatch.setattr(modeling_yoso, "lsh_cumulation", None)

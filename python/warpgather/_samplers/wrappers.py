@@ -49,6 +49,14 @@ def attend(
     attention_weights: Tensor,
     im2col_step: Any = None,
 ) -> Tensor:
+    tensors = (value, sampling_locations, attention_weights)
+    if all(isinstance(tensor, Tensor) for tensor in tensors) and any(
+        tensor.dtype == torch.float64 for tensor in tensors
+    ):
+        # mmcv's wrapper takes any mix of dtypes.
+        real = torch.promote_types(value.dtype, torch.float32)
+        sampling_locations = sampling_locations.to(real)
+        attention_weights = attention_weights.to(real)
     return ms_deform_attn(
         value,
         value_spatial_shapes,

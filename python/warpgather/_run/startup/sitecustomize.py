@@ -7,6 +7,7 @@ replaces. Helper processes stay light, and a script can still set variables that
 import atexit
 import importlib.machinery
 import importlib.util
+import itertools
 import os
 import re
 import shutil
@@ -58,8 +59,9 @@ def _watch(watched: str) -> None:
 
 def _run_the_hidden_sitecustomize() -> None:
     here = os.path.dirname(os.path.abspath(__file__))
-    sys.path[:] = [folder for folder in sys.path if os.path.abspath(folder) != here]
-    spec = importlib.machinery.PathFinder.find_spec("sitecustomize")
+    # This folder stays on the path, from which some launchers make their workers' PYTHONPATH.
+    later = itertools.takewhile(lambda folder: os.path.abspath(folder) != here, reversed(sys.path))
+    spec = importlib.machinery.PathFinder.find_spec("sitecustomize", list(later)[::-1])
     if spec is not None and spec.loader is not None:
         module = sys.modules["sitecustomize"] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
