@@ -7,7 +7,7 @@ add_executable(core_tests ms_deform_attn_test.cpp deformable_aggregation_test.cp
 target_link_libraries(core_tests PRIVATE warpgather GTest::gtest_main Threads::Threads)
 if(WARPGATHER_HAS_CUDA)
   target_sources(core_tests PRIVATE cuda_errors_test.cpp)
-  target_link_libraries(core_tests PRIVATE warpgather_cuda warpgather_cuda_headers)
+  target_link_libraries(core_tests PRIVATE warpgather_cuda warpgather_cuda_runtime)
 endif()
 gtest_discover_tests(core_tests DISCOVERY_MODE PRE_TEST)
 
