@@ -36,7 +36,8 @@ if(WARPGATHER_SANITIZE)
   add_link_options(${sanitizers})
 endif()
 if(WARPGATHER_FUZZ)
-  add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-fsanitize=fuzzer-no-link>)
+  # Instrumented loops do not vectorise, which is not worth a warning each.
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=fuzzer-no-link;-Wno-pass-failed>")
 endif()
 
 # The public functions, which each library has for its own context.

@@ -212,7 +212,7 @@ Results try_max_pool2d(Arguments& given) {
   };
   const Results kept = try_pass(given, {outputs, [&](auto out, auto... rest) {
                                           return warpgather_max_pool2d_forward(
-                                              &input, &options, out[0], out[1], out[2], rest...);
+                                              &input, &options, out[0], out[1], static_cast<int64_t*>(out[2]), rest...);
                                         }});
   // Positions are trusted, so the backward pass runs only on those that the forward pass made.
   const warpgather_tensor grad = given.dense(input.dtype, output);
