@@ -5,7 +5,6 @@
 #   ARGS="..."          passed on to the demo, to pytest or to the benchmark
 PYTHON ?= python3
 VENV ?= 1
-CLANG ?= clang++
 
 CXX_FILES := $(shell find include src bindings tests -name '*.h' -o -name '*.cpp' -o -name '*.cu*')
 BUILD_FILES := $(filter-out tests/%,$(CXX_FILES)) $(wildcard cmake/*) CMakeLists.txt \
@@ -93,14 +92,6 @@ sanitize: $(TOOLS)
 	  -DWARPGATHER_CUDA=OFF
 	cmake --build build/sanitize
 	ctest --test-dir build/sanitize --output-on-failure
-
-# The C interface under libFuzzer and both sanitizers, for ten minutes. Needs Clang and its runtime.
-fuzz: $(TOOLS)
-	CXX=$(CLANG) cmake -S . -B build/fuzz -G Ninja -DWARPGATHER_FUZZ=ON -DWARPGATHER_SANITIZE=ON \
-	  -DWARPGATHER_CUDA=OFF
-	cmake --build build/fuzz --target fuzzer
-	cd build/fuzz && mkdir -p corpus && \
-	  tests/fuzz/fuzzer corpus -max_total_time=600 -max_len=512 -len_control=0 -timeout=30 $(ARGS)
 
 # The caching allocator would hide an overrun inside one of its large blocks.
 sanitize-gpu: sanitize-gpu-memcheck sanitize-gpu-racecheck sanitize-gpu-initcheck

@@ -26,19 +26,13 @@ if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.1)
     "${CMAKE_CUDA_COMPILER_VERSION}. Set CUDACXX to a newer nvcc, or WARPGATHER_CUDA=OFF.")
 endif()
 
-# For C++ files that call the runtime, and for enclosing projects that have not enabled CUDA.
+# For C++ files that call the runtime, which CMake links by itself wherever there is CUDA code.
 # find_package(CUDAToolkit) is avoided: it can find the runtime of another toolkit than nvcc's.
-find_library(warpgather_cudart cudart_static HINTS ${CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES}
-             ${CMAKE_CUDA_HOST_IMPLICIT_LINK_DIRECTORIES} NO_DEFAULT_PATH NO_CACHE REQUIRED)
-add_library(warpgather_cuda_runtime INTERFACE)
-target_include_directories(warpgather_cuda_runtime SYSTEM INTERFACE
+add_library(warpgather_cuda_headers INTERFACE)
+target_include_directories(warpgather_cuda_headers SYSTEM INTERFACE
                            ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
-target_link_libraries(warpgather_cuda_runtime INTERFACE ${warpgather_cudart} rt pthread dl)
 
-if(NOT DEFINED TORCH_CUDA_ARCH_LIST)
-  set(TORCH_CUDA_ARCH_LIST "$ENV{TORCH_CUDA_ARCH_LIST}")
-endif()
-warpgather_cuda_architectures("${TORCH_CUDA_ARCH_LIST}" ${CMAKE_CUDA_COMPILER_VERSION}
+warpgather_cuda_architectures("$ENV{TORCH_CUDA_ARCH_LIST}" ${CMAKE_CUDA_COMPILER_VERSION}
                               CMAKE_CUDA_ARCHITECTURES WARPGATHER_CUDA_DESCRIPTION)
 message(STATUS "warpgather: CUDA architectures ${WARPGATHER_CUDA_DESCRIPTION}")
 set(CMAKE_CUDA_STANDARD 20)

@@ -3,18 +3,13 @@ find_package(Threads REQUIRED)
 include(GoogleTest)
 
 add_executable(core_tests ms_deform_attn_test.cpp deformable_aggregation_test.cpp lsh_test.cpp
-                          max_pool2d_test.cpp c_api_test.cpp random_calls_test.cpp)
-target_link_libraries(core_tests PRIVATE warpgather fuzz_trials GTest::gtest_main Threads::Threads)
+                          max_pool2d_test.cpp)
+target_link_libraries(core_tests PRIVATE warpgather GTest::gtest_main Threads::Threads)
 if(WARPGATHER_HAS_CUDA)
   target_sources(core_tests PRIVATE cuda_errors_test.cpp)
-  target_link_libraries(core_tests PRIVATE warpgather_cuda warpgather_cuda_runtime)
+  target_link_libraries(core_tests PRIVATE warpgather_cuda warpgather_cuda_headers)
 endif()
 gtest_discover_tests(core_tests DISCOVERY_MODE PRE_TEST)
-
-add_test(NAME the_c_library_exports_only_its_header
-         COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DLIBRARY=$<TARGET_FILE:warpgather_c>
-                 -DHEADER=${PROJECT_SOURCE_DIR}/include/warpgather/c_api.h
-                 -P ${CMAKE_CURRENT_SOURCE_DIR}/check_exports.cmake)
 
 list(REMOVE_ITEM WARPGATHER_ISAS baseline)
 foreach(isa IN LISTS WARPGATHER_ISAS)
