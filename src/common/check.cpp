@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <string>
 
 #include "common/dtype.h"
@@ -59,10 +60,38 @@ void Checker::shape(Argument argument, std::initializer_list<Axis> axes) const {
            "]");
     }
   }
+  elements(name, view.sizes);
+  strides(argument);
+  if (view.data == nullptr && !has_no_elements(view)) fail(name, " must have data, but is null");
+}
+
+void Checker::elements(const char* name, std::initializer_list<int64_t> sizes) const {
+  elements(name, std::span(sizes));
+}
+
+void Checker::elements(const char* name, std::span<const int64_t> sizes) const {
+  double count = 1;  // Exact up to the limit, and it cannot overflow.
+  for (const int64_t size : sizes) count *= static_cast<double>(std::max<int64_t>(size, 1));
+  if (count > kMaxElements) {
+    fail(name, " must have at most 2^48 elements, an empty axis counted as 1, but has shape [",
+         joined(sizes), "]");
+  }
+}
+
+void Checker::strides(Argument argument) const {
+  const auto& [name, view] = argument;
   if (view.strides.size() != view.sizes.size()) {
     fail(name, " must have ", view.sizes.size(), " strides, but got ", view.strides.size());
   }
-  if (view.data == nullptr && !has_no_elements(view)) fail(name, " must have data, but is null");
+  double reach = 0;
+  for (size_t axis = 0; axis < view.sizes.size(); ++axis) {
+    const auto steps = static_cast<double>(std::max<int64_t>(view.sizes[axis] - 1, 0));
+    reach += steps * std::abs(static_cast<double>(view.strides[axis]));
+  }
+  if (reach >= kMaxElements) {
+    fail(name, " must span at most 2^48 elements, but has strides [", joined(view.strides),
+         "] for shape [", joined(view.sizes), "]");
+  }
 }
 
 void Checker::dtype(Argument argument, std::initializer_list<DType> allowed,
@@ -139,6 +168,9 @@ void Checker::runs_on(Device device, const CudaContext& /*context*/) const {
 void Checker::workspace(Workspace workspace, size_t needed_bytes) const {
   if (workspace.size() < needed_bytes) {
     fail("workspace must have ", needed_bytes, " bytes, but has ", workspace.size());
+  }
+  if (needed_bytes > 0 && workspace.data() == nullptr) {
+    fail("workspace must point to ", needed_bytes, " bytes, but is null");
   }
   const uintptr_t misalignment = reinterpret_cast<uintptr_t>(workspace.data()) % 16;
   if (needed_bytes > 0 && misalignment != 0) {

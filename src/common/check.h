@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <cstring>
 #include <initializer_list>
+#include <span>
 #include <sstream>
 #include <stdexcept>
 
@@ -14,6 +15,8 @@ namespace warpgather {
 
 // Kernels count along any one axis in 32 bits; offsets, which multiply axes, have 64.
 inline constexpr int64_t kMaxAxisSize = INT32_MAX;
+// More than any machine holds, and so few that bytes and workspaces cannot overflow 63 bits.
+inline constexpr int64_t kMaxElements = int64_t{1} << 48;
 
 std::ostream& operator<<(std::ostream& stream, DType dtype);
 std::ostream& operator<<(std::ostream& stream, Device device);
@@ -60,7 +63,10 @@ class Checker {
     throw std::invalid_argument(message.str());
   }
 
+  // Also checks that the sizes and strides are ones that memory can have.
   void shape(Argument argument, std::initializer_list<Axis> axes) const;
+  // For a result, or anything else whose size is a product of several arguments' sizes.
+  void elements(const char* name, std::initializer_list<int64_t> sizes) const;
   // The table's name follows any `relation`, such as " like ", in the message.
   void dtype(Argument argument, std::initializer_list<DType> allowed,
              const char* relation = nullptr) const;
@@ -78,6 +84,9 @@ class Checker {
   void workspace(Workspace workspace, size_t needed_bytes) const;
 
  private:
+  void elements(const char* name, std::span<const int64_t> sizes) const;
+  void strides(Argument argument) const;
+
   const char* operator_name_;
   const char* table_name_;
 };

@@ -38,6 +38,7 @@ void check_sample_shapes(const Inputs& inputs) {
     kCheck.fail("weights must have a number of groups that divides the ", channels,
                 " channels of features, but has ", sizes[5]);
   }
+  kCheck.elements("the output", {sizes[0], sizes[1], channels});
   int64_t samples = 1;
   for (const int64_t size : sizes.subspan(1, 4)) {
     samples *= std::max<int64_t>(size, 1);

@@ -94,6 +94,9 @@ class Arguments {
       check_.fail("code_bits must be from 1 to ", kMaxCodeBits, " and at most the ", width,
                   " channels that are hashed, but got ", bits);
     }
+    for (const Party& party : problem.parties) {
+      check_.elements("the codes", {problem.entries, party.tokens, hashes});
+    }
     const int64_t parts = ceil_div(hashes, width / bits);
     const Argument argument{"signs", signs};
     check_.shape(argument, {{has_heads_ ? "batch*heads" : "batch", entries()},
@@ -188,6 +191,8 @@ Problem attention_problem(const Arguments& arguments, const lsh_attention::Input
   Party& keys = problem.parties[kKeys];
   keys.weights.rows =
       arguments.floats({"value", inputs.value}, {"keys", keys.tokens}, {"value channels"});
+  problem.check.elements("the output", {problem.entries, problem.parties[kQueries].tokens,
+                                        problem.weight_channels()});
   const uint64_t width = std::bit_ceil(std::max<uint64_t>(keys.source.channels, kLeastPaddedWidth));
   arguments.hash(problem, inputs.hashing, static_cast<int64_t>(width));
   return problem;
@@ -229,6 +234,7 @@ Problem cumulation_problem(const CumulationInputs& inputs, void* output) {
   }
   problem.capacity = inputs.capacity;
 
+  check.elements("the output", {problem.entries, queries.tokens, value.channels});
   const Output result = output_like(value, 1.0 / problem.hashes, output);
   if (!is_weighted) {
     keys.weights.rows = value;
@@ -261,7 +267,8 @@ Problem backward_problem(const lsh_attention::Inputs& inputs, const TensorView* 
                          const lsh_attention::Gradients& gradients) {
   const Arguments arguments = attention_arguments(inputs);
   Problem problem = attention_problem(arguments, inputs);
-  auto& [queries, keys] = problem.parties;
+  Party& queries = problem.parties[kQueries];  // Clang before 16 cannot capture a binding.
+  Party& keys = problem.parties[kKeys];
   const Rows& value = keys.weights.rows;
   const auto like_output = [&](Argument argument, DType dtype) {
     const Rows rows =

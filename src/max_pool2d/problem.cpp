@@ -107,6 +107,9 @@ Problem problem_of(const Checker& check, const TensorView& view, const Pair& inp
                         .x = side_of(check, window, input_size, 1),
                         .column_bits = tap_bits(window.kernel_size[1]),
                         .has_wide_positions = position_bytes(window) > 1};
+  check.elements("the input", {view.sizes[0], view.sizes[1], input_size[0], input_size[1]});
+  check.elements("the output",
+                 {view.sizes[0], view.sizes[1], problem.y.outputs, problem.x.outputs});
   const int64_t rows = std::min(problem.y.extent(), problem.y.inputs);
   const int64_t row = int64_t{std::max(problem.x.inputs, problem.x.outputs)} * problem.channels;
   if (std::max(row, kShortestRow) > kMostLength / rows) {

@@ -118,6 +118,8 @@ Problem checked_problem(const Checker& check, const Inputs& inputs, Sampler samp
   Geometry geometry =
       checked_geometry(check, inputs.spatial_shapes, inputs.level_start_index, value);
   const SampleCounts counts = checked_sample_shapes(check, inputs, {"levels", geometry.levels});
+  check.elements("the output", {value.view.sizes[0], locations.view.sizes[1], value.view.sizes[2],
+                                value.view.sizes[3]});
   geometry.point_list = inputs.points_per_level ? inputs.points_per_level->data() : nullptr;
   geometry.points = counts.points;
   check.samples(locations, value.view, sampler == Sampler::pixel);

@@ -14,7 +14,9 @@ void on_each_worker(const CpuContext& context, int workers, const std::function<
 
 int workers_for(double work, int threads) {
   constexpr double kCostOfWaking = 1 << 16;
-  return static_cast<int>(std::min<double>(threads, 1 + work / kCostOfWaking));
+  constexpr int kMostWorkers = 4096;  // Each has scratch memory, whose sum must not overflow.
+  return static_cast<int>(
+      std::min<double>(std::min(threads, kMostWorkers), 1 + work / kCostOfWaking));
 }
 
 void run_jobs(const CpuContext& context, int workers, int64_t jobs,
