@@ -1,5 +1,6 @@
-"""mmdet's DINO from its own configuration, made small. As a script, it takes a training step."""
+"""mmdet's DINO from its own configuration, made small. As a script, it trains on a device."""
 
+import sys
 from pathlib import Path
 
 import mmdet
@@ -30,24 +31,24 @@ def small_dino():
     return model
 
 
-def batch():
+def batch(device="cpu"):
     """The second image is narrower, so the model masks its padding."""
     samples = []
     for width in (128, 100):
         size = {"img_shape": (96, width), "batch_input_shape": (96, 128)}
         boxes = torch.tensor([[5.0, 10, 60, 70], [30, 20, 90, 50]])
         truth = InstanceData(bboxes=boxes, labels=torch.tensor([1, 7]))
-        samples.append(DetDataSample(metainfo=size, gt_instances=truth))
-    return torch.arange(2 * 3 * 96 * 128.0).sin().view(2, 3, 96, 128), samples
+        samples.append(DetDataSample(metainfo=size, gt_instances=truth).to(device))
+    return torch.arange(2 * 3 * 96 * 128.0, device=device).sin().view(2, 3, 96, 128), samples
 
 
-def training_step(model):
+def training_step(model, device):
     """The loss before and after it."""
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+    optimizer = torch.optim.AdamW(model.to(device).parameters(), lr=1e-4)
     losses = []
     for _ in range(2):
         torch.manual_seed(1)
-        loss, _ = model.parse_losses(model.train()(*batch(), mode="loss"))
+        loss, _ = model.parse_losses(model.train()(*batch(device), mode="loss"))
         loss.backward()
         optimizer.step()
         losses.append(loss.item())
@@ -57,5 +58,5 @@ def training_step(model):
 if __name__ == "__main__":
     dino = small_dino()
     with torch.profiler.profile() as profiler:
-        print(*training_step(dino))
+        print(*training_step(dino, sys.argv[1]))
     print(*{event.key for event in profiler.key_averages()})

@@ -10,6 +10,7 @@ from kernel_calls import KernelCalls
 from swapping import check_accelerate, check_compile, check_install
 
 import warpgather as wg
+from warpgather.compat import _focal_loss
 
 SCRIPT = Path(__file__).with_name("small_dino.py")
 
@@ -88,13 +89,40 @@ def test_the_layer_on_each_device(dino, install, device, how):
     check_compile(model, run)
 
 
-def test_a_training_step_on_mmcv_lite_under_warpgather_run(dino, tmp_path):
-    assert "No module named 'mmcv._ext'" in python(SCRIPT, cwd=tmp_path, status=1).stderr
-    finished = warpgather("run", SCRIPT, cwd=tmp_path)
+def in_plain_pytorch(monkeypatch):
+    """Keeps mmcv and mmdet from their extension on a GPU too."""
+    monkeypatch.setattr("mmcv.ops.multi_scale_deform_attn.IS_CUDA_AVAILABLE", False)
+    monkeypatch.setattr("mmdet.models.losses.focal_loss.sigmoid_focal_loss", plain_focal_loss)
+
+
+def plain_focal_loss(logits, target, *arguments, **keywords):
+    one_hot = torch.nn.functional.one_hot(target, logits.shape[1] + 1)[:, :-1]
+    module = sys.modules["mmdet.models.losses.focal_loss"]
+    return module.py_sigmoid_focal_loss(logits, one_hot, *arguments, **keywords)
+
+
+@pytest.mark.parametrize("is_weighted", [False, True])
+def test_the_focal_loss_that_stands_in_is_mmdets(dino, device, monkeypatch, is_weighted):
+    monkeypatch.setattr("mmcv.ops.focal_loss.ext_module", _focal_loss)
+    logits = (torch.randn(9, 4, dtype=torch.float64, device=device) * 8).requires_grad_()
+    target = torch.arange(9, device=device) % 5
+    weights = torch.tensor([0.5, 2, 3, 4, 1]).to(logits)
+    got = sys.modules["mmcv.ops"].sigmoid_focal_loss(
+        logits, target, 1.5, 0.3, weights[:4] if is_weighted else None, "none"
+    )
+    want = plain_focal_loss(logits, target, weights[target] if is_weighted else None, 1.5, 0.3, "none")
+    torch.testing.assert_close(got, want)
+    torch.testing.assert_close(*(torch.autograd.grad(one, logits, want) for one in (got, want)))
+
+
+def test_a_training_step_on_mmcv_lite_under_warpgather_run(dino, device, tmp_path, monkeypatch):
+    assert "No module named 'mmcv._ext'" in python(SCRIPT, device, cwd=tmp_path, status=1).stderr
+    finished = warpgather("run", SCRIPT, device, cwd=tmp_path)
     assert "warpgather: replaced mmcv._ext" in finished.stderr
     losses, operators = finished.stdout.splitlines()[-2:]
     assert "warpgather::_ms_deform_attn_gradients" in operators
     assert "grid_sampler" not in operators
     before, after = map(float, losses.split())
-    assert [before, after] == pytest.approx(dino.training_step(dino.small_dino()), rel=1e-3)
+    in_plain_pytorch(monkeypatch)
+    assert [before, after] == pytest.approx(dino.training_step(dino.small_dino(), device), rel=1e-3)
     assert after < before

@@ -40,8 +40,8 @@ def test_install(device, family, changes, install):
     ("family", "how"),
     [("DeformableDetr", "install"), ("Mask2Former", "accelerate"), ("DFine", "accelerate")],
 )
-def test_compile(install, family, how):
-    model, run = build(family)
+def test_compile(device, install, family, how):
+    model, run = build(family, device)
     wg.accelerate(model) if how == "accelerate" else install()
     # PyTorch 2.10 cannot put D-FINE's own check of its shapes into one graph.
     check_compile(model, run, fullgraph=family != "DFine" or torch.__version__ >= "2.16")

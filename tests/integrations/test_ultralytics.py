@@ -21,6 +21,8 @@ ARCHITECTURE = """
       - [[2, 3, 4], 1, RTDETRDecoder, [nc, 32, 20, 4, 4, 2, 32]]
 """
 TRAIN = """
+    import sys
+
     import torch
     from ultralytics import RTDETR
 
@@ -32,8 +34,8 @@ TRAIN = """
 
     with Counter():
         RTDETR("small.yaml").train(
-            data="shapes.yaml", epochs=2, imgsz=96, batch=2, workers=0, device="cpu", plots=False,
-            amp=False, project=__import__("os").getcwd(), name="run",
+            data="shapes.yaml", epochs=2, imgsz=96, batch=2, workers=0, device=sys.argv[1],
+            plots=False, amp=False, project=__import__("os").getcwd(), name="run",
         )
 """
 
@@ -59,8 +61,8 @@ def test_install(detector, device, install):
     check_install(*detector(device), install)
 
 
-def test_compile(detector):
-    model, run = detector("cpu")
+def test_compile(detector, device):
+    model, run = detector(device)
     wg.accelerate(model)
     check_compile(model, run)
 
@@ -78,13 +80,13 @@ def write_data_set(folder):
     write_files(folder, files)
 
 
-def test_training_under_warpgather_run(tmp_path):
+def test_training_under_warpgather_run(device, tmp_path):
     write_data_set(tmp_path)
     # With that file there, no font is downloaded.
     files = {"small.yaml": ARCHITECTURE, "train.py": TRAIN, "settings/Ultralytics/Arial.ttf": ""}
     write_files(tmp_path, files)
     options = {"cwd": tmp_path, "YOLO_CONFIG_DIR": tmp_path / "settings"}
-    finished = warpgather("run", "train.py", **options)
+    finished = warpgather("run", "train.py", device, **options)
     assert "replaced ultralytics.nn.modules.utils.multi_scale_deformable" in finished.stderr
     assert "ran warpgather._ms_deform_attn_gradients" in finished.stdout
     assert "grid_sampler" not in finished.stdout

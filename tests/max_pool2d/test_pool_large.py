@@ -28,7 +28,7 @@ def results_of(pool, input, kernel, grad_output=None):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS, ids=name)
-@pytest.mark.parametrize("kernel", [3, (2, 3)], ids=name)
+@pytest.mark.parametrize("kernel", [3, (2, 3), (9, 7)], ids=name)
 def test_a_batch(roomy_gpu, kernel, layout):
     shape = 2100, 64, 127, 127
     input = torch.empty(shape, dtype=torch.bfloat16, device=roomy_gpu, memory_format=layout)

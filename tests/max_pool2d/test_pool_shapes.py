@@ -61,7 +61,7 @@ def test_common_windows_with_each_padding_and_remainder(backend, kernel, stride,
 @pytest.mark.sanitize
 @each_layout
 @pytest.mark.parametrize("dtype", DTYPES[:2], ids=name)
-@pytest.mark.parametrize(("kernel", "stride"), [*WALKED, (4, 3), (17, 2)])
+@pytest.mark.parametrize(("kernel", "stride"), [*WALKED, (4, 3), (9, 1), (17, 2)])
 def test_small_planes_and_bands(device, kernel, stride, dtype, layout):
     for shape in [(3, 8, 9, 11), (2, 8, 7, 10), (1, 8, 61, 75)]:
         input = awkward(shape, dtype, layout, device)
@@ -96,6 +96,36 @@ def test_many_planes_and_long_sides(device, shape, kernel, stride, layout):
 )
 def test_large_windows_on_narrow_images_of_many_channels(device, shape, kernel, padding, dtype):
     assert_matches(awkward(shape, dtype, torch.channels_last, device), kernel, 1, padding)
+
+
+@each_layout
+@pytest.mark.parametrize("dtype", DTYPES, ids=name)
+@pytest.mark.parametrize(
+    "window",
+    [
+        (9, 1, 4),
+        (7, 2, 3, 1, True),
+        (13, 1, 0),
+        (3, 3, 1, 1, True),
+        (3, 2, 1, 2),
+        ((8, 5), (1, 4), (4, 2), (1, 6)),
+        ((2, 1), (2, 1)),
+        ((97, 45), 1),
+    ],
+    ids=name,
+)
+def test_rare_windows_on_inputs_that_fill_a_gpu(gpu, window, dtype, layout):
+    """A thread takes more rows once there are threads enough."""
+    assert_matches(awkward((12, 40, 97, 45), dtype, layout, gpu), *window)
+
+
+@pytest.mark.sanitize
+@each_layout
+@pytest.mark.parametrize("kernel", [(2, 2), (15, 2)], ids=name)
+def test_windows_that_dilation_leaves_empty(device, kernel, layout):
+    input = awkward((3, 8, 21, 2), torch.bfloat16, layout, device)
+    window = kernel, 1, 1, (22 if kernel[0] == 2 else 1, 3)
+    assert_matches(input, *window, oracle=wg.reference.max_pool2d)
 
 
 @each_layout

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from warpgather._samplers.wrappers import Wrapper, attend, wraps_attention
+from warpgather.compat import _focal_loss
 from warpgather.compat._extension import check_buffers, gradients
 from warpgather.compat._rules import Edit, Provide, Samplers, export
 
@@ -70,8 +71,13 @@ RULES = [
             "ms_deform_attn_forward": ms_deform_attn_forward,
             "ms_deform_attn_backward": ms_deform_attn_backward,
         },
-        # Training scripts log these.
-        {"get_compiler_version": _no_version, "get_compiling_cuda_version": _no_version},
+        {
+            "sigmoid_focal_loss_forward": _focal_loss.sigmoid_focal_loss_forward,
+            "sigmoid_focal_loss_backward": _focal_loss.sigmoid_focal_loss_backward,
+            # Training scripts log these.
+            "get_compiler_version": _no_version,
+            "get_compiling_cuda_version": _no_version,
+        },
         has_other_operators=True,
     ),
     Samplers("mmcv.ops.multi_scale_deform_attn", ["multi_scale_deformable_attn_pytorch"]),
