@@ -85,7 +85,10 @@ if(WARPGATHER_HAS_CUDA)
     src/max_pool2d/cuda_tiles.cu
     src/max_pool2d/cuda_pixels.cu
     src/max_pool2d/cuda_rings.cu
-    src/max_pool2d/cuda_general.cu
+    src/max_pool2d/cuda_teams.cu
+    src/max_pool2d/cuda_general_maxima.cu
+    src/max_pool2d/cuda_general_gradients.cu
+    src/max_pool2d/cuda_indices.cu
     src/deformable_aggregation/cuda.cu
     src/deformable_aggregation/cuda_tuning.cpp
     src/deformable_aggregation/cuda_forward.cu

@@ -4,24 +4,21 @@
 namespace warpgather::max_pool2d {
 namespace {
 
+// Says whether it could.
 template <class Data>
-void run(const Problem& problem, Pass pass, const Data& data, bool is_all_aligned,
-         const Launch& launch, cudaStream_t stream) {
+bool launch_walkers(const Problem& problem, Pass pass, const Data& data, bool is_all_aligned,
+                    const Launch& launch, cudaStream_t stream) {
+  if (!has_walkers(problem)) return false;
   const bool has_positions = data.positions != nullptr;
-  if (has_walkers(problem)) {
-    if (problem.channels == 1) {
-      if (const auto plan = plan_tiles(problem, pass, has_positions, launch)) {
-        return launch_tiles(problem, data, *plan, stream);
-      }
-    } else if (const auto plan = plan_pixels(problem, pass, has_positions, launch);
-               plan && is_all_aligned) {
-      return launch_pixels(problem, data, *plan, stream);
-    }
+  if (problem.channels == 1) {
+    const auto plan = plan_tiles(problem, pass, has_positions, launch);
+    if (plan) launch_tiles(problem, data, *plan, stream);
+    return plan.has_value();
   }
-  const bool has_packets = is_all_aligned && !problem.has_wide_positions &&
-                           problem.channels * size_of(problem.dtype) % kPacketBytes == 0;
-  launch_general(problem, data, has_packets,
-                 launch.threads > 0 ? static_cast<int>(launch.threads) : kGeneralThreads, stream);
+  if (!is_all_aligned) return false;
+  const auto plan = plan_pixels(problem, pass, has_positions, launch);
+  if (plan) launch_pixels(problem, data, *plan, stream);
+  return plan.has_value();
 }
 
 bool are_aligned(const void* first, const void* second, const void* third) {
@@ -38,8 +35,13 @@ size_t workspace_bytes(const Problem& /*problem*/, const CudaContext& /*context*
 void find_maxima(const Problem& problem, const ForwardData& data, const Launch& launch,
                  Workspace /*workspace*/, const CudaContext& context) {
   check_current_device(kForwardCheck, problem.device);
-  run(problem, Pass::forward, data, are_aligned(data.input, data.output, data.positions), launch,
-      context.stream);
+  const bool is_all_aligned = are_aligned(data.input, data.output, data.positions);
+  if (launch_walkers(problem, Pass::forward, data, is_all_aligned, launch, context.stream)) return;
+  if (const auto plan = plan_teams(problem, launch)) {
+    return launch_teams(problem, data, *plan, context.stream);
+  }
+  launch_general(problem, data, plan_general_maxima(problem, is_all_aligned, launch),
+                 context.stream);
 }
 
 void write_indices(const Problem& problem, const void* positions, int64_t* indices,
@@ -54,7 +56,8 @@ void sum_gradients(const Problem& problem, const BackwardData& data, Workspace /
   if (const auto plan = plan_rings(problem); plan && is_all_aligned) {
     return launch_rings(problem, data, *plan, context.stream);
   }
-  run(problem, Pass::backward, data, is_all_aligned, {}, context.stream);
+  if (launch_walkers(problem, Pass::backward, data, is_all_aligned, {}, context.stream)) return;
+  launch_general(problem, data, plan_strips(problem, is_all_aligned), context.stream);
 }
 
 }  // namespace warpgather::max_pool2d

@@ -110,6 +110,33 @@ struct RingPlan {
   int shared_bytes;
 };
 
+// Channels first, forward: some lanes of a warp share a window.
+struct TeamPlan {
+  int lanes;
+  int threads;
+};
+
+// The general kernels take any problem. A thread has one channel, or a packet of them.
+inline constexpr int kGeneralPacketBytes = 16;  // Forward.
+inline constexpr int kStripChannels = 4;        // Backward: a word of positions.
+inline constexpr int kStripThreads = 128;
+
+// How many windows, one below the other, share their rows in a thread.
+WARPGATHER_INLINE constexpr int overlapping_windows(bool has_packets) {
+  return has_packets ? 4 : 8;
+}
+
+struct GeneralMaximaPlan {
+  bool has_packets;
+  bool shares_rows;
+  int threads;
+};
+
+struct StripPlan {
+  bool has_packets;
+  int rows;
+};
+
 void launch_tiles(const Problem&, const ForwardData&, const TilePlan&, cudaStream_t);
 void launch_tiles(const Problem&, const BackwardData&, const TilePlan&, cudaStream_t);
 
@@ -118,11 +145,10 @@ void launch_pixels(const Problem&, const BackwardData&, const PixelPlan&, cudaSt
 
 void launch_rings(const Problem&, const BackwardData&, const RingPlan&, cudaStream_t);
 
-// For any problem. With packets, a thread takes 16 bytes of channels.
-void launch_general(const Problem&, const ForwardData&, bool has_packets, int threads,
-                    cudaStream_t);
-void launch_general(const Problem&, const BackwardData&, bool has_packets, int threads,
-                    cudaStream_t);
+void launch_teams(const Problem&, const ForwardData&, const TeamPlan&, cudaStream_t);
+
+void launch_general(const Problem&, const ForwardData&, const GeneralMaximaPlan&, cudaStream_t);
+void launch_general(const Problem&, const BackwardData&, const StripPlan&, cudaStream_t);
 
 void launch_indices(const Problem&, const void* positions, int64_t* indices, cudaStream_t);
 

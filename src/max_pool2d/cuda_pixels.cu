@@ -49,9 +49,7 @@ __device__ __forceinline__ T* pixel(T* row, int column, const Problem& problem) 
 
 template <class T, class Walker, int kChannels, bool kKeepsPositions>
 struct MaximaColumns {
-  using Values = Packet<T, kChannels>;
-  static constexpr int kWords = Values::kBytes / 4;
-  using Found = Winners<T, kWords, kKeepsPositions>;
+  using Found = Winners<T, kChannels * sizeof(T) / 4, kKeepsPositions>;
 
   const T* input;
   T* output;
@@ -63,13 +61,8 @@ struct MaximaColumns {
 
   __device__ __forceinline__ Found load(int y, int tap) const {
     const int column = clamped(left + tap, {0, problem.x.inputs});
-    const Values values =
-        Values::read(pixel(input + int64_t{y} * problem.input_row(), column, problem));
-    Found found;
-    memcpy(found.values, &values.words, Values::kBytes);
-#pragma unroll
-    for (int i = 0; i < kWords; ++i) found.positions[i] = (column - left) * Found::kEachElement;
-    return found;
+    return Found::read(pixel(input + int64_t{y} * problem.input_row(), column, problem),
+                       column - left);
   }
 
   __device__ __forceinline__ void expect(int y) const {
@@ -89,28 +82,8 @@ struct MaximaColumns {
   __device__ __forceinline__ void store(int y, const Found (&found)[Walker::kWidth]) const {
 #pragma unroll
     for (int x = 0; x < Walker::kWidth; ++x) {
-      if (x == 0 || x < outputs_left)
-        write(int64_t{y} * problem.output_row() + x * problem.channels, found[x]);
-    }
-  }
-
-  __device__ __forceinline__ void write(int64_t index, const Found& found) const {
-    typename Values::Words words;
-    memcpy(&words, found.values, Values::kBytes);
-    *reinterpret_cast<typename Values::Words*>(output + index) = words;
-    if constexpr (kKeepsPositions) {
-      const uint32_t* from = found.positions;
-      uint32_t pairs[kWords / 2];
-#pragma unroll
-      for (int i = 0; i < kWords / 2; ++i) {
-        pairs[i] = __byte_perm(from[2 * i], from[2 * i + 1], sizeof(T) == 2 ? 0x6420 : 0x40);
-      }
-      if constexpr (sizeof(T) == 4 && kWords == 4) {
-        pairs[0] = __byte_perm(pairs[0], pairs[1], 0x5410);
-      }
-      typename Packet<uint8_t, kChannels>::Words bytes;
-      memcpy(&bytes, pairs, kChannels);
-      *reinterpret_cast<decltype(bytes)*>(positions + index) = bytes;
+      const int64_t index = int64_t{y} * problem.output_row() + x * problem.channels;
+      if (x == 0 || x < outputs_left) found[x].write(output + index, positions + index);
     }
   }
 };

@@ -1,6 +1,7 @@
 #include "max_pool2d/cuda_tuning.h"
 
 #include <algorithm>
+#include <bit>
 #include <numeric>
 
 namespace warpgather::max_pool2d {
@@ -50,6 +51,15 @@ Footprint footprint(const Problem& problem, Pass pass, int64_t steps) {
   const int64_t output_rows = steps + (is_forward ? 0 : (y.kernel - 1) / y.stride);
   return {(is_whole ? y.inputs : input_rows) * problem.x.inputs,
           (is_whole ? y.outputs : output_rows) * problem.x.outputs};
+}
+
+bool can_take_packets(const Problem& problem, int64_t channels) {
+  return problem.dtype != DType::float64 && !problem.has_wide_positions &&
+         problem.channels % channels == 0;
+}
+
+int general_threads(const Launch& launch) {
+  return launch.threads > 0 ? static_cast<int>(launch.threads) : 128;
 }
 
 }  // namespace
@@ -196,6 +206,51 @@ std::optional<RingPlan> plan_rings(const Problem& problem) {
                   .strips = static_cast<int>(ceil_div(pixels, strip_pixels)),
                   .strip_pixels = static_cast<int>(strip_pixels),
                   .shared_bytes = static_cast<int>(bytes)};
+}
+
+std::optional<TeamPlan> plan_teams(const Problem& problem, const Launch& launch) {
+  const Side& y = problem.y;
+  const Side& x = problem.x;
+  const int64_t taps = int64_t{std::min(y.kernel, y.inputs)} * std::min(x.kernel, x.inputs);
+  const bool are_far_apart = x.stride >= 8 || (x.outputs < 4 && (y.stride >= 8 || y.outputs < 4));
+  if (problem.channels > 1 || y.dilation > 1 || x.dilation > 1 || taps < 32 || !are_far_apart) {
+    return std::nullopt;
+  }
+  const int64_t lanes = std::clamp<int64_t>(std::bit_floor<uint64_t>(taps / 16), 4, kWarpSize);
+  if (x.outputs * lanes >= (1 << 30)) return std::nullopt;
+  return TeamPlan{.lanes = static_cast<int>(lanes), .threads = general_threads(launch)};
+}
+
+GeneralMaximaPlan plan_general_maxima(const Problem& problem, bool is_all_aligned,
+                                      const Launch& launch) {
+  const Side& y = problem.y;
+  const bool has_packets =
+      is_all_aligned && can_take_packets(problem, kGeneralPacketBytes / size_of(problem.dtype));
+  // In comparisons for each window.
+  const int offers = overlapping_windows(has_packets);
+  const double windows = std::min(offers, y.outputs);
+  const double shared_cost =
+      ((windows - 1) * y.stride + y.kernel) / windows * (problem.x.kernel + offers);
+  const double separate_cost = static_cast<double>(y.kernel) * problem.x.kernel;
+  // Packets are bound by memory, and sharing needs fewer registers. It reads the rows between
+  // windows too.
+  const bool pays = has_packets ? y.stride <= y.kernel : shared_cost < separate_cost;
+  return {.has_packets = has_packets,
+          .shares_rows = y.dilation == 1 && pays,
+          .threads = general_threads(launch)};
+}
+
+StripPlan plan_strips(const Problem& problem, bool is_all_aligned) {
+  const bool has_packets = is_all_aligned && can_take_packets(problem, kStripChannels);
+  const int64_t channels = has_packets ? kStripChannels : 1;
+  // Long strips repeat fewer rows of windows, but their sums crowd other blocks out. On very narrow
+  // images they also part a warp's stores.
+  const int64_t most_rows = has_packets ? (problem.y.stride == 1 ? 20 : 12)
+                                        : std::min<int64_t>(int64_t{8} * problem.input_row(), 32);
+  const int64_t filling_rows = problem.input_count() / channels / (multiprocessors() * 1024);
+  return {.has_packets = has_packets,
+          .rows = static_cast<int>(
+              even_part(problem.y.inputs, std::clamp<int64_t>(filling_rows, 4, most_rows)))};
 }
 
 }  // namespace warpgather::max_pool2d

@@ -7,8 +7,6 @@
 
 namespace warpgather::max_pool2d {
 
-inline constexpr int kGeneralThreads = 256;
-
 // For problems that have walkers. There is no plan if one step's rows outgrow shared memory.
 std::optional<TilePlan> plan_tiles(const Problem& problem, Pass pass, bool has_positions,
                                    const Launch& launch);
@@ -19,5 +17,13 @@ std::optional<PixelPlan> plan_pixels(const Problem& problem, Pass pass, bool has
 
 // There is none unless rings suit the window, and would be faster.
 std::optional<RingPlan> plan_rings(const Problem& problem);
+
+// There is none unless the windows are large, and far apart on planes.
+std::optional<TeamPlan> plan_teams(const Problem& problem, const Launch& launch);
+
+// These take any problem.
+GeneralMaximaPlan plan_general_maxima(const Problem& problem, bool is_all_aligned,
+                                      const Launch& launch);
+StripPlan plan_strips(const Problem& problem, bool is_all_aligned);
 
 }  // namespace warpgather::max_pool2d

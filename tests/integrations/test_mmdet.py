@@ -97,7 +97,7 @@ def in_plain_pytorch(monkeypatch):
 
 def plain_focal_loss(logits, target, *arguments, **keywords):
     one_hot = torch.nn.functional.one_hot(target, logits.shape[1] + 1)[:, :-1]
-    module = sys.modules["mmdet.models.losses.focal_loss"]
+    module = importlib.import_module("mmdet.models.losses.focal_loss")
     return module.py_sigmoid_focal_loss(logits, one_hot, *arguments, **keywords)
 
 
@@ -110,7 +110,9 @@ def test_the_focal_loss_that_stands_in_is_mmdets(dino, device, monkeypatch, is_w
     got = sys.modules["mmcv.ops"].sigmoid_focal_loss(
         logits, target, 1.5, 0.3, weights[:4] if is_weighted else None, "none"
     )
-    want = plain_focal_loss(logits, target, weights[target] if is_weighted else None, 1.5, 0.3, "none")
+    want = plain_focal_loss(
+        logits, target, weights[target] if is_weighted else None, 1.5, 0.3, "none"
+    )
     torch.testing.assert_close(got, want)
     torch.testing.assert_close(*(torch.autograd.grad(one, logits, want) for one in (got, want)))
 

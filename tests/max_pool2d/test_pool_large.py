@@ -19,24 +19,26 @@ def roomy_gpu(gpu):
     torch.cuda.empty_cache()
 
 
-def results_of(pool, input, kernel, grad_output=None):
+def results_of(pool, input, kernel, grad_output=None, stride=1):
     leaf = input.detach().requires_grad_()
-    output, indices = pool(leaf, kernel, 1, 1, return_indices=True)
+    output, indices = pool(leaf, kernel, stride, 1, return_indices=True)
     grad_output = exact_gradient(output) if grad_output is None else grad_output
     [gradient] = torch.autograd.grad(output, leaf, grad_output)
     return grad_output, (output.detach(), indices, gradient)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS, ids=name)
-@pytest.mark.parametrize("kernel", [3, (2, 3), (9, 7)], ids=name)
-def test_a_batch(roomy_gpu, kernel, layout):
+@pytest.mark.parametrize(("kernel", "stride"), [(3, 1), ((2, 3), 1), ((9, 7), 1), (9, 8)], ids=name)
+def test_a_batch(roomy_gpu, kernel, stride, layout):
     shape = 2100, 64, 127, 127
     input = torch.empty(shape, dtype=torch.bfloat16, device=roomy_gpu, memory_format=layout)
     assert input.normal_().numel() > 2**31
-    grad_output, results = results_of(wg.max_pool2d, input, kernel)
+    grad_output, results = results_of(wg.max_pool2d, input, kernel, stride=stride)
     for first in (0, 1020, 2050):
         part = slice(first, first + 50)
-        _, wanted = results_of(F.max_pool2d, input[part].float(), kernel, grad_output[part].float())
+        _, wanted = results_of(
+            F.max_pool2d, input[part].float(), kernel, grad_output[part].float(), stride
+        )
         for got, want in zip(results, wanted, strict=True):
             assert torch.equal(got[part], want.to(got.dtype))
 

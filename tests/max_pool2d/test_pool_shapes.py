@@ -120,6 +120,25 @@ def test_rare_windows_on_inputs_that_fill_a_gpu(gpu, window, dtype, layout):
 
 
 @pytest.mark.sanitize
+@pytest.mark.parametrize("dtype", DTYPES, ids=name)
+@pytest.mark.parametrize(
+    ("size", "window"),
+    [
+        ((7, 7), (7,)),
+        ((14, 14), (14,)),
+        ((40, 37), ((40, 37),)),
+        ((100, 1), ((100, 1),)),
+        ((1, 100), ((1, 100),)),
+        ((30, 41), (9, 8, 4, 1, True)),
+        ((3, 70), ((8, 33), (1, 9), (4, 16))),
+    ],
+    ids=name,
+)
+def test_large_windows_far_apart(device, size, window, dtype):
+    assert_matches(awkward((3, 11, *size), dtype, device=device), *window)
+
+
+@pytest.mark.sanitize
 @each_layout
 @pytest.mark.parametrize("kernel", [(2, 2), (15, 2)], ids=name)
 def test_windows_that_dilation_leaves_empty(device, kernel, layout):

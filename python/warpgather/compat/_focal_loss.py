@@ -27,6 +27,8 @@ def sigmoid_focal_loss_backward(
 ) -> None:
     with torch.enable_grad():
         logits = input.detach().requires_grad_()
-        [gradient] = torch.autograd.grad(_losses(logits, target, weight, gamma, alpha).sum(), logits)
+        [gradient] = torch.autograd.grad(
+            _losses(logits, target, weight, gamma, alpha).sum(), logits
+        )
     with torch.no_grad():
         grad_input.copy_(gradient)
