@@ -73,7 +73,7 @@ class Column {
 // Each window reads its own rows. One that runs out of them repeats its last, which changes
 // nothing.
 template <class T, class Found>
-__global__ void __launch_bounds__(kMostThreads)
+__global__ void __launch_bounds__(kMostThreads, 1)
     separate_maxima(const Problem problem, const ForwardData data, const Rows rows) {
   const Place place = rows.place(blockIdx.x * blockDim.x + threadIdx.x);
   if (place.row >= (rows.count + kRowsAtOnce - 1) / kRowsAtOnce) return;
@@ -115,7 +115,7 @@ __global__ void __launch_bounds__(kMostThreads)
 // For windows whose rows are not dilated: the maximum across a row is taken once, and offered to
 // each window that covers the row.
 template <class T, class Found>
-__global__ void __launch_bounds__(kMostThreads)
+__global__ void __launch_bounds__(kMostThreads, 1)
     overlapping_maxima(const Problem problem, const ForwardData data, const Rows strips) {
   constexpr int kWindows = overlapping_windows(Found::kElements > 1);
   const Place place = strips.place(blockIdx.x * blockDim.x + threadIdx.x);
