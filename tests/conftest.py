@@ -81,3 +81,13 @@ def install(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     with undoing_install(tmp_path):
         yield warpgather.compat.install
+
+
+@pytest.fixture(scope="session")
+def onnx_library():
+    """The path of the ONNX Runtime library. WARPGATHER_ONNXRUNTIME=ON makes its absence fail."""
+    try:
+        return warpgather.onnx.runtime_library()
+    except RuntimeError as error:
+        is_required = os.environ.get("WARPGATHER_ONNXRUNTIME") == "ON"
+        (pytest.fail if is_required else pytest.skip)(str(error))

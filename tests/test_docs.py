@@ -17,7 +17,10 @@ EXAMPLES = [
 
 
 @pytest.mark.parametrize("code", EXAMPLES)
-def test_example_runs(code):
+def test_example_runs(code, request, monkeypatch, tmp_path):
+    if "runtime_library" in code:
+        request.getfixturevalue("onnx_library")
+    monkeypatch.chdir(tmp_path)
     names = {}
     exec(code, names)
     assert "wg" in names

@@ -2,7 +2,7 @@
 
 from importlib.metadata import version as _version
 
-from warpgather import compat, lsh, nn, reference
+from warpgather import compat, lsh, nn, onnx, reference
 from warpgather._accelerate import accelerate
 from warpgather._deformable_aggregation import deformable_aggregation
 from warpgather._feature_maps import feature_maps_format
@@ -22,6 +22,7 @@ __all__ = [
     "max_pool2d",
     "ms_deform_attn",
     "nn",
+    "onnx",
     "reference",
 ]
 __version__ = _version("warpgather")

@@ -11,14 +11,14 @@ REINSTALL = (
 )
 
 
-def _find(library: str) -> Path | None:
+def find(library: str) -> Path | None:
     # An editable install keeps the libraries apart from the sources; the package's path has both.
     candidates = (Path(folder) / library for folder in sys.modules["warpgather"].__path__)
     return next((path for path in candidates if path.exists()), None)
 
 
 def _load_cpu() -> None:
-    library = _find("libwarpgather_torch.so")
+    library = find("libwarpgather_torch.so")
     if library is None:
         raise ImportError(f"warpgather's compiled library is missing. Run {REINSTALL}.")
     try:
@@ -35,7 +35,7 @@ def _load_cuda() -> str | None:
     """Returns why there are no CUDA kernels and what to do about it, or None if there are."""
     if torch.version.cuda is None:
         return f"PyTorch {torch.__version__} was built without CUDA. Install a CUDA build of it."
-    library = _find("libwarpgather_torch_cuda.so")
+    library = find("libwarpgather_torch_cuda.so")
     if library is None:
         return (
             "this warpgather was built without CUDA. Install the CUDA toolkit, put its nvcc on "

@@ -1,0 +1,44 @@
+"""Export to ONNX. A plain `torch.onnx.export` needs nothing from here; see docs/deployment.md."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+from warpgather import _native
+from warpgather.onnx import _defaults
+
+__all__ = ["runtime_library", "translations"]
+
+_defaults.register_with_the_exporter()
+
+
+def translations(target: Literal["fused", "tensorrt"]) -> dict[Any, Callable[..., Any]]:
+    """A `custom_translation_table` for `torch.onnx.export`.
+
+    Args:
+        target: `"fused"` makes deformable attention, deformable aggregation and geometric kernel
+            attention one node each, for `runtime_library()`. `"tensorrt"` makes deformable
+            attention the node of TensorRT's own plugin; that has never been run in TensorRT.
+    """
+    if target not in ("fused", "tensorrt"):
+        raise ValueError(f"translations: target must be 'fused' or 'tensorrt', but got {target!r}")
+    try:
+        from warpgather.onnx import _tables
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"translations: export to ONNX needs {error.name}. Run `pip install onnx onnxscript`.",
+            name=error.name,
+        ) from error
+    return _tables.STANDARD | (_tables.FUSED if target == "fused" else _tables.TENSORRT)
+
+
+def runtime_library() -> str:
+    """The path to give to `onnxruntime.SessionOptions.register_custom_ops_library`."""
+    library = _native.find("libwarpgather_onnxruntime.so")
+    if library is None:
+        raise RuntimeError(
+            "runtime_library: this warpgather was built without ONNX Runtime's headers. Unpack a "
+            "release of ONNX Runtime 1.17 or later, or install conda-forge's onnxruntime-cpp; set "
+            "ONNXRUNTIME_ROOT to the folder that holds its `include`, set "
+            f"WARPGATHER_ONNXRUNTIME=ON and run {_native.REINSTALL}."
+        )
+    return str(library)

@@ -1,0 +1,53 @@
+"""Max pooling as ONNX's MaxPool."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from onnxscript import ir
+
+from warpgather.onnx._graph import FLOAT, Value, cast, constant, op, product, size, total, vector
+
+
+def max_pool2d(
+    input: Value,
+    kernel_size: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    ceil_mode: bool,
+    channels_last: bool,
+    wants_indices: bool,
+    *_: Any,
+) -> tuple[Value, Value, Value]:
+    # As more padding, because before opset 22 ONNX's ceil_mode lets a window start past the input.
+    ends = [
+        min(pad + step - 1, spacing * (side - 1)) if ceil_mode else pad
+        for side, step, pad, spacing in zip(kernel_size, stride, padding, dilation, strict=True)
+    ]
+    dtype = FLOAT if input.dtype == ir.DataType.BFLOAT16 else input.dtype
+    planes = cast(input, dtype)
+    # ONNX Runtime takes only pads below the kernel's size, which dilation can exceed.
+    extra = [max(end - side + 1, 0) for end, side in zip(ends, kernel_size, strict=True)]
+    if any(extra):
+        planes = op.Pad(planes, vector(0, 0, 0, 0, 0, 0, *extra), constant(-math.inf, dtype))
+    maxima, indices = op.MaxPool(
+        planes,
+        kernel_shape=list(kernel_size),
+        strides=list(stride),
+        dilations=list(dilation),
+        pads=[*padding, ends[0] - extra[0], ends[1] - extra[1]],
+    )
+    if dtype != input.dtype:
+        maxima = op.Cast(maxima, to=input.dtype)
+    # Nothing but the backward pass reads the positions, or indices that were not asked for.
+    positions = ir.Value()
+    if not wants_indices:
+        return maxima, ir.Value(), positions
+
+    # ONNX counts through all planes, and through what Pad added.
+    height, width = total(size(input, 2), extra[0]), total(size(input, 3), extra[1])
+    indices = op.Mod(indices, vector(product(height, width)))
+    if extra[1]:
+        indices = op.Sub(indices, op.Mul(op.Div(indices, vector(width)), vector(extra[1])))
+    return maxima, indices, positions

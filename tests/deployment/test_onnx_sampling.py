@@ -1,0 +1,96 @@
+"""The sampling operators, as standard operators and as our own nodes, against eager results."""
+
+import functools
+
+import pytest
+import torch
+from exporting import custom_nodes, export_function, largest_inner_rank, open_session, run
+from forms import (
+    AGGREGATION,
+    ATTENTION,
+    FORMS,
+    GEOMETRIC,
+    LEVELS,
+    export_forms,
+    make_inputs,
+    with_special_values,
+)
+
+import warpgather as wg
+from warpgather._accuracy import TOLERANCES, relative_error
+
+CALLS = {
+    "as exported": make_inputs,
+    "other sizes and geometry": lambda: make_inputs(3, 9, other_geometry=True),
+    "one query": lambda: make_inputs(1, 1),
+    "no queries": lambda: make_inputs(2, 0),
+    "no images": lambda: make_inputs(0, 4),
+    "special values": lambda: with_special_values(make_inputs(2, 17)),
+}
+
+
+@functools.cache
+def exported(target):
+    return export_forms(FORMS, target)
+
+
+@functools.cache
+def results(target, library, call):
+    torch.manual_seed(0)
+    inputs = CALLS[call]()
+    return inputs, dict(zip(FORMS, run(session(target, library), inputs), strict=True))
+
+
+@functools.cache
+def session(target, library):
+    return open_session(exported(target), library)
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("call", CALLS)
+def test_standard_operators_give_our_numbers(call, form):
+    inputs, outputs = results("standard", None, call)
+    got, want = outputs[form], FORMS[form](inputs)
+    assert got.shape == want.shape
+    assert got.dtype == (torch.float32 if want.dtype == torch.bfloat16 else want.dtype)
+    assert torch.equal(got.isnan(), want.isnan())
+    assert relative_error(got.nan_to_num(), want.nan_to_num()) <= TOLERANCES[want.dtype]
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("call", CALLS)
+def test_fused_nodes_give_our_bits(onnx_library, call, form):
+    inputs, outputs = results("fused", onnx_library, call)
+    want = FORMS[form](inputs)
+    want = want.float() if want.dtype == torch.bfloat16 else want
+    torch.testing.assert_close(outputs[form], want, rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_plain_export_has_only_standard_operators_of_five_axes():
+    forms = {name: FORMS[name] for name in ("list shapes", "geometric", "aggregation")}
+    assert largest_inner_rank(export_forms(forms, "standard")) == 5
+    assert custom_nodes(exported("standard")) == []
+
+
+def test_a_fused_export_has_one_node_for_each_call():
+    model = exported("fused")
+    assert custom_nodes(model) == (
+        ["MSDeformAttn"] * len(ATTENTION)
+        + ["GeometricKernelAttn"] * len(GEOMETRIC)
+        + ["DeformableAggregation"] * len(AGGREGATION)
+    )
+    assert {opset.domain: opset.version for opset in model.opset_import}["warpgather"] == 1
+
+
+def attend(value, locations, weights):
+    return wg.ms_deform_attn(value, LEVELS, locations, weights)
+
+
+@pytest.mark.parametrize(
+    "options", [{"opset_version": 18}, {"opset_version": 23, "optimize": False}]
+)
+def test_other_options_of_the_exporter(device, options):
+    inputs = [tensor.to(device) for tensor in make_inputs()[:3]]
+    model = export_function(attend, inputs, **options)
+    assert model.opset_import[0].version == options["opset_version"]
+    assert relative_error(*run(open_session(model), inputs), attend(*inputs)) <= 2e-5

@@ -1,0 +1,73 @@
+"""What is imported when, and what cannot be exported."""
+
+import sys
+
+import pytest
+import torch
+from exporting import Function, export_function
+from forms import LEVELS, make_inputs
+from installing import python
+
+import warpgather as wg
+
+
+def test_importing_warpgather_imports_nothing_of_onnx(tmp_path):
+    program = """
+import sys, warpgather
+assert not {"onnx", "onnx_ir", "onnxscript", "onnxruntime"} & set(sys.modules)
+sys.modules["onnx"] = None
+warpgather.onnx.translations("fused")
+"""
+    assert "needs onnx. Run `pip install" in python("-c", program, cwd=tmp_path, status=1).stderr
+
+
+def test_warpgather_may_be_imported_after_a_first_export(tmp_path):
+    program = """
+import torch
+torch.onnx.export(torch.nn.ReLU(), (torch.zeros(1),))
+import warpgather
+program = torch.onnx.export(warpgather.nn.MaxPool2d(2), (torch.zeros(1, 1, 4, 4),))
+print([node.op_type for node in program.model.graph])
+"""
+    assert python("-c", program, cwd=tmp_path).stdout.endswith("['MaxPool']\n")
+
+
+def test_an_unknown_target_is_refused():
+    with pytest.raises(ValueError, match="must be 'fused' or 'tensorrt', but got 'openvino'"):
+        wg.onnx.translations("openvino")
+
+
+def test_a_missing_library_is_explained(monkeypatch, tmp_path):
+    monkeypatch.setattr(sys.modules["warpgather"], "__path__", [str(tmp_path)])
+    with pytest.raises(RuntimeError, match=r"without ONNX Runtime's headers.*ONNXRUNTIME_ROOT"):
+        wg.onnx.runtime_library()
+
+
+def test_lsh_attention_is_refused():
+    with pytest.raises(torch.onnx.OnnxExporterError, match=r"LSH attention .* cannot be exported"):
+        export_function(wg.lsh_attention, torch.randn(3, 2, 8, 32).unbind())
+
+
+@pytest.mark.parametrize(
+    ("shapes", "change", "axes", "message"),
+    [
+        (LEVELS, lambda w: w.transpose(3, 4), [], r"weights must have shape \[2,5,2,2,3\]"),
+        (LEVELS[:1], lambda w: w, [], r"spatial_shapes must have shape \[2, 2\]"),
+        (LEVELS, lambda w: w, [4], "needs fixed numbers of levels and points"),
+    ],
+)
+def test_bad_shapes_are_refused(shapes, change, axes, message):
+    def attend(value, locations, weights):
+        return wg.ms_deform_attn(value, shapes, locations, change(weights))
+
+    with pytest.raises(torch.onnx.OnnxExporterError, match=message):
+        export_function(attend, make_inputs()[:3], dynamic_axes=[[], axes, axes])
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_torchscript_exporter_refuses_our_operators(tmp_path):
+    if not hasattr(torch.onnx.errors, "UnsupportedOperatorError"):
+        pytest.skip("this PyTorch has no TorchScript exporter")
+    pool = Function(wg.nn.MaxPool2d(2))
+    with pytest.raises(torch.onnx.errors.UnsupportedOperatorError, match="warpgather::max_pool2d"):
+        torch.onnx.export(pool, ([torch.zeros(1, 1, 4, 4)],), tmp_path / "pool.onnx", dynamo=False)
