@@ -77,6 +77,7 @@ lint: $(PACKAGE)
 	$(RUN) -m mypy
 	clang-format --dry-run --Werror $(CXX_FILES)
 	cmake -S . -B build/tidy -G Ninja -DCMAKE_EXPORT_COMPILE_COMMANDS=ON -DWARPGATHER_TORCH=ON \
+	  -DWARPGATHER_ONNXRUNTIME=AUTO \
 	  -DWARPGATHER_TESTS=ON -DPython_EXECUTABLE="$$($(RUN) -c 'import sys; print(sys.executable)')"
 	grep -o '"file": ".*\.cpp"' build/tidy/compile_commands.json | cut -d '"' -f 4 | sort -u | \
 	  xargs -d '\n' -n 1 -P "$$(nproc)" clang-tidy -p build/tidy --quiet
@@ -109,3 +110,5 @@ check-oldest-gpu: $(TOOLS)
 
 clean:
 	rm -rf build dist out .venv/warpgather.stamp
+
+include bindings/onnxruntime/headers.mk
