@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from warpgather import _dispatch, _lsh_arguments, _native, _sharding, reference
+from warpgather.onnx._defaults import offer_translations
 
 _OP = "lsh_attention"
 _TENSORS = ("query", "key", "value", "query_mask", "key_mask", "signs")
@@ -158,6 +159,7 @@ class _Eager(torch.autograd.Function):
 
 
 def _fake_forward(*inputs: Any) -> tuple[Tensor, Tensor]:
+    offer_translations()
     # Only what decides the outputs is checked here; the kernel checks the rest when it runs.
     query, _, value, *_, keeps_sums = inputs
     _lsh_arguments.check_axes(_OP, "value", value, may_have_heads=True)

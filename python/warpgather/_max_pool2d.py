@@ -8,6 +8,7 @@ from torch import Tensor
 
 from warpgather import _dispatch, _native, _pool_window, _sharding, reference
 from warpgather._pool_window import OP, IntOrPair, Window
+from warpgather.onnx._defaults import offer_translations
 
 _traced = _native.ops.max_pool2d.default
 _forward = _native.ops._max_pool2d_forward.default
@@ -143,6 +144,7 @@ def _empty(like: Tensor, size: Sequence[int], channels_last: bool, dtype: torch.
 
 
 def _fake_forward(input: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    offer_translations()
     window = Window(*arguments[:5])
     channels_last, wants_indices, keeps_positions = arguments[5:8]
     size = _pool_window.output_size(input.shape[2:], window)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from warpgather import _dispatch, _native
+from warpgather.onnx._defaults import offer_translations
 
 _FIRST_GEOMETRY = 3
 _FIRST_LIST = 5
@@ -89,6 +90,7 @@ def register(
         return bare(*inputs)
 
     def fake_forward(*inputs: Any) -> Tensor:
+        offer_translations()
         names = [argument.name for argument in forward._schema.arguments]
         return _fake_output(name, ranks(*inputs), names, inputs)
 

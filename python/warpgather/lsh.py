@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from warpgather import _dispatch, _lsh_arguments, _native, reference
+from warpgather.onnx._defaults import offer_translations
 
 __all__ = ["cumulation", "fast_hash", "weighted_cumulation"]
 
@@ -148,6 +149,7 @@ def _sum(
 def _fake_hash(
     query: Tensor, key: Tensor, query_mask: Any, key_mask: Any, signs: Tensor, hashes: int, _: int
 ) -> tuple[Tensor, ...]:
+    offer_translations()
     _lsh_arguments.check_axes("fast_hash", "key", key)
     _lsh_arguments.check_devices(
         "fast_hash", query=query, key=key, query_mask=query_mask, key_mask=key_mask, signs=signs
@@ -158,6 +160,7 @@ def _fake_hash(
 
 
 def _fake_cumulation(*inputs: Any) -> Tensor:
+    offer_translations()
     names = (argument.name for argument in _cumulation._schema.arguments)
     tensors = dict(zip(names, inputs[:-1], strict=False))
     op = "cumulation" if tensors["query_weight"] is None else "weighted_cumulation"

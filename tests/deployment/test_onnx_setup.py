@@ -11,25 +11,23 @@ from installing import python
 import warpgather as wg
 
 
-def test_importing_warpgather_imports_nothing_of_onnx(tmp_path):
-    program = """
-import sys, warpgather
-assert not {"onnx", "onnx_ir", "onnxscript", "onnxruntime"} & set(sys.modules)
-sys.modules["onnx"] = None
-warpgather.onnx.translations("fused")
-"""
-    assert "needs onnx. Run `pip install" in python("-c", program, cwd=tmp_path, status=1).stderr
-
-
-def test_warpgather_may_be_imported_after_a_first_export(tmp_path):
-    program = """
-import torch
-torch.onnx.export(torch.nn.ReLU(), (torch.zeros(1),))
-import warpgather
-program = torch.onnx.export(warpgather.nn.MaxPool2d(2), (torch.zeros(1, 1, 4, 4),))
-print([node.op_type for node in program.model.graph])
-"""
+def test_onnx_is_imported_only_by_an_export_and_the_first_needs_no_preparation(tmp_path):
+    program = """if True:
+        import sys, torch, warpgather as wg
+        assert not {"onnx", "onnx_ir", "onnxscript", "onnxruntime"} & set(sys.modules)
+        traced = torch.export.export(wg.nn.MaxPool2d(2), (torch.zeros(1, 1, 4, 4),))
+        print([node.op_type for node in torch.onnx.export(traced).model.graph])
+    """
     assert python("-c", program, cwd=tmp_path).stdout.endswith("['MaxPool']\n")
+
+
+def test_a_missing_package_is_explained(monkeypatch):
+    for name in [name for name in sys.modules if name.startswith("warpgather.onnx._")]:
+        monkeypatch.delitem(sys.modules, name)
+        monkeypatch.delattr(wg.onnx, name.rpartition(".")[2])
+    monkeypatch.setitem(sys.modules, "onnx", None)
+    with pytest.raises(ModuleNotFoundError, match=r"needs onnx\. Run `pip install"):
+        wg.onnx.translations("fused")
 
 
 def test_an_unknown_target_is_refused():

@@ -4,11 +4,8 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from warpgather import _native
-from warpgather.onnx import _defaults
 
 __all__ = ["runtime_library", "translations"]
-
-_defaults.register_with_the_exporter()
 
 
 def translations(target: Literal["fused", "tensorrt"]) -> dict[Any, Callable[..., Any]]:

@@ -1,71 +1,35 @@
-"""Enters the standard translations among the exporter's own, once something exports.
+"""Gives `torch.onnx.export` the standard translations, without being asked.
 
 PyTorch has no public way to do that, and its registry imports onnxscript, which `import warpgather`
-must not. So this waits for the import with which the exporter fills the registry.
+must not. But the exporter always traces an operator before it looks for its translation.
 """
 
-import importlib
-import importlib.util
+import functools
 import sys
-import warnings
-from collections.abc import Sequence
-from importlib.abc import Loader, MetaPathFinder
-from importlib.machinery import ModuleSpec
-from types import ModuleType
 from typing import Any
 
-_BUILT_IN_TRANSLATIONS = "torch.onnx._internal.exporter._torchlib.ops"
-_REGISTRY = "torch.onnx._internal.exporter._torchlib._torchlib_registry"
+_EXPORTERS_REGISTRY = "torch.onnx._internal.exporter._registration"
 
 
-def register_with_the_exporter() -> None:
-    if _BUILT_IN_TRANSLATIONS in sys.modules:
-        _register()
-    else:
-        sys.meta_path.insert(0, _Finder())
+def offer_translations() -> None:
+    """For the fake kernel of each operator that exported programs store."""
+    registry_class = getattr(sys.modules.get(_EXPORTERS_REGISTRY), "ONNXRegistry", None)
+    if hasattr(registry_class, "get_decomps"):
+        _fill_gaps_in(registry_class)
 
 
-def _register() -> None:
-    try:
-        from warpgather.onnx import _tables
+# On the class, because the registry of the export in progress has been filled already.
+@functools.cache
+def _fill_gaps_in(registry_class: Any) -> None:
+    look_up = registry_class.get_decomps
 
-        registry = importlib.import_module(_REGISTRY)
-        for operator, translation in _tables.STANDARD.items():
-            registry.onnx_impl(operator, no_compile=True)(translation)
-    except (ImportError, AttributeError, TypeError) as error:
-        # Models without our operators must still export.
-        warnings.warn(
-            f"warpgather could not give torch.onnx.export its standard translations: {error!r}",
-            stacklevel=1,
-        )
+    @functools.wraps(look_up)
+    def get_decomps(registry: Any, target: Any) -> Any:
+        if getattr(target, "namespace", None) == "warpgather" and not look_up(registry, target):
+            from warpgather.onnx._tables import STANDARD
 
+            if target in STANDARD:
+                registry.register_op(target, STANDARD[target])
+        return look_up(registry, target)
 
-class _Finder(MetaPathFinder):
-    def __init__(self) -> None:
-        self._is_searching = False
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        if name != _BUILT_IN_TRANSLATIONS or self._is_searching:
-            return None
-        self._is_searching = True
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._is_searching = False
-        if spec is not None and spec.loader is not None:
-            spec.loader = _Loader(spec.loader)
-        return spec
-
-
-class _Loader(Loader):
-    def __init__(self, real: Any) -> None:
-        self._real = real
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self).get("_real"), name)
-
-    def exec_module(self, module: ModuleType) -> None:
-        self._real.exec_module(module)
-        _register()
+    registry_class.get_decomps = get_decomps
