@@ -60,8 +60,8 @@ def test_common_windows_with_each_padding_and_remainder(backend, kernel, stride,
 
 @pytest.mark.sanitize
 @each_layout
-@pytest.mark.parametrize("dtype", DTYPES[:2], ids=name)
-@pytest.mark.parametrize(("kernel", "stride"), [*WALKED, (4, 3), (9, 1), (17, 2)])
+@pytest.mark.parametrize("dtype", DTYPES[:3], ids=name)
+@pytest.mark.parametrize(("kernel", "stride"), [*WALKED, (2, 3), (4, 3), (9, 1), (17, 2)])
 def test_small_planes_and_bands(device, kernel, stride, dtype, layout):
     for shape in [(3, 8, 9, 11), (2, 8, 7, 10), (1, 8, 61, 75)]:
         input = awkward(shape, dtype, layout, device)

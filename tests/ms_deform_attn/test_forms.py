@@ -1,0 +1,46 @@
+"""CUDA has a kernel for each dtype, width of a row and form of the samples. These launch all."""
+
+import pytest
+import torch
+from msda_cases import (
+    DTYPES,
+    NARROW,
+    assert_matches_reference,
+    in_memory_order,
+    make_case,
+    make_geometric_case,
+)
+from test_reference_points import assert_matches_unfused, make_inputs
+
+pytestmark = pytest.mark.sanitize
+
+
+@pytest.fixture(params=NARROW, ids=str)
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture(params=[32, 64, 128, 256], ids=lambda size: f"{size} bytes")
+def channels(request, dtype):
+    return request.param // dtype.itemsize
+
+
+@pytest.mark.parametrize("softmax", [False, True])
+def test_bilinear(gpu, dtype, channels, softmax):
+    assert_matches_reference(make_case(gpu, dtype, channels=channels, softmax=softmax))
+
+
+def test_the_layer(gpu, dtype, channels):
+    assert_matches_unfused(*make_inputs(gpu, dtype, channels=channels))
+
+
+@pytest.mark.parametrize("locations_dtype", [torch.int64, torch.int32], ids=str)
+def test_pixels(gpu_backend, dtype, channels, locations_dtype):
+    sizes = {"channels": channels, "locations_dtype": locations_dtype}
+    assert_matches_reference(make_geometric_case(gpu_backend, dtype, **sizes))
+
+
+@pytest.mark.parametrize("stored", DTYPES, ids=str)
+def test_a_value_that_is_packed_first(gpu, stored):
+    case = make_case(gpu, stored)
+    assert_matches_reference(case.but(value=in_memory_order(case.value, [0, 2, 3, 1])))
