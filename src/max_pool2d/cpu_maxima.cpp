@@ -94,9 +94,10 @@ class MaximaWorker {
     contents = input_row;
     const int64_t first = input_row * problem_.input_row();
     const RingRow target = ring_row(input_row);
-    if (problem_.channels > 1) return across_pixels(first, target);
-
     const Side& x = problem_.x;
+    // Only `across_pixels` skips the padding, which may be far wider than the input.
+    if (problem_.channels > 1 || x.kernel / kLanes > x.inputs) return across_pixels(first, target);
+
     const int64_t reach = round_up(x.outputs, kLanes) * x.stride + x.extent();
     if (x.stride > 2 || first < x.padding || first + reach > input_count_) {
       across_plane<0>(first, target);

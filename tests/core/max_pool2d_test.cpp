@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <ctime>
 #include <stdexcept>
 #include <vector>
 
@@ -96,6 +97,23 @@ TEST_P(MaxPool2d, GivesKnownMaxima) {
   forward(small.inputs(), {output.data(), positions.data(), indices.data()}, workspace, context);
   EXPECT_EQ(output, (std::array{5.F, 7.F}));
   EXPECT_EQ(indices, (std::array<int64_t, 2>{1, 5}));
+}
+
+TEST_P(MaxPool2d, PaddingTakesNoTime) {
+  const SmallPlane small;
+  max_pool2d::Inputs inputs = small.inputs();
+  constexpr int64_t kPadding = (1 << 29) - 8;
+  inputs.window = {
+      .kernel_size = {1, 2 * kPadding + 1}, .stride = {1, 1}, .padding = {0, kPadding}};
+  std::array<float, 6> output{};
+  std::array<uint32_t, 6> positions{};
+  std::array<int64_t, 6> indices{};
+  std::vector workspace(forward_workspace_bytes(inputs, CpuContext{}), kFiller);
+  const std::clock_t start = std::clock();
+  forward(inputs, {output.data(), positions.data(), indices.data()}, workspace, CpuContext{});
+  EXPECT_LT(std::clock() - start, CLOCKS_PER_SEC);
+  EXPECT_EQ(output, (std::array{5.F, 5.F, 5.F, 7.F, 7.F, 7.F}));
+  EXPECT_EQ(indices, (std::array<int64_t, 6>{1, 1, 1, 5, 5, 5}));
 }
 
 TEST_P(MaxPool2d, ResultsDependOnNeitherThreadsNorWhatMemoryHeld) {
