@@ -1,11 +1,16 @@
 cmake_minimum_required(VERSION 3.25)
-project(warpgather LANGUAGES CXX)
+file(STRINGS pyproject.toml version REGEX "^version = ")
+string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version}")
+project(warpgather VERSION ${version} LANGUAGES CXX)
+include(GNUInstallDirs)
 
 set(WARPGATHER_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO if nvcc is found")
 set(WARPGATHER_ONNXRUNTIME OFF CACHE STRING "Build the ONNX Runtime library: ON, OFF or AUTO")
 option(WARPGATHER_TORCH "Build the PyTorch binding" OFF)
+option(WARPGATHER_INSTALL "Install the C and C++ libraries" ${PROJECT_IS_TOP_LEVEL})
 option(WARPGATHER_TESTS "Build the C++ tests, which need GoogleTest" OFF)
 option(WARPGATHER_SANITIZE "Build host code with AddressSanitizer and UBSan" OFF)
+option(WARPGATHER_FUZZ "Build the fuzzer of the C interface, which needs Clang" OFF)
 option(WARPGATHER_WERROR "Treat warnings as errors" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
@@ -22,10 +27,18 @@ set(CMAKE_COMPILE_WARNING_AS_ERROR ${WARPGATHER_WERROR})
 add_library(warpgather_options INTERFACE)
 target_include_directories(warpgather_options INTERFACE src include)
 target_compile_options(warpgather_options INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
+# An enclosing project may have no build type, which would leave the kernels unoptimised.
+target_compile_options(warpgather_options INTERFACE "$<$<CONFIG:>:-O3>")
+set(WARPGATHER_PUBLIC_HEADERS $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+                              $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 if(WARPGATHER_SANITIZE)
   set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
   add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${sanitizers};-g1;-O1>")
   add_link_options(${sanitizers})
+endif()
+if(WARPGATHER_FUZZ)
+  # Instrumented loops do not vectorise, which is not worth a warning each.
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=fuzzer-no-link;-Wno-pass-failed>")
 endif()
 
 # The public functions, which each library has for its own context.
@@ -48,10 +61,11 @@ add_library(warpgather STATIC
   src/lsh/problem.cpp
   src/lsh/cpu.cpp
   src/lsh/cpu_buckets.cpp)
+add_library(warpgather::warpgather ALIAS warpgather)
 target_compile_definitions(warpgather PRIVATE WARPGATHER_CONTEXT=CpuContext)
-target_include_directories(warpgather PUBLIC include)
+target_include_directories(warpgather PUBLIC ${WARPGATHER_PUBLIC_HEADERS})
 target_compile_features(warpgather PUBLIC cxx_std_20)
-target_link_libraries(warpgather PRIVATE warpgather_options)
+target_link_libraries(warpgather PRIVATE $<BUILD_INTERFACE:warpgather_options>)
 
 include(cmake/CpuKernels.cmake)
 warpgather_add_cpu_kernels(warpgather
@@ -105,19 +119,31 @@ if(WARPGATHER_HAS_CUDA)
     src/lsh/cuda_tables.cu
     src/lsh/cuda_stages.cu
     src/lsh/cuda_pairs.cu)
+  add_library(warpgather::cuda ALIAS warpgather_cuda)
+  set_target_properties(warpgather_cuda PROPERTIES EXPORT_NAME cuda)
   target_compile_definitions(warpgather_cuda PRIVATE WARPGATHER_CONTEXT=CudaContext)
   target_link_libraries(warpgather_cuda
     PUBLIC warpgather
-    PRIVATE warpgather_options warpgather_cuda_headers)
+    PRIVATE $<BUILD_INTERFACE:warpgather_options> $<BUILD_INTERFACE:warpgather_cuda_headers>
+            $<INSTALL_INTERFACE:CUDA::cudart_static>)
   set_source_files_properties(src/common/cuda/runtime.cpp PROPERTIES
     COMPILE_DEFINITIONS "WARPGATHER_CUDA_ARCHITECTURES=\"${WARPGATHER_CUDA_DESCRIPTION}\"")
 endif()
 
+if(WARPGATHER_INSTALL)
+  add_subdirectory(bindings/c)
+  include(cmake/Install.cmake)
+else()
+  add_subdirectory(bindings/c EXCLUDE_FROM_ALL)
+endif()
 if(WARPGATHER_TORCH)
   add_subdirectory(bindings/torch)
 endif()
 if(WARPGATHER_ONNXRUNTIME)
   add_subdirectory(bindings/onnxruntime)
+endif()
+if(WARPGATHER_TESTS OR WARPGATHER_FUZZ)
+  add_subdirectory(tests/fuzz)
 endif()
 if(WARPGATHER_TESTS)
   enable_testing()

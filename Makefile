@@ -5,9 +5,12 @@
 #   ARGS="..."          passed on to the demo, to pytest or to the benchmark
 PYTHON ?= python3
 VENV ?= 1
+CLANG ?= clang++
+GTEST_SOURCE ?= /usr/src/googletest
 
-CXX_FILES := $(shell find include src bindings tests -name '*.h' -o -name '*.cpp' -o -name '*.cu*')
-BUILD_FILES := $(filter-out tests/%,$(CXX_FILES)) $(wildcard cmake/*) CMakeLists.txt \
+CXX_FILES := $(shell find include src bindings tests examples -name '*.[ch]' -o -name '*.cpp' \
+                    -o -name '*.cu*')
+BUILD_FILES := $(filter-out tests/% examples/%,$(CXX_FILES)) $(wildcard cmake/*) CMakeLists.txt \
                bindings/torch/CMakeLists.txt pyproject.toml
 # A new module has to be entered in the editable install.
 MODULES := $(shell find python -name '*.py')
@@ -28,7 +31,7 @@ else
 endif
 
 .PHONY: demo test test-integrations build lint format sanitize sanitize-gpu check-oldest-gpu bench wheel \
-        clean FORCE
+        check-package check-fetch check-arm fuzz clean FORCE
 
 demo: $(PACKAGE)
 	$(RUN) examples/detect.py $(ARGS)
@@ -92,7 +95,16 @@ sanitize: $(TOOLS)
 	cmake -S . -B build/sanitize -G Ninja -DWARPGATHER_TESTS=ON -DWARPGATHER_SANITIZE=ON \
 	  -DWARPGATHER_CUDA=OFF
 	cmake --build build/sanitize
-	ctest --test-dir build/sanitize --output-on-failure
+	ctest --test-dir build/sanitize --output-on-failure --parallel "$$(nproc)"
+
+# The C interface under libFuzzer and both sanitizers, for ten minutes. Needs Clang and its runtime.
+fuzz: $(TOOLS)
+	CXX=$(CLANG) cmake -S . -B build/fuzz -G Ninja -DWARPGATHER_FUZZ=ON -DWARPGATHER_SANITIZE=ON \
+	  -DWARPGATHER_CUDA=OFF
+	cmake --build build/fuzz --target fuzzer
+	cd build/fuzz && mkdir -p corpus && \
+	  tests/fuzz/fuzzer corpus -max_total_time=600 -max_len=512 -len_control=0 -timeout=30 \
+	  -entropic_scale_per_exec_time=1 -print_funcs=0 -print_final_stats=1 $(ARGS)
 
 # The caching allocator would hide an overrun inside one of its large blocks.
 sanitize-gpu: sanitize-gpu-memcheck sanitize-gpu-racecheck sanitize-gpu-initcheck
@@ -106,7 +118,30 @@ check-oldest-gpu: $(TOOLS)
 	TORCH_CUDA_ARCH_LIST=7.5 cmake -S . -B build/oldest -G Ninja -DWARPGATHER_CUDA=ON \
 	  -DWARPGATHER_TESTS=ON -DWARPGATHER_WERROR=ON
 	TORCH_CUDA_ARCH_LIST=7.5 cmake --build build/oldest
-	ctest --test-dir build/oldest --output-on-failure
+	ctest --test-dir build/oldest --output-on-failure --parallel "$$(nproc)"
+
+# examples/native against that build, installed. FetchContent is only configured.
+check-package: check-oldest-gpu
+	tests/core/check_package.sh build/oldest cuda
+	$(CONFIGURE_FETCH)
+
+CONFIGURE_FETCH = cmake -S examples/native -B build/fetch -G Ninja -DWARPGATHER_SOURCE='$(CURDIR)' \
+                  -DWARPGATHER_CUDA=OFF -DWARPGATHER_WERROR=ON -DWARPGATHER_INSTALL=ON
+
+# Without CUDA: the example through FetchContent, and then against that build, installed.
+check-fetch: $(TOOLS)
+	$(CONFIGURE_FETCH)
+	cmake --build build/fetch
+	build/fetch/from_c
+	build/fetch/from_cpp
+	tests/core/check_package.sh build/fetch cpu
+
+# The C++ tests for 64-bit Arm. Needs qemu-user, g++-aarch64-linux-gnu and GoogleTest's sources.
+check-arm: $(TOOLS)
+	cmake -S . -B build/arm -G Ninja --toolchain cmake/aarch64-linux-gnu.cmake -DWARPGATHER_CUDA=OFF \
+	  -DWARPGATHER_TESTS=ON -DWARPGATHER_WERROR=ON -DWARPGATHER_GTEST_SOURCE='$(GTEST_SOURCE)'
+	cmake --build build/arm
+	ctest --test-dir build/arm --output-on-failure --parallel "$$(nproc)"
 
 clean:
 	rm -rf build dist out .venv/warpgather.stamp

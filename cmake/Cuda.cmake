@@ -31,8 +31,18 @@ endif()
 add_library(warpgather_cuda_headers INTERFACE)
 target_include_directories(warpgather_cuda_headers SYSTEM INTERFACE
                            ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+# CMake does not link it for an enclosing project that has not enabled CUDA.
+if(NOT PROJECT_IS_TOP_LEVEL)
+  find_library(warpgather_cudart cudart_static HINTS ${CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES}
+               ${CMAKE_CUDA_HOST_IMPLICIT_LINK_DIRECTORIES} NO_DEFAULT_PATH NO_CACHE REQUIRED)
+  target_link_libraries(warpgather_cuda_headers INTERFACE ${warpgather_cudart} rt pthread dl)
+endif()
+string(REGEX MATCH "^[0-9]+\\.[0-9]+" WARPGATHER_CUDA_RELEASE ${CMAKE_CUDA_COMPILER_VERSION})
 
-warpgather_cuda_architectures("$ENV{TORCH_CUDA_ARCH_LIST}" ${CMAKE_CUDA_COMPILER_VERSION}
+if(NOT DEFINED TORCH_CUDA_ARCH_LIST)
+  set(TORCH_CUDA_ARCH_LIST "$ENV{TORCH_CUDA_ARCH_LIST}")
+endif()
+warpgather_cuda_architectures("${TORCH_CUDA_ARCH_LIST}" ${CMAKE_CUDA_COMPILER_VERSION}
                               CMAKE_CUDA_ARCHITECTURES WARPGATHER_CUDA_DESCRIPTION)
 message(STATUS "warpgather: CUDA architectures ${WARPGATHER_CUDA_DESCRIPTION}")
 set(CMAKE_CUDA_STANDARD 20)

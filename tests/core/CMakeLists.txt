@@ -1,4 +1,12 @@
-find_package(GTest REQUIRED)
+set(WARPGATHER_GTEST_SOURCE "" CACHE PATH "GoogleTest's sources, where it is not installed")
+if(WARPGATHER_GTEST_SOURCE)
+  set(BUILD_GMOCK OFF)
+  set(INSTALL_GTEST OFF)
+  add_subdirectory(${WARPGATHER_GTEST_SOURCE} googletest EXCLUDE_FROM_ALL SYSTEM)
+  set_target_properties(gtest gtest_main PROPERTIES COMPILE_WARNING_AS_ERROR OFF)
+else()
+  find_package(GTest REQUIRED)
+endif()
 find_package(Threads REQUIRED)
 include(GoogleTest)
 
@@ -10,6 +18,23 @@ if(WARPGATHER_HAS_CUDA)
   target_link_libraries(core_tests PRIVATE warpgather_cuda warpgather_cuda_headers)
 endif()
 gtest_discover_tests(core_tests DISCOVERY_MODE PRE_TEST)
+
+# Apart, because it replaces operator new.
+add_executable(c_tests c_api_test.cpp robustness_test.cpp)
+target_link_libraries(c_tests PRIVATE warpgather fuzz_trials GTest::gtest_main Threads::Threads)
+gtest_discover_tests(c_tests DISCOVERY_MODE PRE_TEST)
+
+add_test(NAME the_c_library_exports_only_its_header
+         COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DLIBRARY=$<TARGET_FILE:warpgather_c>
+                 -DHEADER=${PROJECT_SOURCE_DIR}/include/warpgather/c_api.h
+                 -P ${CMAKE_CURRENT_SOURCE_DIR}/check_exports.cmake)
+
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64")
+  add_test(NAME the_kernels_use_neon
+           COMMAND ${CMAKE_COMMAND} -DOBJDUMP=${CMAKE_OBJDUMP}
+                   "-DOBJECTS=$<TARGET_OBJECTS:warpgather_baseline>"
+                   -P ${CMAKE_CURRENT_SOURCE_DIR}/check_neon.cmake)
+endif()
 
 list(REMOVE_ITEM WARPGATHER_ISAS baseline)
 foreach(isa IN LISTS WARPGATHER_ISAS)
