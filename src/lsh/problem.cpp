@@ -191,8 +191,8 @@ Problem attention_problem(const Arguments& arguments, const lsh_attention::Input
   Party& keys = problem.parties[kKeys];
   keys.weights.rows =
       arguments.floats({"value", inputs.value}, {"keys", keys.tokens}, {"value channels"});
-  problem.check.elements("the output", {problem.entries, problem.parties[kQueries].tokens,
-                                        problem.weight_channels()});
+  problem.check.elements(
+      "the output", {problem.entries, problem.parties[kQueries].tokens, problem.weight_channels()});
   const uint64_t width = std::bit_ceil(std::max<uint64_t>(keys.source.channels, kLeastPaddedWidth));
   arguments.hash(problem, inputs.hashing, static_cast<int64_t>(width));
   return problem;
