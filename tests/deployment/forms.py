@@ -1,6 +1,6 @@
 """Every form that a sampling operator takes in an exported program, as parts of one function.
 
-One export serves them all, since each takes seconds.
+An export serves several of them, since each takes seconds.
 """
 
 import itertools
@@ -71,7 +71,7 @@ def _attend(x, shapes=LEVELS, dtypes=(torch.float32,) * 3, **options):
 
 
 def _around(x, shapes, points):
-    return around_reference_points(x.value, shapes, points, x.locations * 3, x.weights)
+    return around_reference_points(x.value, shapes, points, x.locations, x.weights)
 
 
 def _pick(x, locations, shapes=LEVELS, dtype=torch.float32, **options):

@@ -29,21 +29,30 @@ CALLS = {
 }
 
 
+# The exporter's optimiser takes time in the square of a graph's size.
+GROUPS = {
+    "standard": [dict(list(FORMS.items())[first::4]) for first in range(4)],
+    "fused": [FORMS],
+}
+
+
 @functools.cache
 def exported(target):
-    return export_forms(FORMS, target)
+    return [export_forms(forms, target) for forms in GROUPS[target]]
+
+
+@functools.cache
+def sessions(target, library):
+    return [open_session(model, library) for model in exported(target)]
 
 
 @functools.cache
 def results(target, library, call):
     torch.manual_seed(0)
-    inputs = CALLS[call]()
-    return inputs, dict(zip(FORMS, run(session(target, library), inputs), strict=True))
-
-
-@functools.cache
-def session(target, library):
-    return open_session(exported(target), library)
+    inputs, outputs = CALLS[call](), {}
+    for forms, session in zip(GROUPS[target], sessions(target, library), strict=True):
+        outputs.update(zip(forms, run(session, inputs), strict=True))
+    return inputs, outputs
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -67,13 +76,13 @@ def test_fused_nodes_give_our_bits(onnx_library, call, form):
 
 
 def test_a_plain_export_has_only_standard_operators_of_five_axes():
-    forms = {name: FORMS[name] for name in ("list shapes", "geometric", "aggregation")}
-    assert largest_inner_rank(export_forms(forms, "standard")) == 5
-    assert custom_nodes(exported("standard")) == []
+    for model in exported("standard"):
+        assert custom_nodes(model) == []
+        assert largest_inner_rank(model) == 5
 
 
 def test_a_fused_export_has_one_node_for_each_call():
-    model = exported("fused")
+    [model] = exported("fused")
     assert custom_nodes(model) == (
         ["MSDeformAttn"] * len(ATTENTION)
         + ["GeometricKernelAttn"] * len(GEOMETRIC)

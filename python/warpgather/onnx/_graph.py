@@ -1,5 +1,6 @@
 """Small steps of an ONNX graph, on sizes that are known at export or only when it runs."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -36,35 +37,42 @@ def size(tensor: Value, axis: int) -> Size:
 def product(first: Size, second: Size) -> Size:
     if isinstance(first, int) and isinstance(second, int):
         return first * second
-    return op.Mul(vector(first), vector(second))
+    return op.Mul(operand(first), operand(second))
 
 
 def total(first: Size, second: Size) -> Size:
     if isinstance(first, int) and isinstance(second, int):
         return first + second
-    return op.Add(vector(first), vector(second))
+    return op.Add(operand(first), operand(second))
 
 
 def vector(*sizes: Size) -> Value:
     if all(isinstance(one, int) for one in sizes):
         return constant(list(sizes), INT64)
-    parts = [vector(one) if isinstance(one, int) else one for one in sizes]
+    parts = []
+    for is_known, run in itertools.groupby(sizes, lambda one: isinstance(one, int)):
+        parts += [vector(*run)] if is_known else run
     return parts[0] if len(parts) == 1 else op.Concat(*parts, axis=0)
+
+
+def operand(*sizes: Size) -> Value | list[int]:
+    """As `vector`, for one operator. The exporter makes one constant of equal lists."""
+    return list(sizes) if sizes and all(isinstance(one, int) for one in sizes) else vector(*sizes)
 
 
 def reshape(tensor: Value, *sizes: Size) -> Value:
     # Going back past the model's own Reshape to six axes leaves that one unused.
     while (node := tensor.producer()) and (node.domain, node.op_type) == ("", "Reshape"):
         tensor = node.inputs[0]
-    return op.Reshape(tensor, vector(*sizes), allowzero=1)
+    return op.Reshape(tensor, operand(*sizes), allowzero=1)
 
 
 def narrow(tensor: Value, axis: int, start: Size, length: Size) -> Value:
-    return op.Slice(tensor, vector(start), vector(total(start, length)), vector(axis))
+    return op.Slice(tensor, operand(start), operand(total(start, length)), [axis])
 
 
 def select(tensor: Value, axis: int, indices: Sequence[int]) -> Value:
-    return op.Gather(tensor, vector(*indices), axis=axis)
+    return op.Gather(tensor, operand(*indices), axis=axis)
 
 
 def custom_node(

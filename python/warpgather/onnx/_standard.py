@@ -101,7 +101,7 @@ def _bilinear_attention(
     sums, first = [], 0
     for level, points in zip(levels, call.counts, strict=True):
         sampled = _sample(maps, images, channels, level, narrow(grid, 1, first, points))
-        sums.append(_weighted_sum(sampled, narrow(weights, 2, first, points)))
+        sums.append(_weighted_sum(sampled, narrow(weights, 2, first, points), axis=2))
         first += points
     return _channels_last(sums, call.table, batch, product(heads, channels), queries)
 
@@ -130,14 +130,14 @@ def deformable_aggregation(call: Aggregation) -> Value:
             sampled = _sample(maps, batch, channels, levels[index], view)
             sampled = reshape(sampled, batch, call.groups, group_channels, points, anchors)
             factors = op.Where(sees, narrow(weights, 1, index * call.groups, call.groups), zero)
-            sums.append(_weighted_sum(sampled, factors))
+            sums.append(_weighted_sum(sampled, factors, axis=3))
     return _channels_last(sums, call.table, batch, channels, anchors)
 
 
 def _both(flags: Value, *axes: Size) -> Value:
     """From a flag for each coordinate to one for each sample."""
-    flat = op.Reshape(flags, vector(-1))
-    x, y = (op.Slice(flat, vector(at), vector(2**63 - 1), vector(0), vector(2)) for at in (0, 1))
+    flat = op.Reshape(flags, [-1])
+    x, y = (op.Slice(flat, [at], [2**63 - 1], [0], [2]) for at in (0, 1))
     return reshape(op.And(x, y), *axes)
 
 
@@ -148,8 +148,9 @@ def _sample(maps: Value, images: Size, channels: Size, level: Level, grid: Value
     return op.GridSample(image, grid, align_corners=0, mode="bilinear", padding_mode="zeros")
 
 
-def _weighted_sum(sampled: Value, weights: Value) -> Value:
-    return op.ReduceSum(op.Mul(sampled, weights), vector(-2), keepdims=0)
+def _weighted_sum(sampled: Value, weights: Value, axis: int) -> Value:
+    # ONNX Runtime 1.30 ignores a negative axis of an empty tensor.
+    return op.ReduceSum(op.Mul(sampled, weights), [axis], keepdims=0)
 
 
 def _channels_last(
@@ -180,7 +181,7 @@ def _pixel_attention(
     first_rows = op.Add(reshape(image_rows, batch, 1, 1, 1), reshape(_counting(heads), heads, 1))
     table = reshape(cast(call.table, real), product(batch, product(pixels, heads)), channels)
     picked = op.Gather(table, op.Add(op.Mul(pixel, vector(heads)), first_rows), axis=0)
-    sums = op.MatMul(op.Unsqueeze(weights, vector(3)), picked)
+    sums = op.MatMul(op.Unsqueeze(weights, [3]), picked)
     return _like(call.table, reshape(sums, batch, queries, product(heads, channels)))
 
 
