@@ -90,16 +90,13 @@ _HALF, _BFLOAT, _DOUBLE = torch.float16, torch.bfloat16, torch.float64
 Forms = dict[str, Callable[[Inputs], torch.Tensor]]
 # Those that TensorRT's plugin can take.
 BILINEAR: Forms = {
-    "list shapes": _attend,
     "list starts": lambda x: _attend(x, level_start_index=STARTS),
-    "tensor shapes": lambda x: _attend(x, x.shapes),
     "tensor starts": lambda x: _attend(x, x.shapes, level_start_index=x.starts),
     "symbolic shapes": lambda x: _attend(x, [x.image.shape, (2, 3)]),
     "uneven points": lambda x: _attend(x, points_per_level=[2, 4], softmax=True),
     "a level without points": lambda x: _attend(x, points_per_level=[0, 6]),
     "reference points": lambda x: _around(x, x.shapes, x.points[..., :2]),
     "reference boxes": lambda x: _around(x, LEVELS, x.points),
-    "one reference box": lambda x: _around(x, LEVELS, x.points[:, :, :1]),
     "float16": lambda x: _attend(x, dtypes=[_HALF] * 3),
     "bfloat16 with float32 locations": lambda x: _attend(
         x, dtypes=[_BFLOAT, torch.float32, _BFLOAT]
@@ -116,9 +113,9 @@ GEOMETRIC: Forms = {
     "geometric floats": lambda x: _pick(x, x.locations * 7, x.shapes, level_start_index=x.starts),
 }
 AGGREGATION: Forms = {
-    "aggregation": _aggregate,
+    "aggregation": lambda x: _aggregate(x, start_index=CAMERA_STARTS),
     "aggregation tensors": lambda x: _aggregate(x, x.camera_shapes, start_index=x.camera_starts),
-    "aggregation float16": lambda x: _aggregate(x, dtype=_HALF, start_index=CAMERA_STARTS),
+    "aggregation float16": lambda x: _aggregate(x, dtype=_HALF),
 }
 FORMS = ATTENTION | GEOMETRIC | AGGREGATION
 

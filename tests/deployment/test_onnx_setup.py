@@ -9,6 +9,7 @@ from forms import LEVELS, make_inputs
 from installing import python
 
 import warpgather as wg
+from warpgather._ms_deform_attn import around_reference_points
 
 
 def test_onnx_is_imported_only_by_an_export_and_the_first_needs_no_preparation(tmp_path):
@@ -51,6 +52,7 @@ def test_lsh_attention_is_refused():
     [
         (LEVELS, lambda w: w.transpose(3, 4), [], r"weights must have shape \[2,5,2,2,3\]"),
         (LEVELS[:1], lambda w: w, [], r"spatial_shapes must have shape \[2, 2\]"),
+        ([(5, 7), (6, 5)], lambda w: w, [], "60 pixels, but one is 6x5 from pixel 35"),
         (LEVELS, lambda w: w, [4], "needs fixed numbers of levels and points"),
     ],
 )
@@ -60,6 +62,14 @@ def test_bad_shapes_are_refused(shapes, change, axes, message):
 
     with pytest.raises(torch.onnx.OnnxExporterError, match=message):
         export_function(attend, make_inputs()[:3], dynamic_axes=[[], axes, axes])
+
+
+def test_bad_reference_points_are_refused():
+    def attend(value, offsets, logits, points):
+        return around_reference_points(value, LEVELS, points[..., :3], offsets, logits)
+
+    with pytest.raises(torch.onnx.OnnxExporterError, match=r"2 or 4\], but got \[2,5,2,3\]"):
+        export_function(attend, make_inputs()[:4])
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -46,7 +46,20 @@ class _Sampling:
                 starts.append(_graph.total(starts[-1], _graph.product(height, width)))
         else:
             starts = _as_sizes(self.start_index, self.start_list, count)
-        return [Level(*level) for level in zip(heights, widths, starts, strict=False)]
+        levels = [Level(*level) for level in zip(heights, widths, starts, strict=False)]
+        for level in levels:
+            self._check_fit(level)
+        return levels
+
+    def _check_fit(self, level: Level) -> None:
+        (height, width, start), pixels = level, self.table.shape[1]
+        if not all(isinstance(number, int) for number in (*level, pixels)):
+            return
+        if min(height, width) < 1 or not 0 <= start <= pixels - height * width:
+            raise ValueError(
+                f"{self.name}: spatial_shapes and the starts must describe maps within the "
+                f"{pixels} pixels, but one is {height}x{width} from pixel {start}"
+            )
 
     def _fixed_axes(self, first: int, last: int, meaning: str) -> list[int]:
         axes = list(self.weights.shape[first:last])
@@ -102,6 +115,13 @@ class Attention(_Sampling):
             self._check_shape("weights", self.weights, (*rows, sum(self.counts)))
         self._check_shape("locations", self.locations, (*self.weights.shape, 2))
         self._check_geometry("level_start_index", len(self.counts))
+        if (references := self.reference_points) is not None:
+            forms = [(count, numbers) for count in (1, len(self.counts)) for numbers in (2, 4)]
+            if tuple(references.shape[2:]) not in forms:
+                raise ValueError(
+                    f"{self.name}: reference_points must have shape [batch, queries, 1 or "
+                    f"{len(self.counts)}, 2 or 4], but got {references.shape}"
+                )
 
     def levels(self) -> list[Level]:
         return self._levels(len(self.counts))

@@ -51,7 +51,8 @@ def vector(*sizes: Size) -> Value:
         return constant(list(sizes), INT64)
     parts = []
     for is_known, run in itertools.groupby(sizes, lambda one: isinstance(one, int)):
-        parts += [vector(*run)] if is_known else run
+        alike = list(run)
+        parts += [vector(*alike)] if is_known else alike
     return parts[0] if len(parts) == 1 else op.Concat(*parts, axis=0)
 
 
