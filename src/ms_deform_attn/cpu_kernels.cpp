@@ -33,12 +33,12 @@ class QueryQuads {
     return coefficients_[corner * corner_step_ + quad];
   }
 
-  // Brings a later quad's slabs of `Row`s into the L1 cache. With narrow vectors a quad takes
-  // so many instructions that the processor does not see that far ahead by itself.
+  // Brings a later quad's slabs of `Row`s into the L1 cache. The processor does not see that far
+  // ahead by itself.
   template <class Row, class S>
   WARPGATHER_INLINE void prefetch_after(int64_t quad) const {
     constexpr int64_t kBytes = int64_t{S::kLanes} * S::kParts * sizeof(Row);
-    if constexpr (kVectorBytes < kLineBytes && kBytes >= kLineBytes) {
+    if constexpr (kBytes >= kLineBytes) {
       for (int corner = 0; corner < kCorners; ++corner) {
         const auto* slab = row<const Row>(quad + ms_deform_attn::kCpuPrefetchSamples, corner);
         for (int64_t line = 0; line < kBytes; line += kLineBytes) {
@@ -62,10 +62,10 @@ WARPGATHER_INLINE void for_each_query_slab(const Problem& problem,
                                            const SampleWalk<RealFor<std::remove_const_t<T>>>& walk,
                                            T* dense, const Body& body) {
   const int64_t channels = problem.channels;
-  const int64_t block_step = walk.queries * problem.heads * channels;
   for (int64_t query = 0; query < walk.queries; ++query) {
     T* row = dense + walk.row(query) * channels;
-    prefetch(row, block_step, channels);
+    prefetch(row, walk.rows_ahead * channels, channels);
+    walk.prefetch_samples_after(query);
     for_each_run(channels, [&]<int kChannels>(int64_t channel) {
       body.template operator()<Slab<std::remove_const_t<T>, kChannels>>(
           query, QueryQuads(walk, query, channel), row + channel);
@@ -101,7 +101,7 @@ void forward_as(const Problem& problem, const CpuTask& task, T* output) {
 template <class T>
 void sample_gradients_as(const Problem& problem, const CpuTask& task, const T* grad_output,
                          const Gradients& gradients) {
-  SampleWalk<RealFor<T>> walk(problem, task);
+  SampleWalk<RealFor<T>> walk(problem, task, gradients);
   const int64_t slots = walk.slots;
   const int64_t step = walk.quad_slots;
   RealFor<T>* dots = walk.block.dots;

@@ -33,7 +33,8 @@ WARPGATHER_INLINE Real real_if(bool condition, Real real) {
 }  // namespace
 
 template <class Real>
-SampleWalk<Real>::SampleWalk(const Problem& problem, const CpuTask& task)
+SampleWalk<Real>::SampleWalk(const Problem& problem, const CpuTask& task,
+                             const Gradients& gradients)
     : block(block_in<Real>(task.scratch, problem)),
       quad_slots(kCorners / problem.taps()),
       problem_(problem),
@@ -47,6 +48,12 @@ SampleWalk<Real>::SampleWalk(const Problem& problem, const CpuTask& task)
   most_queries_ = slots == 0 ? 0
                              : smaller(task.last_query - task.first_query,
                                        (block.capacity - block.kPadding) / room);
+  rows_ahead = ms_deform_attn::kCpuPrefetchBlocks * most_queries_ * problem.heads;
+  add_field(problem.locations, 2 * size_of(problem.locations_dtype), false);
+  add_field(problem.weights, size_of(problem.weights_dtype), problem.softmax);
+  add_field(gradients.locations, 2 * size_of(problem.locations_dtype), false);
+  add_field(gradients.weights, size_of(problem.weights_dtype), false);
+
   int64_t slot = 0;
   const auto add_slots = [&](const Level& level, int64_t count) {
     for (const int64_t end = slot + count; slot < end; ++slot) {
@@ -61,6 +68,16 @@ SampleWalk<Real>::SampleWalk(const Problem& problem, const CpuTask& task)
     }
     add_slots({}, slots - samples_);  // On a map without pixels, whatever their location is.
   }
+}
+
+template <class Real>
+void SampleWalk<Real>::add_field(const void* data, int64_t sample_bytes, bool takes_all_levels) {
+  if (data == nullptr) return;
+  const int64_t row_bytes = problem_.samples * sample_bytes;
+  const int64_t skipped = takes_all_levels ? 0 : first_sample_ * sample_bytes;
+  fields_[field_count_++] = {.first = static_cast<const std::byte*>(data) + skipped,
+                             .row_bytes = row_bytes,
+                             .bytes = takes_all_levels ? row_bytes : samples_ * sample_bytes};
 }
 
 template <class Real>
@@ -89,7 +106,6 @@ WARPGATHER_INLINE void SampleWalk<Real>::read_field(const From* source, int64_t 
   const int64_t step = int64_t{problem_.heads} * problem_.samples * width;
   source += (row(0) * problem_.samples + first_sample_) * width;
   for (int64_t query = 0; query < queries; ++query) {
-    prefetch(source + query * step, queries * step, count);
     body(source + query * step, target + query * slots * width, count);
   }
 }
@@ -107,11 +123,9 @@ template <class Real>
 void SampleWalk<Real>::write_reals(const Real* source, int64_t width, void* target,
                                    DType dtype) const {
   const int64_t count = samples_ * width;
-  const int64_t step = problem_.heads * count;
   dispatch_computed_in<Real>(dtype, [&]<class T>() {
     for (int64_t query = 0; query < queries; ++query) {
       T* numbers = static_cast<T*>(target) + row(query) * count;
-      prefetch(numbers, queries * step, count);
       convert(source + query * slots * width, numbers, count);
     }
   });
@@ -126,7 +140,6 @@ void SampleWalk<Real>::read_weights() {
   dispatch_computed_in<Real>(problem_.weights_dtype, [&]<class T>() {
     for (int64_t query = 0; query < queries; ++query) {
       const T* logits = static_cast<const T*>(problem_.weights) + row(query) * count;
-      prefetch(logits, queries * problem_.heads * count, count);
       convert(logits, block.logits + query * count, count);
     }
   });

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "common/cpu/slab.h"
 #include "ms_deform_attn/cpu_kernels.h"
 
 namespace warpgather::WARPGATHER_ISA {
@@ -10,7 +11,9 @@ namespace warpgather::WARPGATHER_ISA {
 template <class Real>
 class SampleWalk {
  public:
-  SampleWalk(const ms_deform_attn::Problem& problem, const ms_deform_attn::CpuTask& task);
+  // The gradients are those that will be written.
+  SampleWalk(const ms_deform_attn::Problem& problem, const ms_deform_attn::CpuTask& task,
+             const ms_deform_attn::Gradients& gradients = {});
 
   // Fills `block` for the next few queries, or returns false after the last.
   bool advance();
@@ -23,12 +26,30 @@ class SampleWalk {
     return problem_.row(task_.image, first_query_ + query, task_.head);
   }
 
+  // Of a later block. Asked for a query at a time, they arrive while the channels are worked on;
+  // all at once, they would stall the processor.
+  WARPGATHER_INLINE void prefetch_samples_after(int64_t query) const {
+    for (int i = 0; i < field_count_; ++i) {
+      const Field& field = fields_[i];
+      prefetch(field.first, (row(query) + rows_ahead) * field.row_bytes, field.bytes);
+    }
+  }
+
   ms_deform_attn::SampleBlock<Real> block;
-  int64_t quad_slots;   // 1 for bilinear samples, and 4 for single pixels.
-  int64_t slots = 0;    // For each query: its samples, padded to whole quads.
-  int64_t queries = 0;  // In this block.
+  int64_t quad_slots;      // 1 for bilinear samples, and 4 for single pixels.
+  int64_t slots = 0;       // For each query: its samples, padded to whole quads.
+  int64_t queries = 0;     // In this block.
+  int64_t rows_ahead = 0;  // Of prefetches.
 
  private:
+  // The task's part of a tensor that has numbers for each sample.
+  struct Field {
+    const std::byte* first;
+    int64_t row_bytes;
+    int64_t bytes;
+  };
+
+  void add_field(const void* data, int64_t sample_bytes, bool takes_all_levels);
   // Calls `body(source, target, count)` for each query's `width` numbers a sample.
   template <class From, class To, class Body>
   void read_field(const From* source, int64_t width, To* target, const Body& body) const;
@@ -50,6 +71,8 @@ class SampleWalk {
   int64_t samples_;
   int64_t first_query_;
   int64_t most_queries_ = 0;
+  Field fields_[4];
+  int field_count_ = 0;
 };
 
 }  // namespace warpgather::WARPGATHER_ISA

@@ -19,8 +19,11 @@ inline constexpr int64_t kCpuPrefetchRows = 64;
 // Pixels that a copy from channel-first memory takes at once: some cache lines of each channel.
 inline constexpr int64_t kCpuTransposedPixels = 64;
 
-// How far ahead the loops over channels prefetch. Gains up to 25% with AVX2.
-inline constexpr int64_t kCpuPrefetchSamples = 4;
+// How far ahead the loops over channels prefetch. Gains up to 25%.
+inline constexpr int64_t kCpuPrefetchSamples = 12;
+
+// How far ahead locations, weights and outputs are prefetched.
+inline constexpr int64_t kCpuPrefetchBlocks = 2;
 
 // At 2.6 samples a pixel a packed copy wins by 10%; at 0.9 it loses by 25%.
 inline bool reuses_rows(const Problem& problem) {

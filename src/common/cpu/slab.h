@@ -122,7 +122,8 @@ WARPGATHER_INLINE void prefetch(uintptr_t address, uintptr_t bytes) {
 // The `count` elements from `data + ahead`, which may be past the end of the tensor.
 template <class T>
 WARPGATHER_INLINE void prefetch(const T* data, int64_t ahead, int64_t count) {
-  prefetch(reinterpret_cast<uintptr_t>(data) + ahead * sizeof(T), count * sizeof(T));
+  const uintptr_t address = reinterpret_cast<uintptr_t>(data) + ahead * sizeof(T);
+  prefetch(address - address % kLineBytes, address % kLineBytes + count * sizeof(T));
 }
 
 }  // namespace warpgather::WARPGATHER_ISA
