@@ -30,7 +30,7 @@ else
   export PATH := $(CURDIR)/.venv/bin:$(PATH)
 endif
 
-.PHONY: demo test test-integrations build lint format sanitize sanitize-gpu check-oldest-gpu bench wheel \
+.PHONY: demo test test-integrations build lint format sanitize sanitize-gpu check-oldest-gpu bench \
         check-package check-fetch check-arm fuzz clean FORCE
 
 demo: $(PACKAGE)
@@ -69,10 +69,6 @@ build/settings: FORCE
 	TORCH_CUDA_ARCH_LIST='$(ARCHITECTURES)' $(RUN) -m pip install --verbose --no-deps \
 	  --no-build-isolation --editable . --config-settings build-dir=build/dev
 	touch $@
-
-# For every supported GPU, unless TORCH_CUDA_ARCH_LIST is set. CUDACXX chooses the toolkit.
-wheel: $(TOOLS)
-	$(RUN) -m pip wheel --verbose --no-deps --no-build-isolation --wheel-dir dist .
 
 lint: $(PACKAGE)
 	ruff check
@@ -147,3 +143,4 @@ clean:
 	rm -rf build dist out .venv/warpgather.stamp
 
 include bindings/onnxruntime/headers.mk
+include release/release.mk

@@ -1,0 +1,21 @@
+#!/usr/bin/env bash
+# Usage: check_install.sh PYTHON PACKAGE [REQUIREMENT...]
+# Installs a wheel, an sdist or a URL into a new environment outside the tree, and checks it there.
+set -euo pipefail
+python=$1 package=$2
+shift 2
+if [ -e "$package" ]; then package=$(realpath "$package"); fi
+
+most_bytes=40000000
+if [[ $package == *.whl ]] && [ "$(stat -c %s "$package")" -ge $most_bytes ]; then
+  echo "$package must have fewer than $most_bytes bytes, but has $(stat -c %s "$package")." >&2
+  exit 1
+fi
+
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+"$python" -m venv "$scratch/environment"
+cd "$scratch"
+unset PYTHONPATH
+environment/bin/pip install --quiet --no-compile "$package" "$@"
+environment/bin/warpgather check

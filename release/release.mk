@@ -1,0 +1,30 @@
+# Packages, and the checks that they install.
+.PHONY: wheel sdist toolkit manylinux check-installs
+
+# For every supported GPU, unless TORCH_CUDA_ARCH_LIST is set. CUDACXX chooses the toolkit.
+wheel: $(TOOLS)
+	$(RUN) -m pip wheel --verbose --no-deps --no-build-isolation --wheel-dir dist .
+
+sdist: .venv/release.stamp
+	$(RUN) -m build --sdist --no-isolation --skip-dependency-check --outdir dist
+
+# The nvcc that releases are built with. A CUDA 13 runtime needs a driver that many clusters lack.
+toolkit: build/toolkit/bin/nvcc
+build/toolkit/bin/nvcc:
+	micromamba create --yes --quiet --prefix '$(CURDIR)/build/toolkit' --override-channels \
+	  --channel conda-forge cuda-nvcc-impl=12.9 cuda-cudart-static=12.9
+
+# The release wheel, built in a container so that it suits older systems. Needs Docker.
+manylinux: .venv/release.stamp toolkit .venv/onnxruntime.stamp
+	$(RUN) -m cibuildwheel --platform linux --output-dir dist
+
+# Takes the wheel in dist/, and the committed sources.
+check-installs: sdist
+	release/check_install.sh $(PYTHON) dist/*.whl
+	release/check_install.sh $(PYTHON) dist/*.whl 'torch==2.10.*'
+	release/check_install.sh $(PYTHON) dist/*.tar.gz
+	release/check_install.sh $(PYTHON) 'git+file://$(CURDIR)'
+
+.venv/release.stamp: release/requirements.txt $(TOOLS)
+	$(RUN) -m pip install --requirement $<
+	touch $@
