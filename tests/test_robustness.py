@@ -131,19 +131,20 @@ def test_eight_threads_at_once_agree_with_one(device, name):
         assert list(pool.map(agrees, range(THREADS))) == [True] * THREADS
 
 
-def expanded_beyond_the_limit(tensor):
-    """2^54 elements, in the memory of one."""
-    return tensor.new_zeros(()).expand(*[2**18] * 3, *[1] * (tensor.dim() - 3))
-
-
-@pytest.mark.parametrize("name", [name for name in OPERATORS if name != "deformable_aggregation"])
-def test_inputs_of_too_many_elements_are_refused(device, name):
+@pytest.mark.parametrize("name", OPERATORS)
+def test_inputs_of_too_many_elements_are_refused_before_any_copy(device, name):
     call = Call(name, device, side=4, channels=8)
-    table, *others = call.tensors
-    if name == "lsh_attention":
-        others = map(expanded_beyond_the_limit, others)
+    expanded = [
+        tensor.new_zeros(()).expand(*[2**18] * 3, *tensor.shape[3:]) for tensor in call.tensors
+    ]
     with pytest.raises(RuntimeError, match=rf"{name}: \w+ must have at most 2\^48 elements"):
-        call.forward(expanded_beyond_the_limit(table), *others)
+        call.forward(*expanded)
+
+
+def test_no_signs_are_drawn_for_too_many_elements(device):
+    tokens = torch.zeros((), device=device).expand(2**30, 2**20, 32)
+    with pytest.raises(RuntimeError, match=r"query must have at most 2\^48 elements"):
+        wg.lsh_attention(tokens, tokens, tokens)
 
 
 @pytest.mark.parametrize("name", OPERATORS)

@@ -86,7 +86,10 @@ std::optional<TensorView> view_of(const char* op, const char* name,
 }
 
 Tensor dense(const Tensor& tensor) {
-  return tensor.is_contiguous() ? tensor : torch::stable::contiguous(tensor);
+  // The core refuses more than this by name, where a copy would only run out of memory.
+  constexpr int64_t kMaxElements = int64_t{1} << 48;
+  if (tensor.is_contiguous() || tensor.numel() > kMaxElements) return tensor;
+  return torch::stable::contiguous(tensor);
 }
 
 std::optional<Tensor> dense(const std::optional<Tensor>& tensor) {

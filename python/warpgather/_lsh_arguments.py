@@ -10,6 +10,7 @@ from warpgather import _dispatch
 _ROUNDS = 3
 _LEAST_WIDTH = 32
 _MOST_HASHES = 2**16
+_MOST_ELEMENTS = 2**48
 
 
 def hash_width(channels: int) -> int:
@@ -41,6 +42,12 @@ def check_axes(op: str, name: str, tensor: Tensor, may_have_heads: bool = False)
     if tensor.dim() != 3 and not (may_have_heads and tensor.dim() == 4):
         expected = "3 axes, or 4 with heads" if may_have_heads else "3 axes"
         raise RuntimeError(f"{op}: {name} must have {expected}, but has {tensor.dim()}")
+    # Drawing signs for such a batch could take minutes. Traced sizes must not gain a guard.
+    elements = 0 if torch.compiler.is_compiling() else tensor.numel()
+    if isinstance(elements, int) and elements > _MOST_ELEMENTS:
+        raise RuntimeError(
+            f"{op}: {name} must have at most 2^48 elements, but has shape {[*tensor.shape]}"
+        )
 
 
 def check_devices(op: str, **tensors: Tensor | None) -> None:
