@@ -225,6 +225,15 @@ def test_ceil_mode_takes_a_window_larger_than_the_input(backend):
     assert assert_matches(awkward((1, 3, 2, 2), device=backend), 3, 2, 0, 1, True)[0].numel() == 3
 
 
+@each_layout
+def test_padding_of_a_billion_taps_is_skipped(device, layout):
+    input = torch.randn(2, 8, 2, 3, device=device).contiguous(memory_format=layout)
+    output = wg.max_pool2d(input.requires_grad_(), (1, 2**30 - 15), 1, (0, 2**29 - 8))
+    want = input.amax(3, keepdim=True).expand_as(input)
+    assert_identical(output, want)
+    assert_identical(*(torch.autograd.grad(one.sum(), input)[0] for one in (output, want)))
+
+
 def test_a_huge_stride(backend):
     assert_matches(awkward((2, 3, 5, 6), device=backend), 2, 2**29, 1, 1, True)
 
