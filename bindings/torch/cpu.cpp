@@ -46,23 +46,23 @@ std::string cpu_isa_name() {
 STABLE_TORCH_LIBRARY(warpgather, library) {
   library.def("_cpu_isa() -> str");
   library.def("_cuda_build() -> str");
-  msda::define(library);
-  geometric::define(library);
-  aggregation::define(library);
+  ms_deform_attn::define(library);
+  geometric_kernel_attn::define(library);
+  deformable_aggregation::define(library);
   lsh::define(library);
-  pooling::define(library);
+  max_pool2d::define(library);
 }
 
 STABLE_TORCH_LIBRARY_IMPL(warpgather, CompositeExplicitAutograd, library) {
-  library.impl("_cpu_isa", with_runtime_errors<TORCH_BOX(&cpu_isa_name)>);
+  library.impl("_cpu_isa", with_runtime_errors<&cpu_isa_name>);
 }
 
 STABLE_TORCH_LIBRARY_IMPL(warpgather, CPU, library) {
-  msda::implement<CpuBackend>(library);
-  geometric::implement<CpuBackend>(library);
-  aggregation::implement<CpuBackend>(library);
+  ms_deform_attn::implement<CpuBackend>(library);
+  geometric_kernel_attn::implement<CpuBackend>(library);
+  deformable_aggregation::implement<CpuBackend>(library);
   lsh::implement<CpuBackend>(library);
-  pooling::implement<CpuBackend>(library);
+  max_pool2d::implement<CpuBackend>(library);
 }
 
 }  // namespace warpgather::binding

@@ -53,11 +53,11 @@ STABLE_TORCH_LIBRARY_IMPL(warpgather, CompositeExplicitAutograd, library) {
 }
 
 STABLE_TORCH_LIBRARY_IMPL(warpgather, CUDA, library) {
-  msda::implement<CudaBackend>(library);
-  geometric::implement<CudaBackend>(library);
-  aggregation::implement<CudaBackend>(library);
+  ms_deform_attn::implement<CudaBackend>(library);
+  geometric_kernel_attn::implement<CudaBackend>(library);
+  deformable_aggregation::implement<CudaBackend>(library);
   lsh::implement<CudaBackend>(library);
-  pooling::implement<CudaBackend>(library);
+  max_pool2d::implement<CudaBackend>(library);
 }
 
 }  // namespace warpgather::binding

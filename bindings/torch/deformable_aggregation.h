@@ -4,12 +4,11 @@
 #include <string>
 #include <tuple>
 
-#include <torch/csrc/stable/library.h>
-
 #include "passes.h"
+#include "registration.h"
 #include "warpgather/deformable_aggregation.h"
 
-namespace warpgather::binding::aggregation {
+namespace warpgather::binding::deformable_aggregation {
 
 namespace core = warpgather::deformable_aggregation;
 
@@ -82,14 +81,12 @@ std::tuple<Tensor, Tensor, Tensor> backward(const Tensor& grad_output, const Ten
   return results;
 }
 
-// Three names, for the reasons given in ms_deform_attn.h.
 template <class Library>
 void define(Library& library) {
   const std::string inputs =
       "Tensor features, Tensor locations, Tensor weights, Tensor? spatial_shapes, "
       "Tensor? start_index, SymInt[]? shape_list, SymInt[]? start_list";
-  library.def(("deformable_aggregation(" + inputs + ") -> Tensor").c_str());
-  library.def(("_deformable_aggregation_forward(" + inputs + ") -> Tensor").c_str());
+  define_forward(library, kOp, "(" + inputs + ") -> Tensor");
   library.def(("_deformable_aggregation_gradients(Tensor grad_output, " + inputs +
                ", bool wants_features, bool wants_locations, bool wants_weights, bool repeatable)"
                " -> (Tensor, Tensor, Tensor)")
@@ -98,11 +95,8 @@ void define(Library& library) {
 
 template <class Backend, class Library>
 void implement(Library& library) {
-  library.impl("deformable_aggregation", with_runtime_errors<TORCH_BOX(&forward<Backend>)>);
-  library.impl("_deformable_aggregation_forward",
-               with_runtime_errors<TORCH_BOX(&forward<Backend>)>);
-  library.impl("_deformable_aggregation_gradients",
-               with_runtime_errors<TORCH_BOX(&backward<Backend>)>);
+  implement_forward<&forward<Backend>>(library, kOp);
+  library.impl("_deformable_aggregation_gradients", with_runtime_errors<&backward<Backend>>);
 }
 
-}  // namespace warpgather::binding::aggregation
+}  // namespace warpgather::binding::deformable_aggregation

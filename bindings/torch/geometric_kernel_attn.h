@@ -4,12 +4,11 @@
 #include <string>
 #include <tuple>
 
-#include <torch/csrc/stable/library.h>
-
 #include "attention.h"
+#include "registration.h"
 #include "warpgather/geometric_kernel_attn.h"
 
-namespace warpgather::binding::geometric {
+namespace warpgather::binding::geometric_kernel_attn {
 
 namespace core = warpgather::geometric_kernel_attn;
 
@@ -45,12 +44,10 @@ std::tuple<Tensor, Tensor> backward(const Tensor& grad_output, const Tensor& val
   return results;
 }
 
-// Three names, for the reasons given in ms_deform_attn.h.
 template <class Library>
 void define(Library& library) {
   const std::string inputs = kAttentionArguments;
-  library.def(("geometric_kernel_attn(" + inputs + ") -> Tensor").c_str());
-  library.def(("_geometric_kernel_attn_forward(" + inputs + ") -> Tensor").c_str());
+  define_forward(library, kOp, "(" + inputs + ") -> Tensor");
   library.def(("_geometric_kernel_attn_gradients(Tensor grad_output, " + inputs +
                ", bool wants_value, bool wants_weights, bool repeatable) -> (Tensor, Tensor)")
                   .c_str());
@@ -58,10 +55,8 @@ void define(Library& library) {
 
 template <class Backend, class Library>
 void implement(Library& library) {
-  library.impl("geometric_kernel_attn", with_runtime_errors<TORCH_BOX(&forward<Backend>)>);
-  library.impl("_geometric_kernel_attn_forward", with_runtime_errors<TORCH_BOX(&forward<Backend>)>);
-  library.impl("_geometric_kernel_attn_gradients",
-               with_runtime_errors<TORCH_BOX(&backward<Backend>)>);
+  implement_forward<&forward<Backend>>(library, kOp);
+  library.impl("_geometric_kernel_attn_gradients", with_runtime_errors<&backward<Backend>>);
 }
 
-}  // namespace warpgather::binding::geometric
+}  // namespace warpgather::binding::geometric_kernel_attn

@@ -4,9 +4,8 @@
 #include <string>
 #include <tuple>
 
-#include <torch/csrc/stable/library.h>
-
 #include "passes.h"
+#include "registration.h"
 #include "warpgather/lsh_attention.h"
 
 namespace warpgather::binding::lsh {
@@ -120,14 +119,12 @@ void define(Library& library) {
   const std::string hashing = masks + ", Tensor signs, int num_hashes, int code_bits";
   const std::string inputs =
       "Tensor query, Tensor key, Tensor value, " + hashing + ", bool normalize";
-  const std::string forward_schema = "(" + inputs + ", bool keeps_sums) -> (Tensor, Tensor)";
+  define_forward(library, kAttention, "(" + inputs + ", bool keeps_sums) -> (Tensor, Tensor)");
   for (const std::string& schema :
        {"lsh_hash(Tensor query, Tensor key, " + hashing + ") -> (Tensor, Tensor)",
         "lsh_cumulation(Tensor query_codes, Tensor key_codes, Tensor value, Tensor? query_weight, "
         "Tensor? key_weight, " +
             masks + ", int capacity) -> Tensor",
-        // Three names, for the reasons given in ms_deform_attn.h.
-        "lsh_attention" + forward_schema, "_lsh_attention_forward" + forward_schema,
         "_lsh_attention_gradients(Tensor grad_output, Tensor sums, " + inputs +
             ", bool wants_query, bool wants_key, bool wants_value, bool repeatable)"
             " -> (Tensor, Tensor, Tensor)"}) {
@@ -137,11 +134,10 @@ void define(Library& library) {
 
 template <class Backend, class Library>
 void implement(Library& library) {
-  library.impl("lsh_hash", with_runtime_errors<TORCH_BOX(&hash<Backend>)>);
-  library.impl("lsh_cumulation", with_runtime_errors<TORCH_BOX(&cumulation<Backend>)>);
-  library.impl("lsh_attention", with_runtime_errors<TORCH_BOX(&forward<Backend>)>);
-  library.impl("_lsh_attention_forward", with_runtime_errors<TORCH_BOX(&forward<Backend>)>);
-  library.impl("_lsh_attention_gradients", with_runtime_errors<TORCH_BOX(&backward<Backend>)>);
+  library.impl("lsh_hash", with_runtime_errors<&hash<Backend>>);
+  library.impl("lsh_cumulation", with_runtime_errors<&cumulation<Backend>>);
+  implement_forward<&forward<Backend>>(library, kAttention);
+  library.impl("_lsh_attention_gradients", with_runtime_errors<&backward<Backend>>);
 }
 
 }  // namespace warpgather::binding::lsh

@@ -2,16 +2,17 @@
 #pragma once
 
 #include <algorithm>
+#include <stdexcept>
 #include <string>
 #include <tuple>
 
-#include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/ops.h>
 
 #include "passes.h"
+#include "registration.h"
 #include "warpgather/max_pool2d.h"
 
-namespace warpgather::binding::pooling {
+namespace warpgather::binding::max_pool2d {
 
 namespace core = warpgather::max_pool2d;
 
@@ -152,24 +153,18 @@ void define(Library& library) {
   const std::string window =
       "int[] kernel_size, int[] stride, int[] padding, int[] dilation, bool ceil_mode, "
       "bool channels_last";
-  const std::string forward_schema =
-      "(Tensor input, " + window +
-      ", bool wants_indices, bool keeps_positions, int threads=0, int tile_bytes=0)"
-      " -> (Tensor, Tensor, Tensor)";
-  // Three names, for the reasons given in ms_deform_attn.h.
-  for (const std::string& schema :
-       {"max_pool2d" + forward_schema, "_max_pool2d_forward" + forward_schema,
-        "_max_pool2d_gradient(Tensor grad_output, Tensor positions, SymInt height, SymInt width, " +
-            window + ") -> Tensor"}) {
-    library.def(schema.c_str());
-  }
+  define_forward(library, kOp,
+                 "(Tensor input, " + window +
+                     ", bool wants_indices, bool keeps_positions, int threads=0, int tile_bytes=0)"
+                     " -> (Tensor, Tensor, Tensor)");
+  const std::string kept = "Tensor positions, SymInt height, SymInt width, " + window;
+  library.def(("_max_pool2d_gradient(Tensor grad_output, " + kept + ") -> Tensor").c_str());
 }
 
 template <class Backend, class Library>
 void implement(Library& library) {
-  library.impl("max_pool2d", with_runtime_errors<TORCH_BOX(&forward<Backend>)>);
-  library.impl("_max_pool2d_forward", with_runtime_errors<TORCH_BOX(&forward<Backend>)>);
-  library.impl("_max_pool2d_gradient", with_runtime_errors<TORCH_BOX(&backward<Backend>)>);
+  implement_forward<&forward<Backend>>(library, kOp);
+  library.impl("_max_pool2d_gradient", with_runtime_errors<&backward<Backend>>);
 }
 
-}  // namespace warpgather::binding::pooling
+}  // namespace warpgather::binding::max_pool2d

@@ -4,12 +4,11 @@
 #include <string>
 #include <tuple>
 
-#include <torch/csrc/stable/library.h>
-
 #include "attention.h"
+#include "registration.h"
 #include "warpgather/ms_deform_attn.h"
 
-namespace warpgather::binding::msda {
+namespace warpgather::binding::ms_deform_attn {
 
 namespace core = warpgather::ms_deform_attn;
 
@@ -29,9 +28,7 @@ class Variant {
     if (points_per_level_) inputs.points_per_level = *points_per_level_;
     inputs.mode = discrete_ ? core::Mode::discrete : core::Mode::bilinear;
     inputs.softmax = softmax_;
-    if (reference_points_) {
-      inputs.reference_points = view_of(kOp, "reference_points", *reference_points_);
-    }
+    inputs.reference_points = view_of(kOp, "reference_points", reference_points_);
     return inputs;
   }
 
@@ -79,15 +76,12 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> backward(
   return results;
 }
 
-// `ms_deform_attn` is what traced and exported programs store, and Python gives it a derivative.
-// `_ms_deform_attn_forward` is the same kernel without that Python layer, for eager calls.
 template <class Library>
 void define(Library& library) {
   const std::string inputs = std::string(kAttentionArguments) +
                              ", int[]? points_per_level=None, bool discrete=False,"
                              " bool softmax=False, Tensor? reference_points=None";
-  library.def(("ms_deform_attn(" + inputs + ") -> Tensor").c_str());
-  library.def(("_ms_deform_attn_forward(" + inputs + ") -> Tensor").c_str());
+  define_forward(library, kOp, "(" + inputs + ") -> Tensor");
   library.def(("_ms_deform_attn_gradients(Tensor grad_output, " + inputs +
                ", bool wants_value=True, bool wants_locations=True, bool wants_weights=True,"
                " bool wants_reference_points=False, bool repeatable=False)"
@@ -97,9 +91,8 @@ void define(Library& library) {
 
 template <class Backend, class Library>
 void implement(Library& library) {
-  library.impl("ms_deform_attn", with_runtime_errors<TORCH_BOX(&forward<Backend>)>);
-  library.impl("_ms_deform_attn_forward", with_runtime_errors<TORCH_BOX(&forward<Backend>)>);
-  library.impl("_ms_deform_attn_gradients", with_runtime_errors<TORCH_BOX(&backward<Backend>)>);
+  implement_forward<&forward<Backend>>(library, kOp);
+  library.impl("_ms_deform_attn_gradients", with_runtime_errors<&backward<Backend>>);
 }
 
-}  // namespace warpgather::binding::msda
+}  // namespace warpgather::binding::ms_deform_attn

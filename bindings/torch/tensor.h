@@ -6,7 +6,6 @@
 #include <initializer_list>
 #include <optional>
 #include <span>
-#include <stdexcept>
 #include <vector>
 
 #include <torch/csrc/stable/c/shim.h>
@@ -59,16 +58,5 @@ class IndexArgument {
   std::array<int64_t, 3> strides_{};
   std::optional<TensorView> view_;
 };
-
-// Some versions of PyTorch turn std::invalid_argument into ValueError and some into RuntimeError.
-// This makes it RuntimeError everywhere, as from PyTorch's own operators.
-template <auto kBoxedKernel>
-void with_runtime_errors(StableIValue* stack, uint64_t arguments, uint64_t results) {
-  try {
-    kBoxedKernel(stack, arguments, results);
-  } catch (const std::invalid_argument& error) {
-    throw std::runtime_error(error.what());
-  }
-}
 
 }  // namespace warpgather::binding
