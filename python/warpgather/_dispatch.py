@@ -30,6 +30,17 @@ def reject_non_tensors(op: str, **arguments: Any) -> None:
             raise TypeError(f"{op}: {name} must be a tensor, but got {type(argument).__name__}")
 
 
+def check_devices(op: str, **tensors: Tensor | None) -> None:
+    """For tracing, and for meta tensors, which no kernel sees."""
+    (first_name, first), *others = ((n, t) for n, t in tensors.items() if t is not None)
+    for name, tensor in others:
+        if tensor.device != first.device:
+            raise RuntimeError(
+                f"{op}: {name} must be on {first.device} like {first_name}, "
+                f"but is on {tensor.device}"
+            )
+
+
 def warn_once_of_reference(op: str, device: torch.device, stacklevel: int = 3) -> None:
     if not torch.compiler.is_compiling() and (op, device.type) not in _warned_devices:
         _warned_devices.add((op, device.type))

@@ -50,17 +50,6 @@ def check_axes(op: str, name: str, tensor: Tensor, may_have_heads: bool = False)
         )
 
 
-def check_devices(op: str, **tensors: Tensor | None) -> None:
-    """For tracing, and for meta tensors, which no kernel sees."""
-    (first_name, first), *others = ((n, t) for n, t in tensors.items() if t is not None)
-    for name, tensor in others:
-        if tensor.device != first.device:
-            raise RuntimeError(
-                f"{op}: {name} must be on {first.device} like {first_name}, "
-                f"but is on {tensor.device}"
-            )
-
-
 def int_masks(op: str, query_mask: Any, key_mask: Any) -> tuple[Tensor | None, Tensor | None]:
     def converted(name: str, mask: Any) -> Tensor | None:
         if mask is None:

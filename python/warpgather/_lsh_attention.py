@@ -163,7 +163,7 @@ def _fake_forward(*inputs: Any) -> tuple[Tensor, Tensor]:
     # Only what decides the outputs is checked here; the kernel checks the rest when it runs.
     query, _, value, *_, keeps_sums = inputs
     _lsh_arguments.check_axes(_OP, "value", value, may_have_heads=True)
-    _lsh_arguments.check_devices(_OP, **dict(zip(_TENSORS, inputs, strict=False)))
+    _dispatch.check_devices(_OP, **dict(zip(_TENSORS, inputs, strict=False)))
     shape = (*query.shape[:-1], value.shape[-1])
     real = torch.promote_types(value.dtype, torch.float32)
     return value.new_empty(shape), value.new_empty(shape if keeps_sums else 0, dtype=real)

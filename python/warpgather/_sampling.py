@@ -121,12 +121,12 @@ def _fake_output(
     for name, tensor, rank in zip(names, inputs, ranks, strict=False):
         if tensor.dim() != rank:
             raise RuntimeError(f"{op}: {name} must have {rank} axes, but has {tensor.dim()}")
+    tensors = {
+        name: tensor
+        for slot, (name, tensor) in enumerate(zip(names, inputs, strict=False))
+        if isinstance(tensor, Tensor)
+        and not (_FIRST_GEOMETRY <= slot < _FIRST_LIST and tensor.device.type == "cpu")
+    }
+    _dispatch.check_devices(op, **tensors)
     table, locations = inputs[:2]
-    for slot, (name, tensor) in enumerate(zip(names, inputs, strict=False)):
-        if not isinstance(tensor, Tensor) or tensor.device == table.device:
-            continue
-        if tensor.device.type != "cpu" or not _FIRST_GEOMETRY <= slot < _FIRST_LIST:
-            raise RuntimeError(
-                f"{op}: {name} must be on {table.device} like {names[0]}, but is on {tensor.device}"
-            )
     return table.new_empty(table.shape[0], locations.shape[1], math.prod(table.shape[2:]))

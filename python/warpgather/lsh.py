@@ -151,7 +151,7 @@ def _fake_hash(
 ) -> tuple[Tensor, ...]:
     offer_translations()
     _lsh_arguments.check_axes("fast_hash", "key", key)
-    _lsh_arguments.check_devices(
+    _dispatch.check_devices(
         "fast_hash", query=query, key=key, query_mask=query_mask, key_mask=key_mask, signs=signs
     )
     return tuple(
@@ -167,7 +167,7 @@ def _fake_cumulation(*inputs: Any) -> Tensor:
     value = tensors.pop("value")
     _lsh_arguments.check_axes(op, "value", value)
     _lsh_arguments.check_axes(op, "query_codes", tensors["query_codes"])
-    _lsh_arguments.check_devices(op, value=value, **tensors)
+    _dispatch.check_devices(op, value=value, **tensors)
     return value.new_empty(*tensors["query_codes"].shape[:2], value.shape[2])
 
 

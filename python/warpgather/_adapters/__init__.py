@@ -1,1 +1,1 @@
-"""A module for each library whose layers `accelerate` knows."""
+"""A module for each kind of layer that `accelerate` knows."""

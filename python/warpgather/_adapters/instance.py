@@ -16,6 +16,16 @@ def attributes(
     }
 
 
+def runs(layer: nn.Module, forward: Callable[..., Any]) -> bool:
+    """Whether the layer has got that `forward` from `attributes`."""
+    return getattr(vars(layer).get("forward"), "func", None) is forward
+
+
+def forward_owner(layer: nn.Module) -> type[nn.Module]:
+    """The class from which a layer inherits its `forward`."""
+    return next(base for base in type(layer).__mro__ if "forward" in vars(base))
+
+
 def replica(layer: Any, attributes_of: Callable[[nn.Module], dict[str, Any]]) -> nn.Module:
     """For `DataParallel`, whose shallow copy would keep calling the first GPU's layer."""
     copy = type(layer)._replicate_for_data_parallel(layer)

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from warpgather import _dispatch, _pool_window
 from warpgather._adapters import instance
-from warpgather._adapters.transformers import forward_owner
 from warpgather.nn import MaxPool2d
 
 
@@ -41,9 +40,8 @@ def attributes(layer: nn.Module) -> dict[str, Any]:
 
 def is_plain(layer: nn.Module) -> bool:
     """Whether neither its class nor the instance has a `forward` of its own."""
-    return forward_owner(layer) is nn.MaxPool2d and "forward" not in vars(layer)
+    return instance.forward_owner(layer) is nn.MaxPool2d and "forward" not in vars(layer)
 
 
 def is_replaced(layer: nn.Module) -> bool:
-    own = vars(layer).get("forward")
-    return isinstance(layer, MaxPool2d) or getattr(own, "func", None) is forward
+    return isinstance(layer, MaxPool2d) or instance.runs(layer, forward)

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from warpgather._adapters import instance
 from warpgather._ms_deform_attn import ms_deform_attn
 
 KIND = "deformable"
@@ -43,11 +44,6 @@ def derives_from(layer: nn.Module, class_name: str) -> bool:
     return any(base.__name__ == class_name for base in type(layer).__mro__)
 
 
-def forward_owner(layer: nn.Module) -> type[nn.Module]:
-    """The class from which a layer inherits its `forward`."""
-    return next(base for base in type(layer).__mro__ if "forward" in vars(base))
-
-
 def forward_parameters(owner: type[nn.Module]) -> list[str]:
     """The names after `self`."""
     return list(inspect.signature(owner.forward).parameters)[1:]
@@ -60,7 +56,7 @@ def obstacle(layer: nn.Module) -> str | None:
 
 def foreign_forward(layer: nn.Module, expected: list[str]) -> str | None:
     """How the class's `forward` differs from one of transformers with these parameters."""
-    owner = forward_owner(layer)
+    owner = instance.forward_owner(layer)
     if not owner.__module__.startswith("transformers.models."):
         return f"its forward comes from {owner.__module__}, not from transformers"
     found = forward_parameters(owner)

@@ -92,7 +92,7 @@ def can_fuse(layer: nn.Module) -> bool:
     """For a layer whose `attn` has been replaced."""
     if "forward" in vars(layer):
         return False
-    owner = transformers.forward_owner(layer)
+    owner = instance.forward_owner(layer)
     if owner.__module__ not in _MODULES:
         return False
     expected = list(inspect.signature(forward).parameters)[1:-2]

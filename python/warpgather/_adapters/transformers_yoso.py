@@ -50,7 +50,7 @@ def recognises(layer: nn.Module) -> bool:
 
 
 def is_replaced(layer: nn.Module) -> bool:
-    return getattr(vars(layer).get("forward"), "func", None) is forward
+    return instance.runs(layer, forward)
 
 
 def obstacle(layer: nn.Module) -> str | None:
