@@ -35,20 +35,16 @@ OPERATORS = {
 
 def _parse(arguments: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    default_device = "cuda" if torch.cuda.is_available() else "cpu"
     workloads = [name for operator in OPERATORS.values() for name in operator.workloads]
     peers = sorted({peer.name for operator in OPERATORS.values() for peer in operator.peers})
-    parser.add_argument("--device", choices=["cpu", "cuda"], default=default_device)
     parser.add_argument("--workloads", nargs="+", choices=workloads, default=workloads)
     parser.add_argument("--peers", nargs="+", choices=peers, default=peers)
     parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=list(PRECISIONS))
     parser.add_argument("--runs", type=int, help="fewest runs (default: 30 on cuda, 5 on cpu)")
     parser.add_argument("--out", type=Path, default=Path("out"), help="folder for DEVICE.json/.md")
-    options = parser.parse_args(arguments)
+    options = machine.parse_with_device(parser, arguments)
     if options.runs is not None and options.runs < 1:
         parser.error(f"--runs must be at least 1, but is {options.runs}")
-    if options.device == "cuda" and not torch.cuda.is_available():
-        parser.error("--device is cuda, but PyTorch sees no GPU")
     options.runs = options.runs or (30 if options.device == "cuda" else 5)
     return options
 

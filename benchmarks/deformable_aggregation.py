@@ -1,7 +1,6 @@
 """Deformable aggregation: its cases, their right results, and its peers."""
 
 from collections.abc import Sequence
-from functools import partial
 from importlib import import_module
 
 import torch
@@ -49,18 +48,13 @@ def _truth(case: Case) -> Truth:
     )
 
 
-def _load_ours() -> Prepare:
-    def prepare(case: Case) -> list[Call]:
-        shapes, starts = peer_calls.geometry(case)
+def _prepare_ours(case: Case) -> list[Call]:
+    shapes, starts = peer_calls.geometry(case)
 
-        def run(features: Tensor, locations: Tensor, weights: Tensor) -> Tensor:
-            return wg.deformable_aggregation(
-                features, shapes, locations, weights, start_index=starts
-            )
+    def run(features: Tensor, locations: Tensor, weights: Tensor) -> Tensor:
+        return wg.deformable_aggregation(features, shapes, locations, weights, start_index=starts)
 
-        return [Call(run, case.inputs)]
-
-    return prepare
+    return [Call(run, case.inputs)]
 
 
 def _load_original() -> Prepare:
@@ -99,18 +93,14 @@ def grid_sample_form(
     return torch.stack(sums).sum(0).flatten(1, 2).transpose(1, 2).contiguous()
 
 
-def _load_grid_sample(compiled: bool) -> Prepare:
-    def prepare(case: Case) -> list[Call]:
-        shapes = case.constants["spatial_shapes"][0].tolist()
+def _prepare_grid_sample(case: Case) -> list[Call]:
+    shapes = case.constants["spatial_shapes"][0].tolist()
 
-        def run(features: Tensor, locations: Tensor, weights: Tensor) -> Tensor:
-            return grid_sample_form(shapes, features.float(), locations, weights)
+    def run(features: Tensor, locations: Tensor, weights: Tensor) -> Tensor:
+        return grid_sample_form(shapes, features.float(), locations, weights)
 
-        function = peer_calls.compiled(run) if compiled else run
-        form = peer_calls.form(case, "computes in float32, as under autocast")
-        return [Call(function, case.inputs, form)]
-
-    return prepare
+    form = peer_calls.form(case, "computes in float32, as under autocast")
+    return [Call(run, case.inputs, form)]
 
 
 OPERATOR = Operator(
@@ -118,10 +108,9 @@ OPERATOR = Operator(
     case=_case,
     truth=_truth,
     peers=[
-        Peer(OURS, _load_ours),
+        Peer(OURS, lambda: _prepare_ours),
         Peer("original", _load_original, devices=("cuda",)),
-        Peer("grid_sample", partial(_load_grid_sample, compiled=False)),
-        Peer("grid_sample compiled", partial(_load_grid_sample, compiled=True)),
+        *peer_calls.eager_and_compiled("grid_sample", _prepare_grid_sample),
     ],
     baselines={"cuda": "original", "cpu": "grid_sample"},
 )

@@ -1,6 +1,5 @@
 """Geometric kernel attention: its cases, their right results, and its peers."""
 
-from functools import partial
 from importlib import import_module
 
 import torch
@@ -38,19 +37,14 @@ def _truth(case: Case) -> Truth:
     return Truth(output, gradients, masks=[None, None], floor_bytes=floor_bytes)
 
 
-def _load_ours() -> Prepare:
-    def prepare(case: Case) -> list[Call]:
-        shapes, starts = peer_calls.geometry(case)
-        locations = case.constants["sampling_locations"]
+def _prepare_ours(case: Case) -> list[Call]:
+    shapes, starts = peer_calls.geometry(case)
+    locations = case.constants["sampling_locations"]
 
-        def run(value: Tensor, weights: Tensor) -> Tensor:
-            return wg.geometric_kernel_attn(
-                value, shapes, locations, weights, level_start_index=starts
-            )
+    def run(value: Tensor, weights: Tensor) -> Tensor:
+        return wg.geometric_kernel_attn(value, shapes, locations, weights, level_start_index=starts)
 
-        return [Call(run, case.inputs)]
-
-    return prepare
+    return [Call(run, case.inputs)]
 
 
 def _load_original() -> Prepare:
@@ -87,17 +81,13 @@ def gather_form(
     return (picked * factors).sum(3).transpose(1, 2).flatten(2)
 
 
-def _load_gather(compiled: bool) -> Prepare:
-    def prepare(case: Case) -> list[Call]:
-        constants = *peer_calls.geometry(case), case.constants["sampling_locations"]
+def _prepare_gather(case: Case) -> list[Call]:
+    constants = *peer_calls.geometry(case), case.constants["sampling_locations"]
 
-        def run(value: Tensor, weights: Tensor) -> Tensor:
-            return gather_form(*constants, value.float(), weights)
+    def run(value: Tensor, weights: Tensor) -> Tensor:
+        return gather_form(*constants, value.float(), weights)
 
-        function = peer_calls.compiled(run) if compiled else run
-        return [Call(function, case.inputs, peer_calls.form(case, "computes in float32"))]
-
-    return prepare
+    return [Call(run, case.inputs, peer_calls.form(case, "computes in float32"))]
 
 
 OPERATOR = Operator(
@@ -105,10 +95,9 @@ OPERATOR = Operator(
     case=_case,
     truth=_truth,
     peers=[
-        Peer(OURS, _load_ours),
+        Peer(OURS, lambda: _prepare_ours),
         Peer("original", _load_original, devices=("cuda",)),
-        Peer("gather", partial(_load_gather, compiled=False)),
-        Peer("gather compiled", partial(_load_gather, compiled=True)),
+        *peer_calls.eager_and_compiled("gather", _prepare_gather),
     ],
     baselines={"cuda": "original", "cpu": "gather"},
 )

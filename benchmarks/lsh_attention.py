@@ -60,13 +60,10 @@ def _truth(case: Case) -> Truth:
     return Truth(output, gradients, [None] * 3, floor_bytes)
 
 
-def _load_ours() -> Prepare:
-    def prepare(case: Case) -> list[Call]:
-        mask = case.constants["mask"]
-        run = partial(wg.lsh_attention, query_mask=mask, key_mask=mask, **_hashing(case))
-        return [Call(run, case.inputs)]
-
-    return prepare
+def _prepare_ours(case: Case) -> list[Call]:
+    mask = case.constants["mask"]
+    run = partial(wg.lsh_attention, query_mask=mask, key_mask=mask, **_hashing(case))
+    return [Call(run, case.inputs)]
 
 
 class _Original(torch.autograd.Function):
@@ -127,8 +124,8 @@ def exact_attention(like: Tensor) -> dict[str, Callable[..., Tensor]]:
     return {backend.name.lower(): partial(run, backend) for backend in backends}
 
 
-def _load_exact() -> Prepare:
-    return lambda case: [
+def _prepare_exact(case: Case) -> list[Call]:
+    return [
         Call(run, case.inputs, f"exact softmax attention, by {name}", is_comparable=False)
         for name, run in exact_attention(case.inputs[0]).items()
     ]
@@ -139,9 +136,9 @@ OPERATOR = Operator(
     case=_case,
     truth=_truth,
     peers=[
-        Peer(OURS, _load_ours),
+        Peer(OURS, lambda: _prepare_ours),
         Peer("original", _load_original, devices=("cuda",)),
-        Peer(EXACT, _load_exact),
+        Peer(EXACT, lambda: _prepare_exact),
     ],
     baselines={"cuda": "original", "cpu": EXACT},
 )

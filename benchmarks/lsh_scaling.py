@@ -86,15 +86,11 @@ def _shown(records: Iterator[Record]) -> Iterator[Record]:
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.lsh_scaling", description=__doc__)
-    default_device = "cuda" if torch.cuda.is_available() else "cpu"
-    parser.add_argument("--device", choices=list(_SETTINGS), default=default_device)
     parser.add_argument("--tokens", type=int, nargs="+", default=[2**n for n in range(10, 17)])
     parser.add_argument("--out", type=Path, default=Path("out"), help="folder for the JSON")
-    options = parser.parse_args(arguments)
+    options = machine.parse_with_device(parser, arguments)
     if min(options.tokens) < 1:
         parser.error(f"--tokens must be at least 1, but has {min(options.tokens)}")
-    if options.device == "cuda" and not torch.cuda.is_available():
-        parser.error("--device is cuda, but PyTorch sees no GPU")
 
     options.out.mkdir(parents=True, exist_ok=True)
     device, setting = torch.device(options.device), _SETTINGS[options.device]

@@ -1,5 +1,6 @@
-"""What a run says of where it ran."""
+"""Where a run takes place, and what it says of that."""
 
+import argparse
 import platform
 from pathlib import Path
 
@@ -7,6 +8,18 @@ import torch
 
 import warpgather as wg
 from warpgather._native import ops
+
+
+def parse_with_device(
+    parser: argparse.ArgumentParser, arguments: list[str] | None
+) -> argparse.Namespace:
+    """Adds `--device`, which is the GPU by default if there is one."""
+    has_gpu = torch.cuda.is_available()
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if has_gpu else "cpu")
+    options = parser.parse_args(arguments)
+    if options.device == "cuda" and not has_gpu:
+        parser.error("--device is cuda, but PyTorch sees no GPU")
+    return options
 
 
 def describe(device: torch.device) -> dict[str, str]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 import warpgather as wg
 from benchmarks import peer_calls, workloads
-from benchmarks.interface import OURS, Call, Case, Operator, Peer, Prepare, Truth
+from benchmarks.interface import OURS, Call, Case, Operator, Peer, Truth
 from warpgather._accuracy import output_and_gradients
 
 LAYOUTS = {"": torch.contiguous_format, "_nhwc": torch.channels_last}
@@ -46,16 +46,13 @@ def _truth(case: Case) -> Truth:
     return Truth(output, [gradient], [None], floor_bytes, result_bytes)
 
 
-def _load(pool: Callable[..., Tensor], compiles: bool = False) -> Prepare:
-    def prepare(case: Case) -> list[Call]:
-        window = _window(case)
+def _prepare(pool: Callable[..., Tensor], case: Case) -> list[Call]:
+    window = _window(case)
 
-        def run(input: Tensor) -> Tensor:
-            return pool(input, **window)
+    def run(input: Tensor) -> Tensor:
+        return pool(input, **window)
 
-        return [Call(peer_calls.compiled(run) if compiles else run, case.inputs)]
-
-    return prepare
+    return [Call(run, case.inputs)]
 
 
 OPERATOR = Operator(
@@ -63,9 +60,8 @@ OPERATOR = Operator(
     case=_case,
     truth=_truth,
     peers=[
-        Peer(OURS, lambda: _load(wg.max_pool2d)),
-        Peer("eager", lambda: _load(F.max_pool2d)),
-        Peer("compiled", lambda: _load(F.max_pool2d, compiles=True)),
+        Peer(OURS, lambda: partial(_prepare, wg.max_pool2d)),
+        *peer_calls.eager_and_compiled("eager", partial(_prepare, F.max_pool2d), "compiled"),
     ],
     baselines={"cuda": "eager", "cpu": "eager"},
 )

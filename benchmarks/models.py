@@ -105,16 +105,12 @@ def _rows(name: str, device: torch.device, options: argparse.Namespace) -> Itera
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.models", description=__doc__)
-    default_device = "cuda" if torch.cuda.is_available() else "cpu"
-    parser.add_argument("--device", choices=list(_STEPS), default=default_device)
     parser.add_argument("--models", nargs="+", choices=list(MODELS), default=list(MODELS))
     parser.add_argument("--batch", type=int, help="by default 2 on a GPU, and 1 on the CPU")
     parser.add_argument("--size", type=int, nargs=2, metavar=("H", "W"), help="for all models")
     parser.add_argument("--seconds", type=float, default=60, help="of timing for each row")
     parser.add_argument("--out", type=Path, default=Path("out"), help="folder for the JSON")
-    options = parser.parse_args(arguments)
-    if options.device == "cuda" and not torch.cuda.is_available():
-        parser.error("--device is cuda, but PyTorch sees no GPU")
+    options = machine.parse_with_device(parser, arguments)
 
     device = torch.device(options.device)
     options.batch = options.batch or (2 if device.type == "cuda" else 1)

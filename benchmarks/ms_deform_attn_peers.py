@@ -14,16 +14,13 @@ from benchmarks import peer_calls
 from benchmarks.interface import OURS, Call, Case, Peer, Prepare
 
 
-def _load_ours() -> Prepare:
-    def prepare(case: Case) -> list[Call]:
-        shapes, starts = peer_calls.geometry(case)
+def _prepare_ours(case: Case) -> list[Call]:
+    shapes, starts = peer_calls.geometry(case)
 
-        def run(value: Tensor, locations: Tensor, weights: Tensor) -> Tensor:
-            return wg.ms_deform_attn(value, shapes, locations, weights, level_start_index=starts)
+    def run(value: Tensor, locations: Tensor, weights: Tensor) -> Tensor:
+        return wg.ms_deform_attn(value, shapes, locations, weights, level_start_index=starts)
 
-        return [Call(run, case.inputs)]
-
-    return prepare
+    return [Call(run, case.inputs)]
 
 
 def grid_sample_form(
@@ -44,23 +41,14 @@ def grid_sample_form(
     return summed.unflatten(0, (batch, heads)).flatten(1, 2).transpose(1, 2).contiguous()
 
 
-def _load_grid_sample(compiled: bool) -> Prepare:
-    def prepare(case: Case) -> list[Call]:
-        shapes = case.constants["spatial_shapes"].tolist()
+def _prepare_grid_sample(case: Case) -> list[Call]:
+    shapes = case.constants["spatial_shapes"].tolist()
 
-        def run(value: Tensor, locations: Tensor, weights: Tensor) -> Tensor:
-            return grid_sample_form(shapes, value.float(), locations, weights)
+    def run(value: Tensor, locations: Tensor, weights: Tensor) -> Tensor:
+        return grid_sample_form(shapes, value.float(), locations, weights)
 
-        function = peer_calls.compiled(run) if compiled else run
-        return [
-            Call(
-                function,
-                case.inputs,
-                peer_calls.form(case, "computes in float32, as under autocast"),
-            )
-        ]
-
-    return prepare
+    form = peer_calls.form(case, "computes in float32, as under autocast")
+    return [Call(run, case.inputs, form)]
 
 
 def _load_original() -> Prepare:
@@ -146,11 +134,10 @@ def _load_torch_ms_deform_attn() -> Prepare:
 
 
 PEERS = [
-    Peer(OURS, _load_ours),
+    Peer(OURS, lambda: _prepare_ours),
     Peer("original", _load_original, devices=("cuda",)),
     Peer("FlashDeformAttn", _load_flash_deform_attn, devices=("cuda",)),
     Peer("deformops", _load_deformops),
     Peer("torch-ms-deform-attn", _load_torch_ms_deform_attn),
-    Peer("grid_sample", partial(_load_grid_sample, compiled=False)),
-    Peer("grid_sample compiled", partial(_load_grid_sample, compiled=True)),
+    *peer_calls.eager_and_compiled("grid_sample", _prepare_grid_sample),
 ]

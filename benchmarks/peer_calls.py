@@ -1,13 +1,14 @@
-"""What the attention operators' peers have in common: their geometry, and bare extensions."""
+"""What peers have in common: their geometry, torch.compile, and bare extensions."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from benchmarks.interface import Case
+from benchmarks.interface import Call, Case, Peer, Prepare
 
 BATCH_STEP = 64
 
@@ -26,7 +27,17 @@ def form(case: Case, in_16_bits: str) -> str:
     return "" if case.inputs[0].dtype == torch.float32 else in_16_bits
 
 
-def compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def eager_and_compiled(name: str, prepare: Prepare, compiled_name: str = "") -> list[Peer]:
+    """Two peers, from one that is written in plain PyTorch."""
+
+    def prepare_compiled(case: Case) -> list[Call]:
+        return [replace(call, function=_compiled(call.function)) for call in prepare(case)]
+
+    compiled_name = compiled_name or f"{name} compiled"
+    return [Peer(name, lambda: prepare), Peer(compiled_name, lambda: prepare_compiled)]
+
+
+def _compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     torch.compiler.reset()  # Or dynamo would give up after a few shapes.
     # The backward pass is timed by running it again, which donated buffers forbid.
     import_module("torch._functorch.config").donated_buffer = False  # type: ignore[attr-defined]
