@@ -3,15 +3,11 @@
 from dataclasses import dataclass, replace
 
 import torch
+from tensors import assert_within_tolerance
 from torch import Tensor
 
 import warpgather as wg
-from warpgather._accuracy import (
-    TOLERANCES,
-    away_from_camera_borders,
-    output_and_gradients,
-    relative_error,
-)
+from warpgather._accuracy import away_from_camera_borders, output_and_gradients
 
 # Three cameras of different sizes, with two scales each: 320 pixels.
 CAMERAS = [[(9, 13), (5, 7)], [(8, 11), (4, 6)], [(4, 11), (2, 6)]]
@@ -89,9 +85,6 @@ def assert_matches_reference(case, results=None, reference_device="cpu"):
     results = case.results() if results is None else results
     names, likes = ["output", *INPUTS], [case.features, *case.inputs]
     expected = case.expected(reference_device)
+    smooth = away_from_camera_borders(case.locations, case.shapes)
     for name, got, want, like in zip(names, results, expected, likes, strict=True):
-        assert (got.shape, got.dtype, got.device) == (want.shape, like.dtype, like.device), name
-        if name == "locations":
-            smooth = away_from_camera_borders(case.locations, case.shapes)
-            got, want = got * smooth, want * smooth
-        assert relative_error(got, want) <= TOLERANCES[got.dtype], name
+        assert_within_tolerance(name, got, want, like, smooth if name == "locations" else None)

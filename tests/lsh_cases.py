@@ -4,11 +4,11 @@ from dataclasses import dataclass, fields, replace
 
 import torch
 from hypothesis import strategies as st
-from msda_cases import in_memory_order, misaligned
+from tensors import assert_within_tolerance, in_memory_order, misaligned
 from torch import Tensor
 
 import warpgather as wg
-from warpgather._accuracy import TOLERANCES, output_and_gradients, relative_error
+from warpgather._accuracy import output_and_gradients
 from warpgather.reference.lsh import _hadamard
 
 INPUTS = ["query", "key", "value"]
@@ -253,9 +253,8 @@ def assert_matches_reference(case, results=None, expected=None):
     else:
         likes = {"output": case.value} | dict(zip(INPUTS, case.inputs, strict=True))
     for (name, like), got, want in zip(likes.items(), results, expected, strict=True):
-        assert (got.shape, got.dtype, got.device) == (want.shape, like.dtype, like.device), name
+        assert_within_tolerance(name, got, want, like)
         got = got.cpu()
-        assert relative_error(got, want) <= TOLERANCES[got.dtype], name
         mask = case.key_mask if name in ("key", "value") else case.query_mask
         if mask is not None:
             rows = got.transpose(1, 2) if got.dim() - mask.dim() == 2 else got

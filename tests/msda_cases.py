@@ -1,22 +1,14 @@
 """Random inputs for the attention operators, and their comparison with the float64 reference."""
 
-import os
 from dataclasses import dataclass, field, replace
 
-import pytest
 import torch
+from tensors import assert_within_tolerance
 from torch import Tensor
 
 import warpgather as wg
-from warpgather._accuracy import (
-    TOLERANCES,
-    away_from_borders,
-    output_and_gradients,
-    relative_error,
-)
+from warpgather._accuracy import away_from_borders, output_and_gradients
 
-NARROW = [torch.float32, torch.float16, torch.bfloat16]
-DTYPES = [*NARROW, torch.float64]
 RESULTS = ["output", "grad_value", "grad_locations", "grad_weights"]
 LEVELS = [(9, 13), (5, 7), (2, 3)]
 
@@ -122,12 +114,8 @@ def assert_matches_reference(case, results=None):
     results = case.results() if results is None else results
     inputs = dict(zip(RESULTS, [case.value, *case.inputs], strict=True))
     for name, got, want in zip(case.result_names, results, case.expected(), strict=True):
-        like = inputs[name]
-        assert (got.shape, got.dtype, got.device) == (want.shape, like.dtype, like.device), name
-        if name == "grad_locations":
-            smooth = _away_from_borders(case)
-            got, want = got * smooth, want * smooth
-        assert relative_error(got, want) <= TOLERANCES[got.dtype], name
+        smooth = _away_from_borders(case) if name == "grad_locations" else None
+        assert_within_tolerance(name, got, want, inputs[name], smooth)
 
 
 def _away_from_borders(case):
@@ -137,39 +125,3 @@ def _away_from_borders(case):
     # As if each sample had a level to itself.
     shapes = torch.as_tensor(case.shapes).cpu().repeat_interleave(torch.tensor(points), 0)
     return away_from_borders(case.locations[..., None, :], shapes)[..., 0, :]
-
-
-def assert_same_bits(first, second):
-    for one, other in zip(first, second, strict=True):
-        assert torch.equal(one.view(torch.uint8), other.view(torch.uint8))
-
-
-def misaligned(tensor):
-    """A dense copy that starts one element past an aligned address."""
-    return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
-
-
-def in_memory_order(tensor, order, padding=0):
-    """A copy whose axes lie in memory in this order, each with unused NaNs after it."""
-    sizes = [tensor.shape[axis] for axis in order]
-    storage = tensor.new_full([size + padding for size in sizes], torch.nan)
-    view = storage[tuple(slice(size) for size in sizes)]
-    return view.permute([order.index(axis) for axis in range(len(order))]).copy_(tensor)
-
-
-def require_memory(device, gigabytes):
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-        available = torch.cuda.mem_get_info(device)[0]
-    else:
-        available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") - (6 << 30)
-    if available < gigabytes << 30:
-        pytest.skip(f"needs {gigabytes} GB")
-
-
-def bytes_beyond_results(compute):
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
-    results = compute()
-    peak = torch.cuda.memory_stats()["requested_bytes.all.peak"]
-    return peak - before - sum(result.nbytes for result in results)

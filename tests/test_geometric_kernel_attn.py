@@ -4,16 +4,8 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from msda_cases import (
-    DTYPES,
-    LEVELS,
-    NARROW,
-    assert_matches_reference,
-    assert_same_bits,
-    in_memory_order,
-    make_geometric_case,
-    misaligned,
-)
+from msda_cases import LEVELS, assert_matches_reference, make_geometric_case
+from tensors import DTYPES, NARROW, assert_same_bits, in_memory_order, misaligned
 
 import warpgather as wg
 from warpgather._accuracy import relative_error

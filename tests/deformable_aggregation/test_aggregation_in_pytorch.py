@@ -6,7 +6,7 @@ import itertools
 import pytest
 import torch
 from aggregation_cases import CAMERAS, INPUTS, assert_matches_reference, make_case
-from msda_cases import assert_same_bits
+from tensors import assert_same_bits
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import warpgather as wg

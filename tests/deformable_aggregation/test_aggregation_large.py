@@ -3,7 +3,7 @@
 import pytest
 import torch
 from aggregation_cases import INPUTS, assert_matches_reference, make_case
-from msda_cases import bytes_beyond_results, require_memory
+from tensors import bytes_beyond_results, require_memory
 
 from benchmarks.workloads import CAMERA
 

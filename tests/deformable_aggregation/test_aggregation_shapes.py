@@ -7,7 +7,7 @@ import torch
 from aggregation_cases import CAMERAS, INPUTS, assert_matches_reference, make_case
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from msda_cases import DTYPES, NARROW, in_memory_order, misaligned
+from tensors import DTYPES, NARROW, in_memory_order, misaligned
 
 
 @pytest.mark.sanitize

@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 from aggregation_cases import CAMERAS, assert_matches_reference, make_case
-from msda_cases import NARROW, assert_same_bits
+from tensors import NARROW, assert_same_bits
 
 import warpgather as wg
 

@@ -12,7 +12,7 @@ from lsh_cases import (
     make_sums,
     random_codes,
 )
-from msda_cases import assert_same_bits
+from tensors import assert_same_bits
 
 SANITIZE = pytest.mark.sanitize
 # (queries, keys) of each bucket.

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from lsh_cases import make_case, signs_shape
-from msda_cases import DTYPES, NARROW, assert_same_bits, in_memory_order, misaligned
+from tensors import DTYPES, NARROW, assert_same_bits, in_memory_order, misaligned
 
 import warpgather as wg
 from warpgather.reference.lsh import _hadamard

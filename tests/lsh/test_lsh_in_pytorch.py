@@ -6,7 +6,7 @@ import itertools
 import pytest
 import torch
 from lsh_cases import Sums, assert_matches_reference, make_case, make_sums, random_codes
-from msda_cases import assert_same_bits
+from tensors import assert_same_bits
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint

@@ -5,7 +5,7 @@ import time
 import pytest
 import torch
 from lsh_cases import assert_matches_reference, make_case
-from msda_cases import require_memory
+from tensors import require_memory
 
 from benchmarks.memory import peak_bytes
 

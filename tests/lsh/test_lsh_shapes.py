@@ -15,7 +15,7 @@ from lsh_cases import (
     make_case_with_codes,
     random_codes,
 )
-from msda_cases import DTYPES, NARROW, misaligned
+from tensors import DTYPES, NARROW, misaligned
 
 WIDTHS = [1, 3, 30, 71, 128, 1025]
 

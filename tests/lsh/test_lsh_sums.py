@@ -13,7 +13,7 @@ from lsh_cases import (
     make_sums,
     random_codes,
 )
-from msda_cases import DTYPES, NARROW
+from tensors import DTYPES, NARROW
 
 
 def small_sums(device, dtype=torch.float32, capacity=16, **channels):

@@ -2,7 +2,8 @@ import itertools
 
 import pytest
 import torch
-from msda_cases import RESULTS, assert_matches_reference, assert_same_bits, make_case
+from msda_cases import RESULTS, assert_matches_reference, make_case
+from tensors import assert_same_bits
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint

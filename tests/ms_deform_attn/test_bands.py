@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from msda_cases import assert_matches_reference, bytes_beyond_results, make_case
+from msda_cases import assert_matches_reference, make_case
+from tensors import bytes_beyond_results
 
 pytestmark = pytest.mark.parametrize("gpu", ["cuda-bands"], indirect=True)
 both_widths = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

@@ -2,13 +2,8 @@
 
 import pytest
 import torch
-from msda_cases import (
-    LEVELS,
-    assert_matches_reference,
-    bytes_beyond_results,
-    make_case,
-    make_geometric_case,
-)
+from msda_cases import LEVELS, assert_matches_reference, make_case, make_geometric_case
+from tensors import bytes_beyond_results
 
 
 def test_work_is_queued_on_the_current_stream(gpu_backend):

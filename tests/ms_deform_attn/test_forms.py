@@ -2,14 +2,8 @@
 
 import pytest
 import torch
-from msda_cases import (
-    DTYPES,
-    NARROW,
-    assert_matches_reference,
-    in_memory_order,
-    make_case,
-    make_geometric_case,
-)
+from msda_cases import assert_matches_reference, make_case, make_geometric_case
+from tensors import DTYPES, NARROW, in_memory_order
 from test_reference_points import assert_matches_unfused, make_inputs
 
 pytestmark = pytest.mark.sanitize

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 import torch
-from msda_cases import LEVELS, assert_matches_reference, assert_same_bits, make_case
+from msda_cases import LEVELS, assert_matches_reference, make_case
+from tensors import assert_same_bits
 
 FORMS = {
     "list": lambda numbers, device: numbers,

@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from msda_cases import assert_matches_reference, make_case, make_geometric_case, require_memory
+from msda_cases import assert_matches_reference, make_case, make_geometric_case
+from tensors import require_memory
 
 
 @pytest.mark.parametrize(

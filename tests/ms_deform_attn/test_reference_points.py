@@ -4,7 +4,8 @@ import math
 
 import pytest
 import torch
-from msda_cases import DTYPES, assert_same_bits, make_case
+from msda_cases import make_case
+from tensors import DTYPES, assert_same_bits
 
 import warpgather as wg
 from warpgather._accuracy import TOLERANCES, away_from_borders, output_and_gradients, relative_error

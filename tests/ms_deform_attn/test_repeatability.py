@@ -2,7 +2,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from msda_cases import assert_matches_reference, assert_same_bits, make_case
+from msda_cases import assert_matches_reference, make_case
+from tensors import assert_same_bits
 
 from warpgather._accuracy import output_and_gradients
 

@@ -4,7 +4,8 @@ import math
 
 import pytest
 import torch
-from msda_cases import DTYPES, NARROW, Case, assert_matches_reference, make_case
+from msda_cases import Case, assert_matches_reference, make_case
+from tensors import DTYPES, NARROW
 
 CHANNELS = [3, 32]  # The general path, and the one with wide loads.
 

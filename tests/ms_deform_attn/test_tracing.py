@@ -7,13 +7,8 @@ import warnings
 
 import pytest
 import torch
-from msda_cases import (
-    LEVELS,
-    assert_matches_reference,
-    assert_same_bits,
-    make_case,
-    make_geometric_case,
-)
+from msda_cases import LEVELS, assert_matches_reference, make_case, make_geometric_case
+from tensors import assert_same_bits
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import warpgather as wg

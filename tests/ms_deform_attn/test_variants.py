@@ -7,15 +7,8 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from msda_cases import (
-    DTYPES,
-    NARROW,
-    assert_matches_reference,
-    assert_same_bits,
-    in_memory_order,
-    make_case,
-    misaligned,
-)
+from msda_cases import assert_matches_reference, make_case
+from tensors import DTYPES, NARROW, assert_same_bits, in_memory_order, misaligned
 
 from warpgather._accuracy import TOLERANCES, relative_error
 
