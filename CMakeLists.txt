@@ -43,7 +43,7 @@ endif()
 
 # The public functions, which each library has for its own context.
 set(entries src/ms_deform_attn/entry.cpp src/geometric_kernel_attn/entry.cpp src/lsh/entry.cpp
-            src/max_pool2d/entry.cpp)
+            src/deformable_aggregation/entry.cpp src/max_pool2d/entry.cpp)
 
 add_library(warpgather STATIC
   ${entries}

@@ -1,5 +1,5 @@
-// The public functions on the CPU: they lay out the workspace, and share anchors or pixels among
-// the threads. One thread makes each sum, in a fixed order.
+// The engine on the CPU: it lays out the workspace, and shares anchors or pixels among the threads.
+// One thread makes each sum, in a fixed order.
 #include <algorithm>
 #include <cstring>
 
@@ -8,6 +8,7 @@
 #include "common/cpu/schedule.h"
 #include "common/dtype.h"
 #include "deformable_aggregation/cpu_kernels.h"
+#include "deformable_aggregation/engine.h"
 
 namespace warpgather::deformable_aggregation {
 namespace {
@@ -74,23 +75,20 @@ class Scratch {
   Buffers terms_;
 };
 
-size_t workspace_bytes(const Problem& problem, const CpuContext& context, bool scatters) {
-  kCheck.runs_on(problem.device, context);
-  return problem.is_empty() ? 0 : Scratch(problem, context, scatters).bytes();
-}
-
 }  // namespace
 
-size_t forward_workspace_bytes(const Inputs& inputs, const CpuContext& context) {
-  return workspace_bytes(checked_problem(inputs), context, false);
+size_t workspace_bytes(const Problem& problem, const Gradients& gradients,
+                       const CpuContext& context) {
+  return Scratch(problem, context, gradients.features != nullptr).bytes();
 }
 
-void forward(const Inputs& inputs, void* output, Workspace workspace, const CpuContext& context) {
-  const Problem problem = checked_problem(inputs);
-  kCheck.workspace(workspace, workspace_bytes(problem, context, false));
+void clear(const Problem& /*problem*/, const Result& result, const CpuContext& /*context*/) {
+  result.clear_on_host();
+}
+
+void aggregate(const Problem& problem, void* output, Workspace workspace,
+               const CpuContext& context) {
   const CpuKernels& kernels = active_kernels();
-  const Result result = checked_output(problem, output);
-  if (problem.is_empty()) return result.clear_on_host();
   const Scratch scratch(problem, context, false, workspace);
   scratch.fill();
   const auto gather = [&](const Share& share) {
@@ -99,33 +97,21 @@ void forward(const Inputs& inputs, void* output, Workspace workspace, const CpuC
   run_jobs(context, scratch.workers, 1, {{problem.all_anchors(), gather}});
 }
 
-size_t backward_workspace_bytes(const Inputs& inputs, const Gradients& gradients,
-                                const CpuContext& context) {
-  return workspace_bytes(checked_problem(inputs), context, gradients.features != nullptr);
-}
-
-void backward(const Inputs& inputs, const TensorView& grad_output, const Gradients& gradients,
-              Workspace workspace, const CpuContext& context) {
-  const Problem problem = checked_problem(inputs);
+void find_gradients(const Problem& problem, const void* grad_output, const Gradients& gradients,
+                    Workspace workspace, const CpuContext& context) {
   const bool scatters = gradients.features != nullptr;
-  check_grad_output(problem, grad_output);
-  kCheck.workspace(workspace, workspace_bytes(problem, context, scatters));
   const CpuKernels& kernels = active_kernels();
-  if (problem.is_empty()) {
-    for (const Result& result : gradient_results(problem, gradients)) result.clear_on_host();
-    return;
-  }
   const Scratch scratch(problem, context, scatters, workspace);
   scratch.fill();
   const auto gather = [&](const Share& share) {
-    kernels.sample_gradients(problem, scratch.task(share), grad_output.data, gradients);
+    kernels.sample_gradients(problem, scratch.task(share), grad_output, gradients);
   };
   const auto sort = [&](const Share& share) {
     kernels.sort_terms(problem, scratch.task(share).levels, share.job, scratch.sorted(share));
   };
   const auto sum = [&](const Share& share) {
-    kernels.sum_terms(problem, scratch.task(share), share.job, scratch.sorted(share),
-                      grad_output.data, gradients.features);
+    kernels.sum_terms(problem, scratch.task(share), share.job, scratch.sorted(share), grad_output,
+                      gradients.features);
   };
   if (wants_sample_gradients(gradients)) {
     run_jobs(context, scratch.workers, 1, {{problem.all_anchors(), gather}});

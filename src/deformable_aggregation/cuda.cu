@@ -1,8 +1,9 @@
-// The public functions on CUDA: they lay out the workspace and queue the kernels.
+// The engine on CUDA: it lays out the workspace and queues the kernels.
 #include <optional>
 
 #include "deformable_aggregation/cuda_kernels.cuh"
 #include "deformable_aggregation/cuda_tuning.h"
+#include "deformable_aggregation/engine.h"
 
 namespace warpgather::deformable_aggregation {
 namespace {
@@ -14,10 +15,7 @@ struct Scratch {
   size_t bytes;
 };
 
-Scratch lay_out(const Problem& problem, const CudaContext& context, const Gradients& gradients,
-                Workspace workspace = {}) {
-  kCheck.runs_on(problem.device, context);
-  if (problem.is_empty()) return {};
+Scratch lay_out(const Problem& problem, const Gradients& gradients, Workspace workspace = {}) {
   Arena arena(workspace.data());
   Scratch scratch{.levels = take_level_workspace(arena, problem.geometry)};
   if (gradients.features != nullptr && problem.pixels > 0) {
@@ -28,56 +26,39 @@ Scratch lay_out(const Problem& problem, const CudaContext& context, const Gradie
   return scratch;
 }
 
-Scratch checked_scratch(const Problem& problem, const CudaContext& context,
-                        const Gradients& gradients, Workspace workspace) {
-  const Scratch scratch = lay_out(problem, context, gradients, workspace);
-  kCheck.workspace(workspace, scratch.bytes);
-  check_current_device(kCheck, problem.device);
-  return scratch;
-}
-
 Launch prepare(const Problem& problem, const Scratch& scratch, cudaStream_t stream) {
+  check_current_device(kCheck, problem.device);
   return {problem, make_level_source(problem.geometry, scratch.levels, stream), stream};
 }
 
 }  // namespace
 
-size_t forward_workspace_bytes(const Inputs& inputs, const CudaContext& context) {
-  return lay_out(checked_problem(inputs), context, {}).bytes;
+size_t workspace_bytes(const Problem& problem, const Gradients& gradients,
+                       const CudaContext& /*context*/) {
+  return lay_out(problem, gradients).bytes;
 }
 
-void forward(const Inputs& inputs, void* output, Workspace workspace, const CudaContext& context) {
-  const Problem problem = checked_problem(inputs);
-  const Result result = checked_output(problem, output);
-  const Scratch scratch = checked_scratch(problem, context, {}, workspace);
-  if (problem.is_empty()) return clear_async(result.data, result.bytes, context.stream);
-  launch_forward(prepare(problem, scratch, context.stream), output);
+void clear(const Problem& problem, const Result& result, const CudaContext& context) {
+  check_current_device(kCheck, problem.device);
+  clear_async(result.data, result.bytes, context.stream);
 }
 
-size_t backward_workspace_bytes(const Inputs& inputs, const Gradients& gradients,
-                                const CudaContext& context) {
-  return lay_out(checked_problem(inputs), context, gradients).bytes;
+void aggregate(const Problem& problem, void* output, Workspace workspace,
+               const CudaContext& context) {
+  launch_forward(prepare(problem, lay_out(problem, {}, workspace), context.stream), output);
 }
 
-void backward(const Inputs& inputs, const TensorView& grad_output, const Gradients& gradients,
-              Workspace workspace, const CudaContext& context) {
-  const Problem problem = checked_problem(inputs);
-  check_grad_output(problem, grad_output);
-  const Scratch scratch = checked_scratch(problem, context, gradients, workspace);
-  if (problem.is_empty()) {
-    for (const Result& result : gradient_results(problem, gradients)) {
-      clear_async(result.data, result.bytes, context.stream);
-    }
-    return;
-  }
+void find_gradients(const Problem& problem, const void* grad_output, const Gradients& gradients,
+                    Workspace workspace, const CudaContext& context) {
+  const Scratch scratch = lay_out(problem, gradients, workspace);
   const Launch launch = prepare(problem, scratch, context.stream);
   const auto first_pass = [&] {
     if (!wants_sample_gradients(gradients)) return;
-    launch_sample_gradients(launch, grad_output.data, gradients, scratch.plan.has_value());
+    launch_sample_gradients(launch, grad_output, gradients, scratch.plan.has_value());
   };
   if (!scratch.plan) return first_pass();
-  launch_feature_gradient(launch, *scratch.plan, scratch.buffers, grad_output.data,
-                          gradients.features, first_pass);
+  launch_feature_gradient(launch, *scratch.plan, scratch.buffers, grad_output, gradients.features,
+                          first_pass);
 }
 
 }  // namespace warpgather::deformable_aggregation
