@@ -1,13 +1,11 @@
 """Times warpgather beside every peer that can be imported, after checking all their results."""
 
 import argparse
-import json
 import sys
 import time
-from collections.abc import Iterator
 from functools import cache
+from itertools import product
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -23,6 +21,7 @@ from benchmarks import (
     timing,
 )
 from benchmarks.interface import OURS, PRECISIONS, Operator, Prepare, Truth
+from benchmarks.report import OtherRunError, Report
 
 OPERATORS = {
     "ms_deform_attn": ms_deform_attn.OPERATOR,
@@ -42,6 +41,7 @@ def _parse(arguments: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=list(PRECISIONS))
     parser.add_argument("--runs", type=int, help="fewest runs (default: 30 on cuda, 5 on cpu)")
     parser.add_argument("--out", type=Path, default=Path("out"), help="folder for DEVICE.json/.md")
+    parser.add_argument("--resume", action="store_true", help="add the cases that --out lacks")
     options = machine.parse_with_device(parser, arguments)
     if options.runs is not None and options.runs < 1:
         parser.error(f"--runs must be at least 1, but is {options.runs}")
@@ -67,58 +67,58 @@ def _cpu_bandwidths() -> tuple[float, float]:
     return timing.copy_bandwidth(torch.device("cpu")), timing.allocation_bandwidth()
 
 
-def _floor(truth: Truth, pass_name: str, gpu_bandwidth: float) -> float | None:
-    if gpu_bandwidth:
-        return truth.floor_bytes[pass_name] / gpu_bandwidth
+def _floor(truth: Truth, pass_name: str, gpu_gb_per_second: int | None) -> float | None:
+    if gpu_gb_per_second:
+        return truth.floor_bytes[pass_name] / (gpu_gb_per_second * 1e3)
     if truth.result_bytes is None:
         return None
     copy, allocation = _cpu_bandwidths()
     return truth.floor_bytes[pass_name] / copy + truth.result_bytes[pass_name] / allocation
 
 
-def _run(
-    operator: Operator, options: argparse.Namespace, bandwidth: float
-) -> Iterator[dict[str, Any]]:
-    """Yields the operator's results so far, after each case."""
+def _run(name: str, options: argparse.Namespace, report: Report) -> None:
+    operator = OPERATORS[name]
+    cases = [
+        (workload, precision)
+        for workload, precision in product(operator.workloads, PRECISIONS)
+        if workload in options.workloads and precision in options.precisions
+        if not report.has(name, workload, precision)
+    ]
+    if not cases:
+        return
     peers, absent = _load_peers(operator, options)
-    workloads = [name for name in operator.workloads if name in options.workloads]
-    cases = [(workload, precision) for workload in workloads for precision in options.precisions]
-    records = []
+    report.require_peers(name, peers)
+    heading = {"baseline": operator.baselines[options.device], "absent": absent}
     for number, (workload, precision) in enumerate(cases, 1):
         print(f"[{number}/{len(cases)}] {workload}, {precision}", end=" ", flush=True)
         start = time.perf_counter()
         case = operator.case(workload, torch.device(options.device), PRECISIONS[precision])
         truth = operator.truth(case)
-        for record in runner.measure(peers, case, truth, options.runs):
-            if record["peer"] == OURS and (floor := _floor(truth, record["pass"], bandwidth)):
+        records = runner.measure(peers, case, truth, options.runs)
+        for record in tables.select(records, peer=OURS):
+            if floor := _floor(truth, record["pass"], report.results["copy_gb_per_second"]):
                 record["floor"] = round(floor, 1)
-            records.append({"workload": workload, "precision": precision} | record)
+        records = [{"workload": workload, "precision": precision} | record for record in records]
+        report.add(name, heading, records)
         print(f"({time.perf_counter() - start:.0f} s)", flush=True)
-        yield {"baseline": operator.baselines[options.device], "absent": absent, "records": records}
 
 
 def main(arguments: list[str] | None = None) -> None:
     options = _parse(arguments)
     options.out.mkdir(parents=True, exist_ok=True)
     device = torch.device(options.device)
-    bandwidth = timing.copy_bandwidth(device) if device.type == "cuda" else 0.0
-    results: dict[str, Any] = {
-        **machine.describe(device),
-        "runs": options.runs,
-        "copy_gb_per_second": round(bandwidth / 1e3) or None,
-        "operators": {},
-    }
-    stem = options.out / device.type
+    conditions = {**machine.describe(device), "runs": options.runs}
     try:
-        for name, operator in OPERATORS.items():
-            # Written as they come: a peer may abort the process, or exhaust its memory.
-            for so_far in _run(operator, options, bandwidth):
-                results["operators"][name] = so_far
-                stem.with_suffix(".json").write_text(json.dumps(results, indent=1) + "\n")
-                stem.with_suffix(".md").write_text(tables.full(results))
+        report = Report(options.out / device.type, conditions, OPERATORS, options.resume)
+        if device.type == "cuda" and not report.results["copy_gb_per_second"]:
+            report.results["copy_gb_per_second"] = round(timing.copy_bandwidth(device) / 1e3)
+        for name in OPERATORS:
+            _run(name, options, report)
+    except OtherRunError as error:
+        sys.exit(f"--resume: {error}")
     except runner.WrongResultError as error:
         sys.exit(f"\nwarpgather is wrong, so the run stops: {error}")
-    print(f"\n{tables.full(results)}\nWrote {stem}.json and {stem}.md")
+    print(f"\n{tables.full(report.results)}\nWrote {report.json} and {report.markdown}")
 
 
 if __name__ == "__main__":

@@ -11,6 +11,9 @@ Task = Callable[[], object]
 
 _FLUSH_BYTES = 256 << 20  # Several times any L2 cache.
 _CYCLES_PER_MICROSECOND = 3000  # More than any GPU's clock, so that a wait is never too short.
+# Microseconds that a host gets beyond its usual time, on each try. The last try always counts,
+# since a task that waits for the GPU is late whatever it gets.
+_MARGINS = (200, 10_000)
 
 
 def median_times(
@@ -67,17 +70,21 @@ def _wall_timer(task: Task) -> Callable[[], float]:
 
 
 def _gpu_timer(task: Task) -> Callable[[], float]:
-    wait = int((2 * host_time(task, runs=3, burst=1) + 200) * _CYCLES_PER_MICROSECOND)
+    queueing = 2 * host_time(task, runs=3, burst=1)
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
 
     def timer() -> float:
-        # The GPU spins until all launches are queued, so that the events see no host time.
-        torch.cuda._sleep(wait)
-        torch.zeros(_FLUSH_BYTES, dtype=torch.uint8, device="cuda")
-        start.record()
-        task()
-        end.record()
-        end.synchronize()
+        for margin in _MARGINS:
+            # The GPU spins until all launches are queued, so that the events see no host time.
+            torch.cuda._sleep(int((queueing + margin) * _CYCLES_PER_MICROSECOND))
+            torch.zeros(_FLUSH_BYTES, dtype=torch.uint8, device="cuda")
+            start.record()
+            task()
+            end.record()
+            host_was_late = start.query()
+            end.synchronize()
+            if not host_was_late:
+                break
         return start.elapsed_time(end) * 1e3
 
     return timer

@@ -1,3 +1,4 @@
+import itertools
 import json
 import re
 import time
@@ -21,7 +22,7 @@ from benchmarks import (
 )
 from benchmarks.__main__ import main
 from benchmarks.interface import OURS, Call, Peer
-from benchmarks.tables import select
+from benchmarks.tables import distinct, select
 
 
 @pytest.fixture
@@ -30,10 +31,11 @@ def run(monkeypatch, tmp_path):
     monkeypatch.setitem(workloads.MSDA, "hub_base", (2, [(9, 12), (4, 6)], 30, 4, "uniform"))
     known = {peer.name: peer for peer in ms_deform_attn.OPERATOR.peers}
 
-    def run_with(device, *extra):
+    def run_with(device, *extra, options=()):
         peers = [known[OURS], known["grid_sample"], *extra]
         monkeypatch.setattr(ms_deform_attn.OPERATOR, "peers", peers)
-        main(["--device", device, "--workloads", "hub_base", "--runs", "3", "--out", str(tmp_path)])
+        chosen = ["--workloads", "hub_base", "--runs", "3", *options]
+        main(["--device", device, *chosen, "--out", str(tmp_path)])
         results = json.loads((tmp_path / f"{device}.json").read_text())
         return results, (tmp_path / f"{device}.md").read_text()
 
@@ -183,15 +185,60 @@ def test_our_own_wrong_result_stops_the_run(run, monkeypatch, tmp_path):
     assert not (tmp_path / "cpu.json").exists()
 
 
-def test_gpu_times_leave_out_the_host_and_cpu_times_do_not(device):
-    ones = torch.ones(8, device=device)
+def test_a_resumed_run_measures_only_what_is_missing(device, run, capsys):
+    first, _ = run(device.type, options=["--resume", "--precisions", "16-bit"])
+    capsys.readouterr()
+    both, table = run(device.type, options=["--resume"])
+    assert re.findall(r"^\[.*\] (.*) \(", capsys.readouterr().out, re.MULTILINE) == [
+        "hub_base, float32"
+    ]
+    records = both["operators"]["ms_deform_attn"]["records"]
+    assert [record["precision"] for record in records[:4]] == ["float32"] * 4
+    assert records[4:] == first["operators"]["ms_deform_attn"]["records"]
+    assert both["copy_gb_per_second"] == first["copy_gb_per_second"]
+    assert table.count("| hub_base |") == 4
+
+
+def test_a_run_starts_afresh_unless_it_is_resumed(run):
+    run("cpu", options=["--precisions", "16-bit"])
+    results, _ = run("cpu", options=["--precisions", "float32"])
+    assert distinct(results["operators"]["ms_deform_attn"]["records"], "precision") == ["float32"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"runs": 3', '"runs": 4', "runs must be 4, as in .*cpu.json, but this run has 3"),
+        ('"hardware": "', '"hardware": "another ', "hardware must be 'another "),
+        ('"software": "', '"software": "another ', "software must be 'another "),
+        ('"peer": "grid_sample"', '"peer": "another"', "peers of ms_deform_attn must be .*another"),
+        ("{", "", "cpu.json must be JSON"),
+    ],
+)
+def test_another_kind_of_run_is_not_resumed(run, tmp_path, old, new, message):
+    run("cpu", options=["--precisions", "float32"])
+    path = tmp_path / "cpu.json"
+    stored = path.read_text().replace(old, new)
+    path.write_text(stored)
+    with pytest.raises(SystemExit, match=f"--resume: .*{message}"):
+        run("cpu", options=["--resume"])
+    assert path.read_text() == stored
+
+
+@pytest.mark.parametrize(
+    ("quick_calls", "seconds"), [(0, 0.02), (3, 0.003)], ids=["always", "once calibrated"]
+)
+def test_gpu_times_leave_out_a_slow_host_and_cpu_times_do_not(device, quick_calls, seconds):
+    ones = torch.ones(8, device=device).mul_(1)
+    calls = itertools.count()
 
     def slow_on_the_host():
-        time.sleep(0.02)
+        if next(calls) >= quick_calls:
+            time.sleep(seconds)
         ones.mul_(1)
 
-    [microseconds] = timing.median_times([slow_on_the_host], device, runs=5)
-    assert (microseconds < 20_000) == (device.type == "cuda")
+    [microseconds] = timing.median_times([slow_on_the_host], device, runs=9)
+    assert (microseconds < 1000) == (device.type == "cuda")
 
 
 @pytest.fixture
