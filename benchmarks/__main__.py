@@ -50,15 +50,18 @@ def _parse(arguments: list[str] | None) -> argparse.Namespace:
 
 
 def _load_peers(
-    operator: Operator, options: argparse.Namespace
+    operator: Operator, options: argparse.Namespace, stored: list[str]
 ) -> tuple[dict[str, Prepare], dict[str, str]]:
-    present, absent = {}, {}
+    present: dict[str, Prepare] = {}
+    absent = {}
     for peer in operator.peers:
         if options.device in peer.devices and (peer.name == OURS or peer.name in options.peers):
             try:
                 present[peer.name] = peer.load()
             except ImportError as error:
                 absent[peer.name] = str(error)
+        elif peer.name in stored:
+            present[peer.name] = lambda _: []  # Keeps its column, without a time.
     return present, absent
 
 
@@ -86,7 +89,7 @@ def _run(name: str, options: argparse.Namespace, report: Report) -> None:
     ]
     if not cases:
         return
-    peers, absent = _load_peers(operator, options)
+    peers, absent = _load_peers(operator, options, report.peers(name))
     report.require_peers(name, peers)
     heading = {"baseline": operator.baselines[options.device], "absent": absent}
     for number, (workload, precision) in enumerate(cases, 1):

@@ -33,8 +33,11 @@ class Report:
     def has(self, operator: str, workload: str, precision: str) -> bool:
         return bool(tables.select(self._records(operator), workload=workload, precision=precision))
 
+    def peers(self, operator: str) -> list[str]:
+        return tables.distinct(self._records(operator), "peer")
+
     def require_peers(self, operator: str, peers: Collection[str]) -> None:
-        if stored := tables.distinct(self._records(operator), "peer"):
+        if stored := self.peers(operator):
             self._require_the_same(f"peers of {operator}", stored, list(peers))
 
     def add(self, operator: str, heading: Record, records: list[Record]) -> None:

@@ -86,7 +86,7 @@ def measure(
     """A record for each peer and pass: its best time, or a `problem` that says why it has none."""
     device = case.grad_output.device
     entries: list[_Entry] = []
-    problems = {}
+    problems = dict.fromkeys(peers, "left out")
     for peer, prepare in peers.items():
         for call in prepare(case):
             try:

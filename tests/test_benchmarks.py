@@ -199,6 +199,15 @@ def test_a_resumed_run_measures_only_what_is_missing(device, run, capsys):
     assert table.count("| hub_base |") == 4
 
 
+def test_a_run_can_be_resumed_without_a_peer(run):
+    greedy = scaled_peer("greedy", 1)
+    run("cpu", greedy, options=["--precisions", "float32"])
+    results, table = run("cpu", greedy, options=["--resume", "--peers", "grid_sample"])
+    records = select(results["operators"]["ms_deform_attn"]["records"], peer="greedy")
+    assert ["time" in record for record in records] == [True, True, False, False]
+    assert "greedy has no time for hub_base, 16-bit: left out" in table
+
+
 def test_a_run_starts_afresh_unless_it_is_resumed(run):
     run("cpu", options=["--precisions", "16-bit"])
     results, _ = run("cpu", options=["--precisions", "float32"])
