@@ -37,7 +37,7 @@ def _parse(arguments: list[str] | None) -> argparse.Namespace:
     workloads = [name for operator in OPERATORS.values() for name in operator.workloads]
     peers = sorted({peer.name for operator in OPERATORS.values() for peer in operator.peers})
     parser.add_argument("--workloads", nargs="+", choices=workloads, default=workloads)
-    parser.add_argument("--peers", nargs="+", choices=peers, default=peers)
+    parser.add_argument("--peers", nargs="*", choices=peers, default=peers)
     parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=list(PRECISIONS))
     parser.add_argument("--runs", type=int, help="fewest runs (default: 30 on cuda, 5 on cpu)")
     parser.add_argument("--out", type=Path, default=Path("out"), help="folder for DEVICE.json/.md")

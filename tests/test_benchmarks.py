@@ -208,6 +208,12 @@ def test_a_run_can_be_resumed_without_a_peer(run):
     assert "greedy has no time for hub_base, 16-bit: left out" in table
 
 
+def test_a_run_without_peers(run):
+    results, table = run("cpu", options=["--peers"])
+    assert distinct(results["operators"]["ms_deform_attn"]["records"], "peer") == [OURS]
+    assert table.count("| hub_base |") == 4
+
+
 def test_a_run_starts_afresh_unless_it_is_resumed(run):
     run("cpu", options=["--precisions", "16-bit"])
     results, _ = run("cpu", options=["--precisions", "float32"])
