@@ -199,12 +199,29 @@ def test_flash_deform_attn(load, device):
         apply(*inputs, 64)
 
 
-def test_flash_deform_attn_as_a_layer(load):
-    layer = load("DCNv4").FlashDeformAttn(d_model=8, n_levels=2, n_heads=2)
-    pixels, shapes, starts = torch.randn(1, 41, 8), torch.tensor(SHAPES), torch.tensor([0, 35])
+def test_flash_deform_attn_as_a_layer_does_not_round_its_locations(load):
+    layer = load("DCNv4").FlashDeformAttn(d_model=8, n_levels=2, n_heads=2).double()
+    torch.nn.init.normal_(layer.sampling_offsets.weight, std=0.3)
+    torch.nn.init.normal_(layer.attention_weights.weight)
+    shapes, starts = torch.tensor(SHAPES), torch.tensor([0, 35])
+    query, pixels, grad = torch.randn(3, 1, 41, 8, dtype=torch.float64)
+    points = torch.rand(1, 41, 2, 2, dtype=torch.float64)
+
+    def by_formula(query, pixels):
+        offsets = layer.sampling_offsets(query).view(1, 41, 2, 2, 4, 2)
+        locations = points[:, :, None, :, None] + offsets / shapes.flip(1)[:, None]
+        weights = layer.attention_weights(query).view(1, 41, 2, 8).softmax(3).unflatten(3, (2, 4))
+        value = layer.value_proj(pixels).view(1, 41, 2, 4)
+        return layer.output_proj(reference_attention(value, shapes, starts, locations, weights))
+
     with KernelCalls() as calls:
-        assert layer(pixels, torch.rand(1, 41, 2, 2), pixels, shapes, starts).shape == (1, 41, 8)
+        got = output_and_gradients(
+            lambda query, pixels: layer(query, points, pixels, shapes, starts),
+            [query, pixels],
+            grad,
+        )
     assert calls.ours == 1
+    torch.testing.assert_close(got, output_and_gradients(by_formula, [query, pixels], grad))
 
 
 def test_yosos_extension(load, device):
