@@ -72,21 +72,21 @@ class PairSums {
     const bool to_keys = problem.parties[kKeys].weighted.wanted;
     const int32_t first_receiver = to_queries ? 0 : buckets.queries;
     const int32_t receivers = (to_keys ? buckets.tokens : buckets.queries) - first_receiver;
-    pairs_ = {.plan = plan,
-              .counters = arena.take<int32_t>(
-                  sort.is_shared ? 0 : tasks * (sort.warps + 1) * buckets.count),
-              .order = arena.take<Member>(tasks * buckets.tokens),
-              .matches = arena.take<Match>(tasks * (plan.most_matches + 1)),
-              .stages = arena.take<Stage>(tasks * plan.most_stages),
-              .stage_counts = arena.take<int32_t>(tasks),
-              .weight_width = width(problem.weight_channels()),
-              .value_width = width(problem.value_channels()),
-              .first_receiver = first_receiver,
-              .receivers = receivers,
-              .exponents = arena.take<Exponents>(int64_t{problem.entries} * buckets.tokens),
-              .weights = rows(buckets.tokens, problem.weight_channels()),
-              .values = rows(buckets.tokens, problem.value_channels()),
-              .sums = rows(int64_t{plan.planes} * receivers, problem.value_channels())};
+    pairs_ = {
+        .plan = plan,
+        .counters = arena.take<int32_t>(sort.is_shared ? 0 : tasks * sort.counters(buckets.count)),
+        .order = arena.take<Member>(tasks * buckets.tokens),
+        .matches = arena.take<Match>(tasks * (plan.most_matches + 1)),
+        .stages = arena.take<Stage>(tasks * plan.most_stages),
+        .stage_counts = arena.take<int32_t>(tasks),
+        .weight_width = width(problem.weight_channels()),
+        .value_width = width(problem.value_channels()),
+        .first_receiver = first_receiver,
+        .receivers = receivers,
+        .exponents = arena.take<Exponents>(int64_t{problem.entries} * buckets.tokens),
+        .weights = rows(buckets.tokens, problem.weight_channels()),
+        .values = rows(buckets.tokens, problem.value_channels()),
+        .sums = rows(int64_t{plan.planes} * receivers, problem.value_channels())};
   }
 
   // Also leaves the queries' weights, after their step, in `query_weights` if that has data.

@@ -107,8 +107,7 @@ __global__ void __launch_bounds__(kSortThreads)
 void launch_stages(const Problem& problem, const Buckets& buckets, const Pairs& pairs,
                    int64_t sum_bytes, cudaStream_t stream) {
   const SortPlan sort = sort_plan(buckets.count);
-  const int64_t counter_bytes =
-      sort.is_shared ? (sort.warps + 1) * buckets.count * sizeof(int32_t) : 0;
+  const int64_t counter_bytes = sort.is_shared ? sort.counters(buckets.count) * sizeof(int32_t) : 0;
   const int64_t with_order = counter_bytes + buckets.tokens * sizeof(int32_t);
   const bool has_shared_order =
       buckets.tokens <= UINT16_MAX && with_order < shared_memory_limit() - kStaticSharedBytes;

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstdlib>
 
 #include "common/cuda/runtime.h"
 
@@ -24,24 +23,17 @@ int64_t floor_of_two(int64_t count) {
 
 }  // namespace
 
-int64_t shared_memory_limit() {
-  constexpr int64_t kTuring = 64 * kKilobyte;
-  const int64_t limit = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
-  // Lets the tests take the paths of smaller GPUs.
-  const char* forced = std::getenv("WARPGATHER_CUDA_SHARED_KB");
-  if (forced == nullptr || *forced == '\0') return limit;
-  return std::min(limit, std::max<int64_t>(std::strtol(forced, nullptr, 10) * kKilobyte, kTuring));
-}
-
 int32_t bucket_count(const Problem& problem) {
   const int64_t keys = problem.parties[kKeys].tokens;
   return narrowed(problem.capacity <= std::max<int64_t>(2 * keys, 512) ? problem.capacity : keys);
 }
 
 SortPlan sort_plan(int32_t buckets) {
-  if (buckets > kSharedCounters) return {.warps = 4, .is_shared = false};
-  return {.warps = std::min(kSharedCounters / buckets, kSortThreads / kWarpSize),
-          .is_shared = true};
+  const SortPlan shared{.warps = std::min(kSharedCounters / buckets, kSortThreads / kWarpSize),
+                        .is_shared = true};
+  const int64_t bytes = shared.counters(buckets) * size_of(DType::int32);
+  const bool fits = shared.warps > 0 && bytes <= shared_memory_limit() - kStaticSharedBytes;
+  return fits ? shared : SortPlan{.warps = 4, .is_shared = false};
 }
 
 std::optional<TablePlan> table_plan(const Problem& problem, int side) {

@@ -49,9 +49,6 @@ struct PairPlan {
   bool has_short_keys;
 };
 
-// Of a block, on the current device.
-int64_t shared_memory_limit();
-
 // The problem's capacity, or the number of keys if that is far smaller.
 int32_t bucket_count(const Problem& problem);
 
@@ -60,6 +57,9 @@ int32_t bucket_count(const Problem& problem);
 struct SortPlan {
   int32_t warps;
   bool is_shared;
+
+  // For the stages, which keep one more of each bucket.
+  [[nodiscard]] int64_t counters(int32_t buckets) const { return int64_t{warps + 1} * buckets; }
 };
 SortPlan sort_plan(int32_t buckets);
 

@@ -158,5 +158,6 @@ def test_the_plans_for_gpus_with_less_shared_memory(gpu, kilobytes, monkeypatch)
     monkeypatch.setenv("WARPGATHER_CUDA_SHARED_KB", str(kilobytes))
     check_attention_on_buckets(gpu, "mixed", torch.float32, 64, 64)
     check_attention_on_buckets(gpu, "mixed", torch.float64, 32, 30)
-    for capacity in (512, 2**11, 2**12, 2**13):
+    # Turing has room for the counters of 8064 buckets.
+    for capacity in (512, 2**11, 2**12, 8064, 8065, 2**13):
         check_long_sums(gpu, 100, 4097, capacity)

@@ -40,6 +40,9 @@ inline int64_t multiprocessors() {
   return device_attribute(cudaDevAttrMultiProcessorCount);
 }
 
+// Of a block, on the current device.
+int shared_memory_limit();
+
 inline constexpr int kStaticSharedBytes = 1024;
 
 // Lets a kernel have `bytes` of dynamic shared memory beside that much static. It asks for all
@@ -48,9 +51,9 @@ template <class... Parameters>
 void allow_shared_memory(void (*kernel)(Parameters...), int64_t bytes) {
   constexpr int kUnaskedBytes = 48 * 1024;
   if (bytes + kStaticSharedBytes <= kUnaskedBytes) return;
-  check_cuda(cudaFuncSetAttribute(
-      reinterpret_cast<const void*>(kernel), cudaFuncAttributeMaxDynamicSharedMemorySize,
-      device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - kStaticSharedBytes));
+  check_cuda(cudaFuncSetAttribute(reinterpret_cast<const void*>(kernel),
+                                  cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                  shared_memory_limit() - kStaticSharedBytes));
 }
 
 void check_current_device(const Checker& check, Device device);
