@@ -245,24 +245,33 @@ def test_some_gradients_under_a_softmax_of_a_channel_first_value(backend, wanted
             assert relative_error(tensor.grad, want) <= TOLERANCES[tensor.dtype]
 
 
+OTHER_LAYOUTS = {
+    "channel-first": lambda value: in_memory_order(value, CHANNEL_FIRST, padding=1),
+    "head-major": lambda value: in_memory_order(value, [0, 2, 1, 3]),
+    "every other channel": lambda value: value.repeat_interleave(2, -1)[..., ::2],
+}
+
+
 @pytest.mark.sanitize
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("channels", [5, 32])
-@pytest.mark.parametrize("layout", ["channel-first", "head-major", "every other channel"])
-def test_other_layouts_give_the_same_bits_without_a_copy_by_pytorch(
-    device, dtype, channels, layout
-):
+@pytest.mark.parametrize("layout", OTHER_LAYOUTS)
+def test_other_layouts_give_the_same_bits(device, dtype, channels, layout):
     case = make_case(device, dtype, channels=channels)
-    value = {
-        "channel-first": in_memory_order(case.value, CHANNEL_FIRST, padding=1),
-        "head-major": in_memory_order(case.value, [0, 2, 1, 3]),
-        "every other channel": case.value.repeat_interleave(2, -1)[..., ::2],
-    }[layout]
+    other = case.but(value=OTHER_LAYOUTS[layout](case.value))
+    assert_same_bits([other.forward()], [case.forward()])
+    assert_matches_reference(other)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("channels", [5, 32])
+@pytest.mark.parametrize("layout", OTHER_LAYOUTS)
+def test_other_layouts_need_no_copy_by_pytorch(device, dtype, channels, layout):
+    case = make_case(device, dtype, channels=channels)
+    case = case.but(value=OTHER_LAYOUTS[layout](case.value))
     with torch.autograd.profiler.profile() as profile:
-        output = case.but(value=value).forward()
+        case.forward()
     assert "aten::copy_" not in [event.name for event in profile.function_events]
-    assert_same_bits([output], [case.forward()])
-    assert_matches_reference(case.but(value=value))
 
 
 @pytest.mark.parametrize(
