@@ -31,7 +31,7 @@ else
 endif
 
 .PHONY: demo test test-integrations build lint format sanitize sanitize-gpu check-oldest-gpu bench \
-        check-package check-fetch check-arm fuzz clean FORCE
+        sanitize-gpu-coverage wheel-as-gpu check-package check-fetch check-arm fuzz clean FORCE
 
 demo: $(PACKAGE)
 	$(RUN) examples/detect.py $(ARGS)
@@ -102,12 +102,24 @@ fuzz: $(TOOLS)
 	  tests/fuzz/fuzzer corpus -max_total_time=600 -max_len=512 -len_control=0 -timeout=30 \
 	  -entropic_scale_per_exec_time=1 -print_funcs=0 -print_final_stats=1 $(ARGS)
 
+sanitize-gpu: sanitize-gpu-coverage sanitize-gpu-memcheck sanitize-gpu-racecheck \
+              sanitize-gpu-initcheck
+
+sanitize-gpu-coverage: $(PACKAGE)
+	PYTHONPATH="tests$${PYTHONPATH:+:$$PYTHONPATH}" $(SANITIZED_TESTS) -p kernel_coverage
+
 # The caching allocator would hide an overrun inside one of its large blocks.
-sanitize-gpu: sanitize-gpu-memcheck sanitize-gpu-racecheck sanitize-gpu-initcheck
 sanitize-gpu-%: $(PACKAGE)
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $* --error-exitcode 1 \
-	  $(if $(filter initcheck,$*),,--kernel-name kns=warpgather) \
-	  $(RUN) -m pytest --require-gpu -m sanitize -k cuda $(ARGS)
+	  $(if $(filter initcheck,$*),,$(OUR_KERNELS)) $(SANITIZED_TESTS)
+
+# Not for initcheck, which has to see what PyTorch's kernels write.
+OUR_KERNELS = --kernel-name kns=warpgather --kernel-name kns=DeviceRadixSort
+SANITIZED_TESTS = $(RUN) -m pytest --require-gpu -m sanitize -k cuda $(ARGS)
+
+# For the tests: the code and the limits of another architecture, such as GPU=7.5, on one of 9.0.
+wheel-as-gpu: $(TOOLS)
+	tests/other_gpus/build.sh $(RUN) '$(GPU)'
 
 # Compiles the fallbacks that the oldest supported GPU uses, and runs the C++ tests on that build.
 check-oldest-gpu: $(TOOLS)
