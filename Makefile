@@ -41,7 +41,7 @@ test: $(PACKAGE)
 
 test-integrations: $(PACKAGE) $(INTEGRATIONS)
 	PYTHONPATH="$(CURDIR)/.venv/integrations$${PYTHONPATH:+:$$PYTHONPATH}" \
-	  $(RUN) -m pytest tests/integrations $(ARGS)
+	  $(RUN) -m pytest tests/patching/integrations $(ARGS)
 
 build: $(PACKAGE)
 
@@ -99,14 +99,14 @@ fuzz: $(TOOLS)
 	  -DWARPGATHER_CUDA=OFF
 	cmake --build build/fuzz --target fuzzer
 	cd build/fuzz && mkdir -p corpus && \
-	  tests/fuzz/fuzzer corpus -max_total_time=600 -max_len=512 -len_control=0 -timeout=30 \
+	  tests/native/fuzz/fuzzer corpus -max_total_time=600 -max_len=512 -len_control=0 -timeout=30 \
 	  -entropic_scale_per_exec_time=1 -print_funcs=0 -print_final_stats=1 $(ARGS)
 
 sanitize-gpu: sanitize-gpu-coverage sanitize-gpu-memcheck sanitize-gpu-racecheck \
               sanitize-gpu-initcheck
 
 sanitize-gpu-coverage: $(PACKAGE)
-	PYTHONPATH="tests$${PYTHONPATH:+:$$PYTHONPATH}" $(SANITIZED_TESTS) -p kernel_coverage
+	PYTHONPATH="tests/support$${PYTHONPATH:+:$$PYTHONPATH}" $(SANITIZED_TESTS) -p kernel_coverage
 
 # The caching allocator would hide an overrun inside one of its large blocks.
 sanitize-gpu-%: $(PACKAGE)
@@ -119,7 +119,7 @@ SANITIZED_TESTS = $(RUN) -m pytest --require-gpu -m sanitize -k cuda $(ARGS)
 
 # For the tests: the code and the limits of another architecture, such as GPU=7.5, on one of 9.0.
 wheel-as-gpu: $(TOOLS)
-	tests/other_gpus/build.sh $(RUN) '$(GPU)'
+	tests/native/other_gpus/build.sh $(RUN) '$(GPU)'
 
 # Compiles the fallbacks that the oldest supported GPU uses, and runs the C++ tests on that build.
 check-oldest-gpu: $(TOOLS)
@@ -130,7 +130,7 @@ check-oldest-gpu: $(TOOLS)
 
 # examples/native against that build, installed. FetchContent is only configured.
 check-package: check-oldest-gpu
-	tests/core/check_package.sh build/oldest cuda
+	tests/native/core/check_package.sh build/oldest cuda
 	$(CONFIGURE_FETCH)
 
 CONFIGURE_FETCH = cmake -S examples/native -B build/fetch -G Ninja -DWARPGATHER_SOURCE='$(CURDIR)' \
@@ -142,7 +142,7 @@ check-fetch: $(TOOLS)
 	cmake --build build/fetch
 	build/fetch/from_c
 	build/fetch/from_cpp
-	tests/core/check_package.sh build/fetch cpu
+	tests/native/core/check_package.sh build/fetch cpu
 
 # The C++ tests for 64-bit Arm. Needs qemu-user, g++-aarch64-linux-gnu and GoogleTest's sources.
 check-arm: $(TOOLS)

@@ -10,7 +10,7 @@ code=$(printf '%s\n' "$architecture" 9.0 | sort -n | head -n 1)
 
 mkdir -p "$folder"
 nvcc -Xcompiler=-fPIC,-fvisibility=hidden -DPRETENDED="${architecture/./}" \
-  -c tests/other_gpus/pretend.cpp -o "$folder/pretend.o"
+  -c tests/native/other_gpus/pretend.cpp -o "$folder/pretend.o"
 # The build does not know that the library depends on an object in LDFLAGS.
 rm -f "$folder/objects/bindings/torch/libwarpgather_torch_cuda.so"
 TORCH_CUDA_ARCH_LIST=$code \

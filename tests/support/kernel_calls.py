@@ -11,17 +11,18 @@ class KernelCalls(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.counts = Counter()
-        self.fused = 0
+        self.fused = self.of_warpgather = 0
 
     def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
         name = function.overloadpacket.__name__
         self.counts[name] += 1
-        self.fused += name == "_ms_deform_attn_forward" and len(arguments) == 11
+        self.of_warpgather += function.namespace == "warpgather"
+        self.fused += name == "ms_deform_attn" and len(arguments) == 11
         return function(*arguments, **(keywords or {}))
 
     @property
     def ours(self):
-        return self.counts["_ms_deform_attn_forward"]
+        return self.counts["ms_deform_attn"]
 
     @property
     def theirs(self):

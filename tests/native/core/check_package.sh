@@ -10,7 +10,7 @@ trap 'rm -rf "$scratch"' EXIT
 
 cmake --install "$build" --prefix "$scratch/installed" >/dev/null
 mv "$scratch/installed" "$scratch/package"
-cp -r "$(dirname "$0")/../../examples/native" "$scratch/example"
+cp -r "$(dirname "$0")/../../../examples/native" "$scratch/example"
 warnings="-Wall -Wextra -Wpedantic -Werror"
 cmake -S "$scratch/example" -B "$scratch/build" -G Ninja -DCMAKE_PREFIX_PATH="$scratch/package" \
   -DCMAKE_C_STANDARD=99 -DCMAKE_C_FLAGS="$warnings" -DCMAKE_CXX_FLAGS="$warnings"
