@@ -14,7 +14,7 @@ import warpgather as wg
 from benchmarks import peer_calls, workloads
 from benchmarks.interface import OURS, SEED, Call, Case, Operator, Peer, Prepare, Truth
 from warpgather._accuracy import output_and_gradients
-from warpgather._lsh_arguments import draw_signs
+from warpgather._ops.lsh_arguments import draw_signs
 
 EXACT = "scaled_dot_product_attention"
 _QUERIES_AT_ONCE = {"cpu": 512, "cuda": 4096}  # The reference has a matrix of queries by keys.

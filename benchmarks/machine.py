@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 import warpgather as wg
-from warpgather._native import ops
+from warpgather._backend.libraries import ops
 
 
 def parse_with_device(

@@ -13,7 +13,7 @@ import warpgather as wg
 from benchmarks import deformable_aggregation, ms_deform_attn, timing
 from benchmarks.interface import OURS, PRECISIONS, Case, Operator
 from benchmarks.tables import markdown
-from warpgather._ms_deform_attn import around_reference_points
+from warpgather._ops.ms_deform_attn import around_reference_points
 
 _GPU = torch.device("cuda")
 _RUNS = 11

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import warpgather as wg
-from warpgather import _native
+from warpgather import _backend
 from warpgather._cli import main
 
 
@@ -22,7 +22,7 @@ def python(*arguments, **environment):
 def test_a_good_install_passes(capsys):
     assert main(["check"]) == 0
     output = capsys.readouterr().out
-    for fact in (wg.__version__, torch.__version__, f"{_native.ops._cpu_isa()} kernels"):
+    for fact in (wg.__version__, torch.__version__, f"{_backend.cpu_isa()} kernels"):
         assert fact in output
     assert output.count(" ok\n") == 20 * (1 + torch.cuda.device_count())
 

@@ -21,8 +21,8 @@ class AttentionArguments {
                      const std::optional<IntList>& start_list)
       : op_(op),
         value_(view_of(op, "value", value)),
-        locations_(dense(locations)),
-        weights_(dense(weights)),
+        locations_(dense(op, locations)),
+        weights_(dense(op, weights)),
         shapes_(op, "spatial_shapes", spatial_shapes, shape_list, {kRest, 2}),
         starts_(op, "level_start_index", level_starts, start_list, {kRest}) {}
 

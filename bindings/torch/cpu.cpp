@@ -46,6 +46,7 @@ std::string cpu_isa_name() {
 STABLE_TORCH_LIBRARY(warpgather, library) {
   library.def("_cpu_isa() -> str");
   library.def("_cuda_build() -> str");
+  library.def("_check_cuda_build(int device) -> ()");
   ms_deform_attn::define(library);
   geometric_kernel_attn::define(library);
   deformable_aggregation::define(library);

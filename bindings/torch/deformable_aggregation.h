@@ -20,11 +20,11 @@ class Arguments {
   Arguments(const Tensor& features, const Tensor& locations, const Tensor& weights,
             const std::optional<Tensor>& spatial_shapes, const std::optional<Tensor>& start_index,
             const std::optional<IntList>& shape_list, const std::optional<IntList>& start_list)
-      : features_(dense(features)),
-        locations_(dense(locations)),
-        weights_(dense(weights)),
-        shape_tensor_(dense(spatial_shapes)),
-        start_tensor_(dense(start_index)),
+      : features_(dense(kOp, features)),
+        locations_(dense(kOp, locations)),
+        weights_(dense(kOp, weights)),
+        shape_tensor_(dense(kOp, spatial_shapes)),
+        start_tensor_(dense(kOp, start_index)),
         shapes_(kOp, "spatial_shapes", shape_tensor_, shape_list, {cameras(), kRest, 2}),
         starts_(kOp, "start_index", start_tensor_, start_list, {cameras(), kRest}) {}
 

@@ -26,7 +26,7 @@ std::tuple<Tensor, Tensor> hash(const Tensor& query, const Tensor& key,
                                 const OptionalTensor& query_mask, const OptionalTensor& key_mask,
                                 const Tensor& signs, int64_t num_hashes, int64_t code_bits) {
   constexpr const char* kOp = "fast_hash";
-  const Tensor dense_signs = dense(signs);
+  const Tensor dense_signs = dense(kOp, signs);
   const core::HashInputs inputs{
       .query = view_of(kOp, "query", query),
       .key = view_of(kOp, "key", key),
@@ -77,7 +77,7 @@ std::tuple<Tensor, Tensor> forward(const Tensor& query, const Tensor& key, const
                                    const OptionalTensor& query_mask, const OptionalTensor& key_mask,
                                    const Tensor& signs, int64_t num_hashes, int64_t code_bits,
                                    bool normalize, bool keeps_sums) {
-  const Tensor dense_signs = dense(signs);
+  const Tensor dense_signs = dense(kAttention, signs);
   const auto inputs = attention_inputs(query, key, value, query_mask, key_mask, dense_signs,
                                        num_hashes, code_bits, normalize);
   const auto shape = output_shape(inputs);
@@ -99,7 +99,7 @@ std::tuple<Tensor, Tensor, Tensor> backward(const Tensor& grad_output, const Ten
                                             int64_t num_hashes, int64_t code_bits, bool normalize,
                                             bool wants_query, bool wants_key, bool wants_value,
                                             bool repeatable) {
-  const Tensor dense_signs = dense(signs);
+  const Tensor dense_signs = dense(kAttention, signs);
   auto inputs = attention_inputs(query, key, value, query_mask, key_mask, dense_signs, num_hashes,
                                  code_bits, normalize);
   inputs.sums = view_of(kAttention, "sums", sums);

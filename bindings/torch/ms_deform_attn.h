@@ -21,7 +21,7 @@ class Variant {
       : points_per_level_(points_per_level),
         discrete_(discrete),
         softmax_(softmax),
-        reference_points_(dense(reference_points)) {}
+        reference_points_(dense(kOp, reference_points)) {}
 
   [[nodiscard]] core::Inputs inputs(const AttentionArguments& arguments) const {
     auto inputs = arguments.inputs<core::Inputs>();

@@ -26,7 +26,7 @@ template <class Backend, class Inputs, class Gradients>
 void run_backward(const char* op, const Inputs& inputs, Device device, const Tensor& grad_output,
                   const Gradients& gradients, bool repeatable) {
   Backend backend(device, repeatable);
-  const Tensor dense_grad_output = dense(grad_output);
+  const Tensor dense_grad_output = dense(op, grad_output);
   backward(inputs, view_of(op, "grad_output", dense_grad_output), gradients,
            backend.workspace(op, backward_workspace_bytes(inputs, gradients, backend.context)),
            backend.context);

@@ -13,6 +13,8 @@ namespace {
 
 using torch::headeronly::ScalarType;
 
+constexpr int kMaxAxes = 8;
+
 // PyTorch's codes for the dtypes, in the order of DType.
 const std::array<int32_t, 6>& dtype_codes() {
   static const std::array codes{aoti_torch_dtype_float16(), aoti_torch_dtype_bfloat16(),
@@ -85,26 +87,37 @@ std::optional<TensorView> view_of(const char* op, const char* name,
   return tensor ? std::optional(view_of(op, name, *tensor)) : std::nullopt;
 }
 
-Tensor dense(const Tensor& tensor) {
-  // The core refuses more than this by name, where a copy would only run out of memory.
+Tensor dense(const char* op, const Tensor& tensor) {
+  // The core refuses more than these by name, where a copy would only run out of memory.
   constexpr int64_t kMaxElements = int64_t{1} << 48;
-  if (tensor.is_contiguous() || tensor.numel() > kMaxElements) return tensor;
-  return torch::stable::contiguous(tensor);
+  if (tensor.is_contiguous() || tensor.numel() > kMaxElements || tensor.dim() > kMaxAxes) {
+    return tensor;
+  }
+  // Not torch::stable::contiguous, whose error would not say that memory ran out.
+  const std::span<const int64_t> sizes(tensor.sizes().data(), tensor.dim());
+  std::array<int64_t, kMaxAxes> strides{};
+  fill_dense_strides(sizes, strides);
+  Tensor copy =
+      allocate_strided(op, sizes, strides, tensor.scalar_type(), device_of(op, "a tensor", tensor));
+  torch::stable::copy_(copy, tensor);
+  return copy;
 }
 
-std::optional<Tensor> dense(const std::optional<Tensor>& tensor) {
-  return tensor ? std::optional(dense(*tensor)) : std::nullopt;
+std::optional<Tensor> dense(const char* op, const std::optional<Tensor>& tensor) {
+  return tensor ? std::optional(dense(op, *tensor)) : std::nullopt;
 }
 
-// The stable ABI keeps the cause to itself. Tools that shrink the batch look for these words.
+// The stable ABI keeps the cause to itself. Tools that shrink the batch look for PyTorch's words,
+// and the Python package does too, to raise PyTorch's type.
 void fail_to_allocate(const char* op, size_t bytes, Device device) {
-  throw std::runtime_error(std::string(op) + (device.is_host() ? ": CPU" : ": CUDA") +
-                           " out of memory. Could not allocate " + std::to_string(bytes) +
-                           " bytes");
+  throw std::runtime_error(
+      std::string(op) + (device.is_host() ? ": CPU" : ": CUDA") +
+      " out of memory. Could not allocate " + std::to_string(bytes) + " bytes" +
+      (device.is_host() ? " (DefaultCPUAllocator: can't allocate memory)" : ""));
 }
 
 Tensor allocate(const char* op, std::span<const int64_t> sizes, DType dtype, Device device) {
-  std::array<int64_t, 8> strides{};
+  std::array<int64_t, kMaxAxes> strides{};
   fill_dense_strides(sizes, strides);
   const auto type = static_cast<ScalarType>(dtype_codes().at(static_cast<size_t>(dtype)));
   return allocate_strided(op, sizes, strides, type, device);

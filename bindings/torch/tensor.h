@@ -25,8 +25,8 @@ std::optional<TensorView> view_of(const char* op, const char* name,
                                   const std::optional<Tensor>& tensor);
 
 // The tensor itself, or a dense copy.
-Tensor dense(const Tensor& tensor);
-std::optional<Tensor> dense(const std::optional<Tensor>& tensor);
+Tensor dense(const char* op, const Tensor& tensor);
+std::optional<Tensor> dense(const char* op, const std::optional<Tensor>& tensor);
 
 [[noreturn]] void fail_to_allocate(const char* op, size_t bytes, Device device);
 

@@ -35,4 +35,8 @@ const char* cpu_isa();
 /// The toolkit and architectures of the CUDA kernels, as in "CUDA 12.9, architectures 8.0 9.0+PTX".
 std::string cuda_build();
 
+/// Throws std::runtime_error, with the remedy, if the CUDA kernels cannot run on the current
+/// device.
+void check_cuda_build();
+
 }  // namespace warpgather

@@ -2,14 +2,17 @@
 
 from importlib.metadata import version as _version
 
+# First, because `warpgather run` imports parts of this package as soon as PyTorch is there.
+import torch as _  # noqa: F401
+
 from warpgather import compat, lsh, nn, onnx, reference
-from warpgather._accelerate import accelerate
-from warpgather._deformable_aggregation import deformable_aggregation
-from warpgather._feature_maps import feature_maps_format
-from warpgather._geometric_kernel_attn import geometric_kernel_attn
-from warpgather._lsh_attention import lsh_attention
-from warpgather._max_pool2d import max_pool2d
-from warpgather._ms_deform_attn import ms_deform_attn
+from warpgather._ops.deformable_aggregation import deformable_aggregation
+from warpgather._ops.feature_maps import feature_maps_format
+from warpgather._ops.geometric_kernel_attn import geometric_kernel_attn
+from warpgather._ops.lsh_attention import lsh_attention
+from warpgather._ops.max_pool2d import max_pool2d
+from warpgather._ops.ms_deform_attn import ms_deform_attn
+from warpgather._patching.accelerate import accelerate
 
 __all__ = [
     "accelerate",

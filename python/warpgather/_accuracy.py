@@ -1,11 +1,13 @@
 """How results are judged, by `warpgather check`, the tests and the benchmarks alike."""
 
-from collections.abc import Callable, Sequence
+from __future__ import annotations
+
+from typing import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from warpgather._geometry import CameraShapes
+from warpgather._ops.geometry import CameraShapes
 
 # For `relative_error`, by the dtype of the result.
 TOLERANCES = {torch.float64: 1e-12, torch.float32: 2e-5, torch.float16: 1e-3, torch.bfloat16: 6e-3}

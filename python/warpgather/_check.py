@@ -1,16 +1,17 @@
 """`warpgather check`: describes the install, and runs each operator against its reference."""
 
+from __future__ import annotations
+
 import platform
-from collections.abc import Callable, Sequence
 from functools import partial
 from types import ModuleType
-from typing import NamedTuple
+from typing import Callable, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
 
 import warpgather
-from warpgather import _native
+from warpgather import _backend
 from warpgather._accuracy import (
     TOLERANCES,
     away_from_borders,
@@ -129,7 +130,7 @@ def _show(label: str, text: object) -> None:
 def _describe_cpu(problems: list[str]) -> list[str]:
     """Returns the devices to test, as `_describe_cuda` does."""
     try:
-        _show("cpu", f"{_native.ops._cpu_isa()} kernels, {torch.get_num_threads()} threads")
+        _show("cpu", f"{_backend.cpu_isa()} kernels, {torch.get_num_threads()} threads")
     except RuntimeError as error:
         _show("cpu", "unusable")
         problems.append(str(error))
@@ -138,7 +139,7 @@ def _describe_cpu(problems: list[str]) -> list[str]:
 
 
 def _describe_cuda(problems: list[str]) -> list[str]:
-    _show("CUDA kernels", "none" if _native.CUDA_PROBLEM else _native.ops._cuda_build())
+    _show("CUDA kernels", "none" if _backend.CUDA_PROBLEM else _backend.cuda_build())
     if not torch.cuda.is_available():
         _show("cuda", "PyTorch sees no GPU")
         if torch.version.cuda is not None and torch.cuda.device_count() > 0:
@@ -151,15 +152,18 @@ def _describe_cuda(problems: list[str]) -> list[str]:
     for device in devices:
         gpu = torch.cuda.get_device_properties(device)
         _show(device, f"{gpu.name}, architecture {gpu.major}.{gpu.minor}")
-    if _native.CUDA_PROBLEM:
-        problems.append(f"There is a GPU, but {_native.CUDA_PROBLEM}")
+    if torch.version.hip is not None:
+        _show("ROCm", "warpgather has no kernels for it; the reference or the original code runs")
+        return []
+    if _backend.CUDA_PROBLEM:
+        problems.append(f"There is a GPU, but {_backend.CUDA_PROBLEM}")
         return []
     return devices
 
 
 def _test(operator: str, device: str, problems: list[str]) -> None:
     for dtype, tolerance in TOLERANCES.items():
-        case = f"{device:<8}{str(dtype).removeprefix('torch.'):<10}"
+        case = f"{device:<8}{str(dtype).partition('.')[2]:<10}"
         try:
             error = _error(operator, device, dtype)
         except RuntimeError as failure:
@@ -171,7 +175,7 @@ def _test(operator: str, device: str, problems: list[str]) -> None:
         if error > tolerance:
             problems.append(
                 f"{operator} is wrong on {device} in {dtype}. Do not use this build: run "
-                f"{_native.REINSTALL}, and report this output if it is still wrong."
+                f"{_backend.REINSTALL}, and report this output if it is still wrong."
             )
 
 

@@ -1,13 +1,15 @@
 """The `warpgather` command."""
 
+from __future__ import annotations
+
 import argparse
 import sys
-from collections.abc import Sequence
 from pathlib import Path
+from typing import Sequence
 
 import warpgather
-from warpgather import _run
 from warpgather._check import check
+from warpgather._patching.run import launch
 from warpgather.compat._hub import folders
 
 _SUMMARIES = {
@@ -15,7 +17,19 @@ _SUMMARIES = {
     "run": "run an unedited program, and all Python processes that it starts, on warpgather",
     "kernels": "write the deformable-detr and yoso folders for Hugging Face's kernels package",
 }
-_RUN_USAGE = "warpgather run (SCRIPT | -m MODULE | COMMAND) [ARGUMENT ...]"
+_RUN_USAGE = "warpgather run [--stand-in PACKAGE] (SCRIPT | -m MODULE | COMMAND) [ARGUMENT ...]"
+_NOTHING_TO_RUN = "expected a script, -m MODULE or a command, but got nothing"
+
+
+def _split_options(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The packages to stand in for, and the program with its arguments."""
+    packages, rest = [], list(arguments)
+    while rest and rest[0].partition("=")[0] == "--stand-in":
+        _, has_value, package = rest.pop(0).partition("=")
+        packages.append(package if has_value or not rest else rest.pop(0))
+    if not rest:
+        raise ValueError(_NOTHING_TO_RUN)
+    return packages, rest
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -27,19 +41,25 @@ def main(arguments: Sequence[str] | None = None) -> int:
         for name, summary in _SUMMARIES.items()
     }
     commands["run"].usage = _RUN_USAGE
+    commands["run"].add_argument(
+        "--stand-in",
+        metavar="PACKAGE",
+        help="stand in for mx_driving or tileops where it is missing; may be given twice",
+    )
     commands["kernels"].add_argument("folder", metavar="DIR", type=Path, help="made if missing")
 
     given = list(sys.argv[1:] if arguments is None else arguments)
     # The rest belongs to the program, and argparse would take options and `--` out of it.
     if given[:1] == ["run"] and given[1:] not in ([], ["-h"], ["--help"]):
         try:
-            _run.become(_run.command_for(given[1:]))
+            stand_in, program = _split_options(given[1:])
+            launch.become(launch.command_for(program), stand_in)
         except (ValueError, OSError) as error:
             commands["run"].error(str(error))
 
     options = parser.parse_args(given)
     if options.command == "run":
-        commands["run"].error("expected a script, -m MODULE or a command, but got nothing")
+        commands["run"].error(_NOTHING_TO_RUN)
     if options.command == "check":
         return 0 if check() else 1
     try:

@@ -4,19 +4,16 @@ A mask is `[B, N]`, of any dtype, and 0 marks a token as absent: its codes and d
 Data may be float32, float16 and bfloat16 in any mix, or all float64, and have any strides.
 """
 
-from typing import Any
+from __future__ import annotations
 
-import torch
 from torch import Tensor
 
-from warpgather import _dispatch, _lsh_arguments, _native, reference
-from warpgather.onnx._defaults import offer_translations
+from warpgather import _backend, reference
+from warpgather._ops import checks, lsh_arguments, lsh_primitives
 
 __all__ = ["cumulation", "fast_hash", "weighted_cumulation"]
 
 _ANY_CODE = 2**31
-_hash = _native.ops.lsh_hash.default
-_cumulation = _native.ops.lsh_cumulation.default
 
 
 def fast_hash(
@@ -45,17 +42,24 @@ def fast_hash(
         The codes of the queries and of the keys: int32 `[B, Nq, F]` and `[B, Nk, F]`.
     """
     op = "fast_hash"
-    _dispatch.reject_non_tensors(op, query=query, key=key)
-    _lsh_arguments.check_integers(op, num_hashes=num_hashes, code_bits=code_bits)
-    _lsh_arguments.check_axes(op, "query", query)
-    masks = _lsh_arguments.int_masks(op, query_mask, key_mask)
+    if type(query) is not Tensor and checks.has_proxy(query):
+        given = {"query_mask": query_mask, "key_mask": key_mask, "signs": signs}
+        return checks.as_node(
+            fast_hash, query, key, **given, num_hashes=num_hashes, code_bits=code_bits
+        )
+    checks.reject_non_tensors(op, query=query, key=key)
+    num_hashes, code_bits = lsh_arguments.hashing(op, num_hashes, code_bits)
+    lsh_arguments.check_axes(op, "query", query)
+    masks = lsh_arguments.int_masks(op, query_mask, key_mask)
     if signs is None:
         batch, _, width = query.shape
-        signs = _lsh_arguments.draw_signs(batch, width, num_hashes, code_bits, query.device)
-    signs = _lsh_arguments.int_signs(op, signs)
-    if _dispatch.has_kernels(query):
-        return _hash(query.detach(), key.detach(), *masks, signs, num_hashes, code_bits)
-    _dispatch.warn_once_of_reference(f"lsh.{op}", query.device)
+        signs = lsh_arguments.draw_signs(batch, width, num_hashes, code_bits, query.device)
+    signs = lsh_arguments.int_signs(op, signs)
+    if _backend.has_kernels(query):
+        return lsh_primitives.hash_codes(
+            query.detach(), key.detach(), *masks, signs, num_hashes, code_bits
+        )
+    checks.warn_once_of_reference(f"lsh.{op}", query.device)
     return reference.lsh.fast_hash(
         query,
         key,
@@ -132,45 +136,22 @@ def _sum(
     key_mask: Tensor | None,
     capacity: int | None,
 ) -> Tensor:
-    capacity = _ANY_CODE if capacity is None else capacity
-    _dispatch.reject_non_tensors(
+    options = {"query_mask": query_mask, "key_mask": key_mask}
+    if type(value) is not Tensor and checks.has_proxy(value):
+        inputs = (query_codes, key_codes, *weights.values(), value)
+        function = weighted_cumulation if weights else cumulation
+        return checks.as_node(function, *inputs, **options, capacity=capacity)
+    checks.reject_non_tensors(
         op, query_codes=query_codes, key_codes=key_codes, **weights, value=value
     )
-    _lsh_arguments.check_integers(op, capacity=capacity)
-    masks = _lsh_arguments.int_masks(op, query_mask, key_mask)
+    capacity = _ANY_CODE if capacity is None else lsh_arguments.integer(op, "capacity", capacity)
+    masks = lsh_arguments.int_masks(op, query_mask, key_mask)
     value, *pair = (tensor.detach() for tensor in (value, *weights.values()))
-    if _dispatch.has_kernels(value):
-        return _cumulation(query_codes, key_codes, value, *(pair or (None, None)), *masks, capacity)
-    _dispatch.warn_once_of_reference(f"lsh.{op}", value.device, stacklevel=4)
-    options = {"query_mask": query_mask, "key_mask": key_mask, "capacity": capacity}
-    return getattr(reference.lsh, op)(query_codes, key_codes, *pair, value, **options)
-
-
-def _fake_hash(
-    query: Tensor, key: Tensor, query_mask: Any, key_mask: Any, signs: Tensor, hashes: int, _: int
-) -> tuple[Tensor, ...]:
-    offer_translations()
-    _lsh_arguments.check_axes("fast_hash", "key", key)
-    _dispatch.check_devices(
-        "fast_hash", query=query, key=key, query_mask=query_mask, key_mask=key_mask, signs=signs
+    if _backend.has_kernels(value):
+        return lsh_primitives.cumulate(
+            query_codes, key_codes, value, *(pair or (None, None)), *masks, capacity
+        )
+    checks.warn_once_of_reference(f"lsh.{op}", value.device, stacklevel=4)
+    return getattr(reference.lsh, op)(
+        query_codes, key_codes, *pair, value, **options, capacity=capacity
     )
-    return tuple(
-        side.new_empty(*side.shape[:2], hashes, dtype=torch.int32) for side in (query, key)
-    )
-
-
-def _fake_cumulation(*inputs: Any) -> Tensor:
-    offer_translations()
-    names = (argument.name for argument in _cumulation._schema.arguments)
-    tensors = dict(zip(names, inputs[:-1], strict=False))
-    op = "cumulation" if tensors["query_weight"] is None else "weighted_cumulation"
-    value = tensors.pop("value")
-    _lsh_arguments.check_axes(op, "value", value)
-    _lsh_arguments.check_axes(op, "query_codes", tensors["query_codes"])
-    _dispatch.check_devices(op, value=value, **tensors)
-    return value.new_empty(*tensors["query_codes"].shape[:2], value.shape[2])
-
-
-torch.library.register_fake(_hash, _fake_hash)
-torch.library.register_fake(_cumulation, _fake_cumulation)
-_native.explain_missing_cuda(_hash, _cumulation)

@@ -1,15 +1,17 @@
 """Layers around the operators."""
 
+from __future__ import annotations
+
 import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from warpgather import _dispatch
-from warpgather._geometry import Shapes, Starts
-from warpgather._max_pool2d import max_pool2d
-from warpgather._ms_deform_attn import around_reference_points
+from warpgather._ops import checks
+from warpgather._ops.geometry import Shapes, Starts
+from warpgather._ops.max_pool2d import max_pool2d
+from warpgather._ops.ms_deform_attn import around_reference_points
 
 __all__ = ["MSDeformAttn", "MaxPool2d"]
 
@@ -95,27 +97,26 @@ class MSDeformAttn(nn.Module):
             input_level_start_index: `[n_levels]`. By default each level follows the one before.
             input_padding_mask: `[B, S]`, True for the pixels that are padding.
         """
-        self._check(query, reference_points, input_flatten, input_padding_mask)
-        value = self.value_proj(input_flatten)
-        if input_padding_mask is not None:
-            value = torch.where(input_padding_mask[..., None], 0, value)
-        samples = (self.n_heads, self.n_levels, self.n_points)
-        attended = around_reference_points(
-            value.unflatten(2, (self.n_heads, self.d_model // self.n_heads)),
-            input_spatial_shapes,
+        if type(query) is Tensor or not checks.has_proxy(query):
+            self._check(query, reference_points, input_flatten, input_padding_mask)
+        attended = _attend(
+            self.value_proj(input_flatten),
+            self.sampling_offsets(query),
+            self.attention_weights(query),
             reference_points,
-            self.sampling_offsets(query).unflatten(2, (*samples, 2)),
-            self.attention_weights(query).unflatten(2, samples),
+            input_spatial_shapes,
             input_level_start_index,
+            input_padding_mask,
+            (self.n_heads, self.n_levels, self.n_points),
         )
         return self.output_proj(attended)
 
     def _check(self, query: Tensor, points: Tensor, pixels: Tensor, mask: Tensor | None) -> None:
         """What the projections would report in their own terms; the operator checks the rest."""
-        _dispatch.reject_non_tensors(
+        checks.reject_non_tensors(
             "MSDeformAttn", query=query, reference_points=points, input_flatten=pixels
         )
-        if not _dispatch.can_read_sizes():
+        if not checks.can_read_sizes():
             return
         for name, tensor, axis in (
             ("query", query, "queries"),
@@ -128,7 +129,7 @@ class MSDeformAttn(nn.Module):
                 )
         if mask is None:
             return
-        _dispatch.reject_non_tensors("MSDeformAttn", input_padding_mask=mask)
+        checks.reject_non_tensors("MSDeformAttn", input_padding_mask=mask)
         if mask.dtype != torch.bool or mask.shape != pixels.shape[:2]:
             raise RuntimeError(
                 f"MSDeformAttn: input_padding_mask must be torch.bool with shape "
@@ -137,3 +138,25 @@ class MSDeformAttn(nn.Module):
 
     def extra_repr(self) -> str:
         return f"n_levels={self.n_levels}, n_heads={self.n_heads}, n_points={self.n_points}"
+
+
+# FX graphs refer to this function by its module and name.
+def _attend(
+    value: Tensor,
+    offsets: Tensor,
+    logits: Tensor,
+    points: Tensor,
+    shapes: Shapes,
+    starts: Starts | None,
+    mask: Tensor | None,
+    samples: tuple[int, int, int],
+) -> Tensor:
+    if type(value) is not Tensor and checks.has_proxy(value):
+        return checks.as_node(
+            _attend, value, offsets, logits, points, shapes, starts, mask, samples
+        )
+    if mask is not None:
+        value = torch.where(mask[..., None], 0, value)
+    offsets, logits = offsets.unflatten(2, (*samples, 2)), logits.unflatten(2, samples)
+    value = value.unflatten(2, (samples[0], -1))
+    return around_reference_points(value, shapes, points, offsets, logits, starts)

@@ -107,6 +107,7 @@ Geometry checked_camera_geometry(const Checker& check, const TensorView& spatial
   const Axis cameras{"cameras", spatial_shapes.sizes[0]};
   const Axis scales{"scales", spatial_shapes.sizes[1]};
   Geometry geometry{.levels = cameras.size * scales.size,
+                    .scales = scales.size,
                     .pixels = table.view.sizes[1],
                     .heights = checked_column(check, shapes, table, 0, 2),
                     .widths = checked_column(check, shapes, table, 1, 2),

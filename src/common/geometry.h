@@ -25,6 +25,7 @@ struct IndexColumn {
 
 struct Geometry {
   int64_t levels = 0;
+  int64_t scales = 0;  // Of a camera; 0 if the levels are not those of cameras.
   int64_t pixels = 0;  // Rows in the table that the levels describe.
   IndexColumn heights;
   IndexColumn widths;

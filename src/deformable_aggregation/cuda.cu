@@ -26,9 +26,11 @@ Scratch lay_out(const Problem& problem, const Gradients& gradients, Workspace wo
   return scratch;
 }
 
-Launch prepare(const Problem& problem, const Scratch& scratch, cudaStream_t stream) {
+Launch prepare(const Problem& problem, const Scratch& scratch, Pass pass,
+               const PassResults& results, cudaStream_t stream) {
   check_current_device(kCheck, problem.device);
-  return {problem, make_level_source(problem.geometry, scratch.levels, stream), stream};
+  return {problem, make_level_source(problem.geometry, pass, results, scratch.levels, stream),
+          stream};
 }
 
 }  // namespace
@@ -45,13 +47,17 @@ void clear(const Problem& problem, const Result& result, const CudaContext& cont
 
 void aggregate(const Problem& problem, void* output, Workspace workspace,
                const CudaContext& context) {
-  launch_forward(prepare(problem, lay_out(problem, {}, workspace), context.stream), output);
+  const Scratch scratch = lay_out(problem, {}, workspace);
+  const PassResults results{checked_output(problem, output)};
+  launch_forward(prepare(problem, scratch, Pass::forward, results, context.stream), output);
 }
 
 void find_gradients(const Problem& problem, const void* grad_output, const Gradients& gradients,
                     Workspace workspace, const CudaContext& context) {
   const Scratch scratch = lay_out(problem, gradients, workspace);
-  const Launch launch = prepare(problem, scratch, context.stream);
+  const auto [of_features, of_locations, of_weights] = gradient_results(problem, gradients);
+  const Launch launch = prepare(problem, scratch, Pass::backward,
+                                {of_features, of_locations, of_weights}, context.stream);
   const auto first_pass = [&] {
     if (!wants_sample_gradients(gradients)) return;
     launch_sample_gradients(launch, grad_output, gradients, scratch.plan.has_value());

@@ -16,8 +16,9 @@ struct ForwardParams {
 
 // A lane reads `kWidth` channels of each row.
 template <class T, class W, int kWidth>
-__device__ __forceinline__ void sum_samples(const ForwardParams& params, PairWalk<RealFor<T>>& walk,
-                                            int anchor, int channel, RealFor<T> (&sums)[kWidth]) {
+__device__ __forceinline__ void sum_samples(const ForwardParams& params,
+                                            PairWalk<RealFor<T>, Pass::forward>& walk, int anchor,
+                                            int channel, RealFor<T> (&sums)[kWidth]) {
   using Real = RealFor<T>;
   using Piece = Packet<T, kWidth>;
   const Problem& problem = params.walk.problem;
@@ -78,7 +79,7 @@ __global__ __launch_bounds__(kMaxForwardThreads, kWidth == 1 ? 1 : 2) void forwa
   const int warp = warp_in_block();
   const int lane = threadIdx.x % kWarpSize;
 
-  PairWalk<Real> walk(params.walk, anchor, warp, shared);
+  PairWalk<Real, Pass::forward> walk(params.walk, anchor, warp, shared);
   Real sums[kWidth] = {};
   with_stored_type<Real>(problem.weights_dtype, [&]<class W>() {
     // A lane past the last channel works on that one, in vain.
@@ -87,23 +88,18 @@ __global__ __launch_bounds__(kMaxForwardThreads, kWidth == 1 ? 1 : 2) void forwa
     sum_samples<T, W, kWidth>(params, walk, anchor, channel, sums);
   });
 
-  // Geometry on the device cannot raise an error, but it must not give a plausible number.
-  bool has_bad_level = false;
-#pragma unroll 1
-  for (int level = threadIdx.x; level < problem.levels(); level += blockDim.x) {
-    has_bad_level |= is_bad(walk.levels[level]);
-  }
 #pragma unroll 1
   for (int apart = lanes; apart < kWarpSize; apart *= 2) {
 #pragma unroll
     for (Real& sum : sums) sum += __shfl_xor_sync(kWholeWarp, sum, apart);
   }
-  has_bad_level = __syncthreads_or(has_bad_level);
+  __syncthreads();
 
   struct alignas(sizeof(sums) < 16 ? sizeof(sums) : 16) LaneSums {
     Real at[kWidth];
   };
-  static_assert(sizeof(LaneSums) * kWarpSize <= PairWalk<Real>::shared_bytes(kWarpSize));
+  static_assert(sizeof(LaneSums) * kWarpSize <=
+                PairWalk<Real, Pass::forward>::shared_bytes(kWarpSize));
   if (lane < lanes) {
     LaneSums own;
     memcpy(own.at, sums, sizeof(sums));
@@ -112,7 +108,7 @@ __global__ __launch_bounds__(kMaxForwardThreads, kWidth == 1 ? 1 : 2) void forwa
   __syncthreads();
   const int channels = min(slice_channels, problem.channels - first_channel);
   for (int channel = threadIdx.x; channel < channels; channel += blockDim.x) {
-    Real sum = has_bad_level ? Real{NAN} : Real{0};
+    Real sum = 0;
     for (int other = 0; other < blockDim.x / kWarpSize; ++other) {
       sum += reinterpret_cast<const Real*>(shared)[other * slice_channels + channel];
     }
@@ -133,8 +129,8 @@ void launch_as(const Launch& launch, void* output) {
   const unsigned blocks = checked_grid(kCheck, problem.all_anchors() * params.slices.value());
   const int threads = shape.warps * kWarpSize;
   forward_kernel<T, kWidth>
-      <<<blocks, threads, PairWalk<RealFor<T>>::shared_bytes(threads), launch.stream>>>(
-          params, static_cast<T*>(output));
+      <<<blocks, threads, PairWalk<RealFor<T>, Pass::forward>::shared_bytes(threads),
+         launch.stream>>>(params, static_cast<T*>(output));
   check_launch();
 }
 

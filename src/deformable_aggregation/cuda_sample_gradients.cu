@@ -46,8 +46,9 @@ class WarpGradients {
 
  public:
   // `location_sums` has room for two numbers for each posted sample.
-  __device__ __forceinline__ WarpGradients(const GradientParams& params, PairWalk<Real>& walk,
-                                           int anchor, Real* location_sums)
+  __device__ __forceinline__ WarpGradients(const GradientParams& params,
+                                           PairWalk<Real, Pass::backward>& walk, int anchor,
+                                           Real* location_sums)
       : params_(params),
         problem_(params.walk.problem),
         walk_(walk),
@@ -196,7 +197,7 @@ class WarpGradients {
 
   const GradientParams& params_;
   const Problem& problem_;
-  PairWalk<Real>& walk_;
+  PairWalk<Real, Pass::backward>& walk_;
   int anchor_;
   const T* features_;
   Real* location_sums_;
@@ -215,7 +216,7 @@ __global__ __launch_bounds__(
   const bool has_work = blockIdx.x * kWarps + warp < params.warps;
   int anchor = has_work ? blockIdx.x * kWarps + warp : 0;
   const int part = params.parts.take_remainder(anchor);
-  PairWalk<Real> walk(params.walk, anchor, part, shared);
+  PairWalk<Real, Pass::backward> walk(params.walk, anchor, part, shared);
   if (has_work) {
     with_stored_type<Real>(params.walk.problem.weights_dtype, [&]<class W>() {
       WarpGradients<T, W, kWidth>(params, walk, anchor, location_sums[warp]).write();
@@ -239,8 +240,8 @@ void launch_as(const Launch& launch, const void* grad_output, const Gradients& g
       .warps = static_cast<int>(checked_grid(kCheck, problem.all_anchors() * parts.value())),
       .parts = parts};
   const Grid grid{static_cast<unsigned>(ceil_div(params.warps, kWarps)), kSampleGradientThreads,
-                  PairWalk<RealFor<T>>::shared_bytes(kSampleGradientThreads), launch.stream,
-                  is_early};
+                  PairWalk<RealFor<T>, Pass::backward>::shared_bytes(kSampleGradientThreads),
+                  launch.stream, is_early};
   launch_kernel(sample_gradients_kernel<T, kWidth>, grid, params);
 }
 

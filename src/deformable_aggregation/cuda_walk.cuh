@@ -47,7 +47,7 @@ __device__ __forceinline__ Piece read_row(const void* first, int32_t row, int32_
   return piece;
 }
 
-template <class Real>
+template <class Real, Pass kPass>
 class PairWalk {
   using Samples = Board<PostedSample<Real>, kWarpSize>;
   using Lanes = Board<int, kWarpSize>;
@@ -67,7 +67,7 @@ class PairWalk {
         samples_(shared),
         lanes_(static_cast<std::byte*>(shared) + Samples::bytes(blockDim.x)) {
     look_ahead();
-    levels = stage_levels(params.levels);
+    levels = stage_levels_or_exit<kPass>(params.levels);
   }
 
   // Moves to the next round, or returns false after the last.

@@ -39,7 +39,13 @@ class Stretch {
   __device__ __forceinline__ void order_packets(uint32_t barrier) const {
     if (tail_ == head_) return;
     asm volatile(
+    // On architecture 12.0 a copy to the cluster's memory is a system call, for which the driver
+    // sets gigabytes aside. One to the block's needs PTX 8.6, as 12.0 itself does.
+#if CUDART_VERSION >= 12080
+        "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+#else
         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+#endif
         :
         : "r"(shared_address(shared_ + head_)), "l"(global_ + head_), "r"(packet_bytes()),
           "r"(barrier)

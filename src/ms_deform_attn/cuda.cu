@@ -91,10 +91,11 @@ Problem with_readable_value(Problem problem, const Scratch& scratch, cudaStream_
   return problem;
 }
 
-Launch prepare(const Problem& problem, const Scratch& scratch, cudaStream_t stream) {
+Launch prepare(const Problem& problem, const Scratch& scratch, Pass pass,
+               const PassResults& results, cudaStream_t stream) {
   if (scratch.sorted_queries) launch_sort_queries(problem, *scratch.sorted_queries, stream);
   return {.problem = problem,
-          .levels = make_level_source(problem.geometry, scratch.levels, stream),
+          .levels = make_level_source(problem.geometry, pass, results, scratch.levels, stream),
           .sorted_queries = scratch.sorted_queries.value_or(nullptr),
           .stream = stream};
 }
@@ -151,8 +152,8 @@ void forward(const Problem& problem, void* output, Workspace workspace,
   const Scratch scratch = checked_scratch(problem, context, nullptr, workspace);
   if (problem.is_empty()) return clear_async(result.data, result.bytes, context.stream);
   const Problem readable = with_readable_value(problem, scratch, context.stream);
-  launch_forward(prepare(readable, scratch, context.stream), gather_shape(readable, output, false),
-                 output);
+  launch_forward(prepare(readable, scratch, Pass::forward, {result}, context.stream),
+                 gather_shape(readable, output, false), output);
 }
 
 size_t backward_workspace_bytes(const Problem& problem, const Gradients& gradients,
@@ -172,8 +173,13 @@ void backward(const Problem& problem, const TensorView& grad_output, const Gradi
 
   Problem readable = with_readable_value(problem, scratch, context.stream);
   readable.has_aligned_pairs &= is_aligned(gradients.locations, problem.location_bytes);
-  const Launch launch = prepare(readable, scratch, context.stream);
   const Result& sums = scratch.atomic_sums;
+  const auto [of_value, of_locations, of_weights, _] = gradient_results(problem, gradients);
+  const Result reference_terms{scratch.sample_results.gradients.reference_points,
+                               reference_term_bytes(problem, gradients)};
+  const PassResults results{sums.bytes > 0 ? sums : of_value, of_locations, of_weights,
+                            reference_terms};
+  const Launch launch = prepare(readable, scratch, Pass::backward, results, context.stream);
   if (sums.bytes > 0 && takes_small_map(readable, grad_output.data, sums.data)) {
     clear_async(sums.data, sums.bytes, context.stream);
     launch_small_map(launch, grad_output.data, sums.data, gradients.weights);

@@ -9,10 +9,7 @@ struct Terms {
   Real factors[kTaps];
 
   __device__ __forceinline__ static Terms of(const LaneSample<Real>& sample) {
-    // Geometry on the device cannot raise an error, but it must not give a plausible number.
-    const Real weight = sample.cell.inside != 0 ? sample.weight
-                        : is_bad(sample.level)  ? Real{NAN}
-                                                : Real{0};
+    const Real weight = sample.cell.inside != 0 ? sample.weight : Real{0};
     Terms terms{.rows = TapRows<kTaps>::of(sample), .factors = {weight}};
     if constexpr (kTaps == kCorners) {
       const auto factors =
@@ -35,7 +32,7 @@ __global__ __launch_bounds__(G::kMaxThreads,
   const Problem problem = G::known(params.problem);
   extern __shared__ uint4 shared[];
   const TermBoard<G> board(shared);
-  Team<G> team(params, problem);
+  Team<G, Pass::forward> team(params, problem);
   for (int step = 0; team.start(step); ++step) {
     for (int slice = 0; slice < problem.channels; slice += G::kSliceChannels) {
       const RowReader<G> reader(problem, team.values, slice);

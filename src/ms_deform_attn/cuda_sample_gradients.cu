@@ -11,7 +11,8 @@ class LogitGradients {
   using Real = typename G::Real;
 
  public:
-  __device__ __forceinline__ LogitGradients(const Team<G>& team, Real* shared, void* spilled)
+  __device__ __forceinline__ LogitGradients(const Team<G, Pass::backward>& team, Real* shared,
+                                            void* spilled)
       : team_(team),
         waiting_(spilled == nullptr ? shared + threadIdx.x
                                     : static_cast<Real*>(spilled) + team.first().index + team.lane),
@@ -37,7 +38,7 @@ class LogitGradients {
   }
 
  private:
-  const Team<G>& team_;
+  const Team<G, Pass::backward>& team_;
   Real* waiting_;
   int step_;
   int count_ = 0;
@@ -60,7 +61,7 @@ __global__ __launch_bounds__(G::kMaxThreads, 1) void sample_gradients_kernel(
   extern __shared__ uint4 shared[];
   const RowBoard<G> board(shared);
   allow_next_kernel();
-  Team<G> team(params, problem);
+  Team<G, Pass::backward> team(params, problem);
   for (int step = 0; team.start(step); ++step) {
     if (problem.softmax && results.softmax_rows != nullptr && team.has_row && team.lane == 0) {
       static_cast<Softmax<Real>*>(results.softmax_rows)[team.first().row] = team.softmax;

@@ -55,7 +55,7 @@ struct LaneSample : Sample<Real> {
 
 // One lane's view of its team. Lanes without a row or a sample stay, for the others' sake. They
 // read the last one that there is, and skip it.
-template <class G>
+template <class G, Pass kPass>
 class Team {
   using Real = typename G::Real;
 
@@ -78,7 +78,7 @@ class Team {
 
     // Where the query does not depend on the levels, the two loads overlap.
     if (!is_reordered()) look_ahead();
-    levels_ = stage_levels<G::kForm != Form::general>(params.levels);
+    levels_ = stage_levels_or_exit<kPass, G::kForm != Form::general>(params.levels);
     if (!is_reordered()) return;
     const uint32_t position = min(position_in(lane), problem.queries - 1);
     own_query_ =

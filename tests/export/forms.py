@@ -11,7 +11,7 @@ import torch
 from exporting import export_function
 
 import warpgather as wg
-from warpgather._ms_deform_attn import around_reference_points
+from warpgather._ops.ms_deform_attn import around_reference_points
 
 LEVELS = [(5, 7), (2, 3)]
 OTHER_LEVELS = [(3, 4), (6, 5)]

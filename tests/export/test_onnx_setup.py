@@ -9,7 +9,7 @@ from forms import LEVELS, make_inputs
 from installing import python
 
 import warpgather as wg
-from warpgather._ms_deform_attn import around_reference_points
+from warpgather._ops.ms_deform_attn import around_reference_points
 
 
 def test_onnx_is_imported_only_by_an_export_and_the_first_needs_no_preparation(tmp_path):

@@ -9,7 +9,7 @@ from tensors import DTYPES, NARROW, assert_same_bits, in_memory_order, misaligne
 
 import warpgather as wg
 from warpgather._accuracy import relative_error
-from warpgather._native import ops
+from warpgather._backend.libraries import ops
 
 MAPTR = {"heads": 4, "channels": 64, "points": 15}
 

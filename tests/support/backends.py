@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from warpgather._native import ops
+from warpgather._backend.libraries import ops
 
 CPU_BACKENDS = ["baseline", "avx2", "avx512"]
 

@@ -6,48 +6,56 @@ import subprocess
 import sys
 import textwrap
 
-from warpgather._samplers import functions
-from warpgather.compat import _finder
+import pytest
+
+from warpgather._patching import finder, functions, ledger
+from warpgather._patching.wrapper import Wrapper
 
 
 @contextlib.contextmanager
 def undoing_install(folder):
     """Also forgets the modules that were imported from the folder."""
-    finder, meta_path, known = _finder.Finder(), list(sys.meta_path), set(sys.modules)
-    before = {m: dict(vars(m)) for name, m in list(sys.modules.items()) if finder.rules_for(name)}
-    yield
-    sys.meta_path[:] = [one for one in sys.meta_path if one in meta_path or not _is_ours(one)]
-    _finder.installed.cache_clear()
+    rules_for, known = finder.Finder().rules_for, set(sys.modules)
+    before = {m: dict(vars(m)) for name, m in list(sys.modules.items()) if rules_for(name)}
+    redirected, redirect = [], functions.redirect
+
+    def recording(function, target_for):
+        redirected.append(function)
+        redirect(function, target_for)
+
+    ledger._known.clear()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(functions, "redirect", recording)
+        yield
+    if finder.installed.cache_info().currsize:
+        sys.meta_path.remove(finder.installed())
+        finder.installed().hook.remove()
+        finder.installed.cache_clear()
+    for function in redirected:
+        original = vars(function).pop("__wrapped__")
+        for name in ("__code__", "__defaults__", "__kwdefaults__"):
+            setattr(function, name, getattr(original, name))
     for name, module in list(sys.modules.items()):
-        if finder.rules_for(name):
-            _restore_functions(module)
-        if name not in known and (_is_stand_in(module) or _is_from(module, folder)):
+        names = finder._namespace(module) if isinstance(module, type(sys)) else {}
+        for key, item in list(names.items()):
+            if type(item) is Wrapper and item._original and not key.startswith("_warpgather"):
+                names[key] = item._original
+        if name not in known and (_is_stand_in(names) or _is_from(names, folder)):
             del sys.modules[name]
     for module, names in before.items():
         vars(module).update(names)
+    if yoso := sys.modules.get("transformers.models.yoso.modeling_yoso"):
+        yoso.lsh_cumulation = before.get(yoso, {}).get("lsh_cumulation")
 
 
-def _is_ours(finder):
-    return isinstance(finder, _finder.Finder)
+def _is_stand_in(names):
+    return finder._Loader is type(names.get("__loader__"))
 
 
-def _is_stand_in(module):
-    return _finder._Loader is type(vars(module).get("__loader__"))
-
-
-def _is_from(module, folder):
-    return str(folder) in str(getattr(vars(module).get("__spec__"), "origin", None)) or any(
-        str(folder) in path for path in getattr(vars(module).get("__path__"), "_path", ())
+def _is_from(names, folder):
+    return str(folder) in str(getattr(names.get("__spec__"), "origin", None)) or any(
+        str(folder) in path for path in getattr(names.get("__path__"), "_path", ())
     )
-
-
-def _restore_functions(module):
-    items = list(vars(module).values())
-    for function in items + [vars(item).get("forward") for item in items if isinstance(item, type)]:
-        if functions.is_redirected(function):
-            original = vars(function).pop("__wrapped__")
-            for name in ("__code__", "__defaults__", "__kwdefaults__"):
-                setattr(function, name, getattr(original, name))
 
 
 def write_files(folder, files):

@@ -7,15 +7,15 @@ import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from warpgather import _native
+from warpgather import _backend
 
 launched = set()
 
 
 def compiled_kernels():
-    library = _native.find("libwarpgather_torch_cuda.so")
+    library = _backend.find("libwarpgather_torch_cuda.so")
     if library is None:
-        raise pytest.UsageError(f"kernel_coverage needs CUDA kernels, but {_native.CUDA_PROBLEM}")
+        raise pytest.UsageError(f"kernel_coverage needs CUDA kernels, but {_backend.CUDA_PROBLEM}")
     symbols = subprocess.check_output(["cuobjdump", "--dump-elf-symbols", library], text=True)
     names = re.findall(r"STO_ENTRY\s+(\S+)", symbols)
     # CUB only asks the driver about its empty kernel.

@@ -150,9 +150,13 @@ def small_model(family, device="cpu", dtype=torch.float32, **changes):
     return model.to(device, dtype).eval(), inputs
 
 
-def scores(outputs):
+def _logits(outputs):
     names = ("logits", "decoder_class_logits", "class_queries_logits")
-    logits = next(outputs[name] for name in names if name in outputs)
+    return next(outputs[name] for name in names if name in outputs)
+
+
+def scores(outputs):
+    logits = _logits(outputs)
     return logits[logits.isfinite()]
 
 
@@ -166,3 +170,18 @@ def attention_gradients(model, result):
     assert gradients
     assert all(gradient.any() for gradient in gradients)
     return [result.detach(), *gradients]
+
+
+class Scores(torch.nn.Module):
+    """A family's model as a function from images to one tensor."""
+
+    def __init__(self, family):
+        super().__init__()
+        self.model, self.others = small_model(family)
+        del self.others["pixel_values"]
+
+    def forward(self, images):
+        others = {name: item.to(images.device) for name, item in self.others.items()}
+        others = {n: x.to(images.dtype) if x.is_floating_point() else x for n, x in others.items()}
+        outputs = self.model(pixel_values=images, **others)
+        return _logits(outputs).clamp(min=-100)

@@ -1,15 +1,25 @@
 """warpgather's operators behind the interfaces of other libraries."""
 
-from warpgather.compat import _finder
+from __future__ import annotations
+
+from typing import Collection
+
+from warpgather._patching import finder
 
 __all__ = ["install"]
 
 
-def install() -> None:
+def install(*, stand_in: Collection[str] = ()) -> None:
     """Makes old extensions' import names, and libraries' sampling functions, lead to warpgather.
 
     It imports none of them: each is changed when the program imports it, or now if it already has.
     The rest of an installed package stays as it is. It lasts for this process, and a second call
-    changes nothing. Each change is logged to the logger `warpgather`, at the level INFO.
+    changes nothing. What it changes, leaves alone or hands back is logged to the logger
+    `warpgather`, at the level INFO.
+
+    Args:
+        stand_in: of `"mx_driving"` and `"tileops"`, those to stand in for where they are missing.
+            warpgather has only a few of their operators, so by default their imports fail, and a
+            program can take its own fallback.
     """
-    _finder.installed()
+    finder.install(stand_in)

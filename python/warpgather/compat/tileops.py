@@ -1,20 +1,24 @@
 """The max pooling kernel classes of TileOPs."""
 
+from __future__ import annotations
+
 import itertools
 import statistics
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Mapping
 
 import torch
 from torch import Tensor
 
-from warpgather import _dispatch, _max_pool2d, _pool_window
+from warpgather import _backend, _torch
+from warpgather._ops import checks, max_pool2d, pool_window
+from warpgather._patching import ledger
 
 __all__ = ["MaxPool2dKernel", "MaxPool2dWithIndicesKernel"]
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _CHOICES = (128, 256, 512)
 _BYTES_IN_BLOCK_M = 128
+_LARGEST = 512  # Of the threads and of block_m. More run as this many.
 _TUNING_ROUNDS = 7
 _TUNING_LAUNCHES = 3
 _HEAD_START_CYCLES = 1_000_000  # The host queues the launches meanwhile, and so is not timed.
@@ -61,21 +65,26 @@ class _Kernel:
         self.pad_h, self.pad_w = pad_h, pad_w
         self.dilation_h, self.dilation_w = dilation_h, dilation_w
         self.ceil_mode, self.dtype = ceil_mode, dtype
-        self.dtype_str = str(dtype).removeprefix("torch.")
+        self.dtype_str = str(dtype).partition(".")[2]
         try:
-            self._window = _pool_window.window_of(
+            self._window = pool_window.window_of(
                 (kernel_h, kernel_w),
                 (stride_h, stride_w),
                 (pad_h, pad_w),
                 (dilation_h, dilation_w),
                 bool(ceil_mode),
             )
-            self.out_h, self.out_w = _pool_window.output_size((h_in, w_in), self._window)
+            self.out_h, self.out_w = pool_window.output_size((h_in, w_in), self._window)
         except RuntimeError as error:
             raise ValueError(str(error)) from None
-        self.config = self.default_config | dict(config or {})
+        self.config = {**self.default_config, **(config or {})}
         self._launch(self.config)
-        if tune and torch.cuda.is_available():
+        if tune:
+            self.autotune()
+
+    def autotune(self, warmup: int = 25, rep: int = 50) -> None:
+        """The arguments are TileOPs', and are ignored."""
+        if torch.cuda.is_available():
             self.config = self._fastest_config()
 
     @property
@@ -91,14 +100,15 @@ class _Kernel:
         return self.forward(x)
 
     def forward(self, x: Tensor) -> Any:
-        _dispatch.reject_non_tensors(type(self).__name__, x=x)
+        checks.reject_non_tensors(type(self).__name__, x=x)
         if x.shape != self._shape() or x.dtype != self.dtype:
             raise self._error(
                 f"x must be {self.dtype} with shape {[*self._shape()]}, "
                 f"but got {x.dtype} with shape {[*x.shape]}"
             )
-        if not _dispatch.has_kernels(x):
-            return _max_pool2d.max_pool2d(x, *self._window, self._returns_indices)
+        if not _backend.has_kernels(x):
+            return max_pool2d.max_pool2d(x, *self._window, self._returns_indices)
+        ledger.ran(f"tileops.{type(self).__name__}")
         return self._run(x, self.config)
 
     def _error(self, complaint: str) -> ValueError:
@@ -112,20 +122,20 @@ class _Kernel:
         if config.keys() != {"block_m", "threads"}:
             raise self._error(f"config takes the keys block_m and threads, but got {[*config]}")
         block_m, threads = config["block_m"], config["threads"]
-        if block_m not in range(1, 513) or threads not in range(32, 513, 32):
+        if block_m not in range(1, 2**31) or threads not in range(32, 1025, 32):
             raise self._error(
-                "config must have a block_m from 1 to 512, and threads that are a multiple of 32 "
-                f"up to 512, but got {config}"
+                "config must have a block_m of at least 1, and threads that are a multiple of 32 "
+                f"up to 1024, but got {config}"
             )
-        return threads, block_m * _BYTES_IN_BLOCK_M
+        return min(threads, _LARGEST), min(block_m, _LARGEST) * _BYTES_IN_BLOCK_M
 
     def _run(self, x: Tensor, config: Mapping[str, int]) -> Any:
         launch = self._launch(config)
-        return _max_pool2d.run_kernels(x, self._window, self._returns_indices, *launch)
+        return max_pool2d.run_kernels(x, self._window, self._returns_indices, *launch)
 
     def _time(self, x: Tensor, config: Mapping[str, int]) -> float:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        torch.cuda._sleep(_HEAD_START_CYCLES)
+        _torch.keep_gpu_busy(_HEAD_START_CYCLES)
         start.record()
         for _ in range(_TUNING_LAUNCHES):
             self._run(x, config)
@@ -139,7 +149,7 @@ class _Kernel:
         x = torch.randn(self._shape(), dtype=self.dtype, device="cuda", generator=generator)
         configs = self.autotune_configs
         rounds = [[self._time(x, config) for config in configs] for _ in range(_TUNING_ROUNDS)]
-        medians = [statistics.median(times) for times in zip(*rounds, strict=True)]
+        medians = [statistics.median(times) for times in zip(*rounds)]
         return configs[medians.index(min(medians))]
 
 

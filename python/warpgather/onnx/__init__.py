@@ -1,11 +1,15 @@
 """Export to ONNX. A plain `torch.onnx.export` needs nothing from here; see docs/deployment.md."""
 
-from collections.abc import Callable
-from typing import Any, Literal
+from __future__ import annotations
 
-from warpgather import _native
+from typing import Any, Callable, Literal
+
+from warpgather import _backend
+from warpgather.onnx._defaults import offer_translations
 
 __all__ = ["runtime_library", "translations"]
+
+_backend.TRACE_LISTENERS.append(offer_translations)
 
 
 def translations(target: Literal["fused", "tensorrt"]) -> dict[Any, Callable[..., Any]]:
@@ -25,17 +29,17 @@ def translations(target: Literal["fused", "tensorrt"]) -> dict[Any, Callable[...
             f"translations: export to ONNX needs {error.name}. Run `pip install onnx onnxscript`.",
             name=error.name,
         ) from error
-    return _tables.STANDARD | (_tables.FUSED if target == "fused" else _tables.TENSORRT)
+    return {**_tables.STANDARD, **(_tables.FUSED if target == "fused" else _tables.TENSORRT)}
 
 
 def runtime_library() -> str:
     """The path to give to `onnxruntime.SessionOptions.register_custom_ops_library`."""
-    library = _native.find("libwarpgather_onnxruntime.so")
+    library = _backend.find("libwarpgather_onnxruntime.so")
     if library is None:
         raise RuntimeError(
             "runtime_library: this warpgather was built without ONNX Runtime's headers. Unpack a "
             "release of ONNX Runtime 1.17 or later, or install conda-forge's onnxruntime-cpp; set "
             "ONNXRUNTIME_ROOT to the folder that holds its `include`, set "
-            f"WARPGATHER_ONNXRUNTIME=ON and run {_native.REINSTALL}."
+            f"WARPGATHER_ONNXRUNTIME=ON and run {_backend.REINSTALL}."
         )
     return str(library)

@@ -1,14 +1,15 @@
 """The sampling operators' arguments, as the exporter passes them in the order of their schemas."""
 
+from __future__ import annotations
+
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Sequence
 
 from warpgather.onnx import _graph
 from warpgather.onnx._graph import INT64, Size, Value
 
-Numbers = Sequence[int | Value]  # A tensor has no axes.
+Numbers = Sequence[Size]  # A tensor has no axes.
 
 
 class Level(NamedTuple):
@@ -42,11 +43,11 @@ class _Sampling:
         heights, widths = sides[::2], sides[1::2]
         if self._is_packed():
             starts: list[Size] = [0]
-            for height, width in zip(heights[:-1], widths[:-1], strict=True):
+            for height, width in zip(heights[:-1], widths[:-1]):
                 starts.append(_graph.total(starts[-1], _graph.product(height, width)))
         else:
             starts = _as_sizes(self.start_index, self.start_list, count)
-        levels = [Level(*level) for level in zip(heights, widths, starts, strict=False)]
+        levels = [Level(*level) for level in zip(heights, widths, starts)]
         for level in levels:
             self._check_fit(level)
         return levels
@@ -74,7 +75,7 @@ class _Sampling:
     def _check_shape(self, name: str, tensor: Value, expected: Sequence[Any]) -> None:
         if len(tensor.shape) != len(expected) or any(
             isinstance(found, int) and isinstance(wanted, int) and found != wanted
-            for found, wanted in zip(tensor.shape, expected, strict=True)
+            for found, wanted in zip(tensor.shape, expected)
         ):
             wanted = ",".join(map(str, expected))
             raise ValueError(

@@ -4,22 +4,22 @@ PyTorch has no public way to do that, and its registry imports onnxscript, which
 must not. But the exporter always traces an operator before it looks for its translation.
 """
 
+from __future__ import annotations
+
 import functools
-import sys
 from typing import Any
 
-_EXPORTERS_REGISTRY = "torch.onnx._internal.exporter._registration"
+from warpgather import _torch
 
 
 def offer_translations() -> None:
-    """For the fake kernel of each operator that exported programs store."""
-    registry_class = getattr(sys.modules.get(_EXPORTERS_REGISTRY), "ONNXRegistry", None)
+    registry_class = _torch.onnx_registry_class()
     if hasattr(registry_class, "get_decomps"):
         _fill_gaps_in(registry_class)
 
 
 # On the class, because the registry of the export in progress has been filled already.
-@functools.cache
+@functools.lru_cache(maxsize=None)
 def _fill_gaps_in(registry_class: Any) -> None:
     look_up = registry_class.get_decomps
 

@@ -1,5 +1,7 @@
 """The nodes of our own domain, which docs/deployment.md defines and bindings/onnxruntime runs."""
 
+from __future__ import annotations
+
 from warpgather.onnx._calls import Aggregation, Attention
 from warpgather.onnx._graph import Value, custom_node
 

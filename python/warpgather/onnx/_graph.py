@@ -1,8 +1,9 @@
 """Small steps of an ONNX graph, on sizes that are known at export or only when it runs."""
 
+from __future__ import annotations
+
 import itertools
-from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Mapping, Sequence, Union
 
 import onnx
 import onnxscript
@@ -11,7 +12,7 @@ from onnxscript import ir
 op: Any = onnxscript.opset18  # The exporter converts from this version to the one asked for.
 
 Value = Any  # A tensor in the graph. Those that the exporter passes in know their dtype and shape.
-Size = int | Value  # A tensor has one axis, of one int64.
+Size = Union[int, Value]  # A tensor has one axis, of one int64.
 
 FLOAT, DOUBLE, INT64 = ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.INT64
 

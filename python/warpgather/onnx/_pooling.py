@@ -1,8 +1,9 @@
 """Max pooling as ONNX's MaxPool."""
 
+from __future__ import annotations
+
 import math
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, Sequence
 
 from onnxscript import ir
 
@@ -23,12 +24,12 @@ def max_pool2d(
     # As more padding, because before opset 22 ONNX's ceil_mode lets a window start past the input.
     ends = [
         min(pad + step - 1, spacing * (side - 1)) if ceil_mode else pad
-        for side, step, pad, spacing in zip(kernel_size, stride, padding, dilation, strict=True)
+        for side, step, pad, spacing in zip(kernel_size, stride, padding, dilation)
     ]
     dtype = FLOAT if input.dtype == ir.DataType.BFLOAT16 else input.dtype
     planes = cast(input, dtype)
     # ONNX Runtime takes only pads below the kernel's size, which dilation can exceed.
-    extra = [max(end - side + 1, 0) for end, side in zip(ends, kernel_size, strict=True)]
+    extra = [max(end - side + 1, 0) for end, side in zip(ends, kernel_size)]
     if any(extra):
         planes = op.Pad(planes, vector(0, 0, 0, 0, 0, 0, *extra), constant(-math.inf, dtype))
     maxima, indices = op.MaxPool(

@@ -4,8 +4,10 @@ Coordinates stay in one axis, `[x, y, x, y, ...]`, for as long as they can: ONNX
 broadcast over a last axis of two.
 """
 
+from __future__ import annotations
+
 import functools
-from collections.abc import Sequence
+from typing import Sequence
 
 from warpgather.onnx._calls import Aggregation, Attention, Level
 from warpgather.onnx._graph import (
@@ -99,7 +101,7 @@ def _bilinear_attention(
     maps = op.Transpose(cast(call.table, real), perm=[0, 2, 3, 1])
     maps = reshape(maps, images, channels, pixels)
     sums, first = [], 0
-    for level, points in zip(levels, call.counts, strict=True):
+    for level, points in zip(levels, call.counts):
         sampled = _sample(maps, images, channels, level, narrow(grid, 1, first, points))
         sums.append(_weighted_sum(sampled, narrow(weights, 2, first, points), axis=2))
         first += points
@@ -145,7 +147,8 @@ def _sample(maps: Value, images: Size, channels: Size, level: Level, grid: Value
     """From `[images, channels, S]` and `[images, P, Q, 2]` to `[images, channels, P, Q]`."""
     pixels = narrow(maps, 2, level.start, product(level.height, level.width))
     image = reshape(pixels, images, channels, level.height, level.width)
-    return op.GridSample(image, grid, align_corners=0, mode="bilinear", padding_mode="zeros")
+    # Without a mode it is bilinear everywhere. TensorRT takes opset 20's "linear" as nearest.
+    return op.GridSample(image, grid, align_corners=0, mode=None, padding_mode="zeros")
 
 
 def _weighted_sum(sampled: Value, weights: Value, axis: int) -> Value:

@@ -1,13 +1,14 @@
 """Which function translates each operator of an exported program."""
 
-from collections.abc import Callable
-from typing import Any, NoReturn
+from __future__ import annotations
 
-from warpgather._native import ops
+from typing import Any, Callable, Dict, NoReturn
+
+from warpgather._backend.libraries import ops
 from warpgather.onnx import _fused, _pooling, _standard, _tensorrt
 from warpgather.onnx._calls import Aggregation, Attention
 
-Table = dict[Any, Callable[..., Any]]
+Table = Dict[Any, Callable[..., Any]]
 
 
 def _entry(name: str, call: Callable[..., Any], translate: Callable[[Any], Any]) -> Table:
@@ -18,11 +19,11 @@ def _entry(name: str, call: Callable[..., Any], translate: Callable[[Any], Any])
 
 
 def _sampling(graphs: Any) -> Table:
-    return (
-        _entry("ms_deform_attn", Attention, graphs.ms_deform_attn)
-        | _entry("geometric_kernel_attn", Attention, graphs.geometric_kernel_attn)
-        | _entry("deformable_aggregation", Aggregation, graphs.deformable_aggregation)
-    )
+    return {
+        **_entry("ms_deform_attn", Attention, graphs.ms_deform_attn),
+        **_entry("geometric_kernel_attn", Attention, graphs.geometric_kernel_attn),
+        **_entry("deformable_aggregation", Aggregation, graphs.deformable_aggregation),
+    }
 
 
 def _refuse_lsh(*_: Any) -> NoReturn:

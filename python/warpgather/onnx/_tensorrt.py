@@ -4,6 +4,8 @@ The plugin takes int32 geometry, and a value, locations and weights that are all
 float16, with as many points on each level. It returns `[B, Q, M, D]`.
 """
 
+from __future__ import annotations
+
 import itertools
 
 from onnxscript import ir
@@ -64,7 +66,7 @@ def _evened(samples: Value, counts: list[int], filling: float) -> Value:
     padded = op.Pad(samples, vector(0, 1), constant(filling, FLOAT), vector(3))
     indices = [
         first + point if point < count else sum(counts)
-        for first, count in zip(itertools.accumulate(counts, initial=0), counts, strict=False)
+        for first, count in zip(itertools.accumulate(counts, initial=0), counts)
         for point in range(max(counts))
     ]
     return select(padded, 3, indices)

@@ -1,8 +1,9 @@
 """LSH attention and its expectation, through a dense `[Nq, Nk]` matrix for each head."""
 
+from __future__ import annotations
+
 import math
-from collections.abc import Callable
-from typing import Any
+from typing import Any, Callable
 
 import torch
 import torch.nn.functional as F

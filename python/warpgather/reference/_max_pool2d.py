@@ -1,13 +1,15 @@
 """Max pooling, one position of the window at a time."""
 
+from __future__ import annotations
+
 import itertools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from warpgather import _dispatch, _pool_window
-from warpgather._pool_window import IntOrPair
+from warpgather._ops import checks, pool_window
+from warpgather._ops.pool_window import IntOrPair
 
 
 def max_pool2d(
@@ -20,11 +22,14 @@ def max_pool2d(
     return_indices: bool = False,
 ) -> Any:
     """See `warpgather.max_pool2d`."""
-    _dispatch.reject_non_tensors(_pool_window.OP, input=input)
-    _pool_window.check_input(input)
-    window = _pool_window.window_of(kernel_size, stride, padding, dilation, ceil_mode)
+    checks.reject_non_tensors(pool_window.OP, input=input)
+    pool_window.check_input(input)
+    window = pool_window.window_of(kernel_size, stride, padding, dilation, ceil_mode)
+    if input.dtype in pool_window.INTEGER_DTYPES:
+        output, indices = pool_window.of_integers(max_pool2d, input, window)
+        return (output, indices) if return_indices else output
     height, width = input.shape[-2:]
-    size = _pool_window.output_size((height, width), window)
+    size = pool_window.output_size((height, width), window)
     shape = (*input.shape[:-2], *size)
     tops, lefts = (
         torch.arange(size[axis], device=input.device) * window.stride[axis] - window.padding[axis]
@@ -46,7 +51,7 @@ def max_pool2d(
     is_empty, indices = indices < 0, indices.clamp(min=0)
     winners = planes.gather(-1, indices.flatten(-2)).view(shape)
     output = torch.where(is_empty, -torch.inf, winners)
-    if _pool_window.has_channels_last(input):
-        output = output.contiguous(memory_format=torch.channels_last)
-        indices = indices.contiguous(memory_format=torch.channels_last)
+    if pool_window.has_channels_last(input):
+        # torch.vmap has no `contiguous` with a memory format.
+        output, indices = (one.movedim(1, 3).contiguous().movedim(3, 1) for one in (output, indices))
     return (output, indices) if return_indices else output

@@ -3,13 +3,16 @@
 They never read the geometry on the host: levels that do not fit `value` make the output NaN.
 """
 
-from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import Any, Literal, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
 
-from warpgather._geometry import CameraShapes, CameraStarts, Shapes, Starts
+from warpgather._ops.geometry import CameraShapes, CameraStarts, Shapes, Starts
 
 
 def ms_deform_attn(
@@ -39,8 +42,8 @@ def ms_deform_attn(
     real = torch.promote_types(u.dtype, torch.float32)
     weight = weight.softmax(-1) if softmax else weight
     if mode == "discrete":
-        column = _clamped(u.detach().to(real) * width + 0.5, width)
-        line = _clamped(v.detach().to(real) * height + 0.5, height)
+        column = clamped(u.detach().to(real) * width + 0.5, width)
+        line = clamped(v.detach().to(real) * height + 0.5, height)
         return _weighted_sum(value, [(start + line * width + column, weight, fits)], fits)
 
     x, y = u.to(weight.dtype) * width - 0.5, v.to(weight.dtype) * height - 0.5
@@ -71,7 +74,7 @@ def geometric_kernel_attn(
     x, y, weight, (height, width, start, fits) = _samples(
         "geometric_kernel_attn", value, spatial_shapes, locations, weights, level_start_index, None
     )
-    row = start + _clamped(y.detach(), height) * width + _clamped(x.detach(), width)
+    row = start + clamped(y.detach(), height) * width + clamped(x.detach(), width)
     return _weighted_sum(value, [(row, weight, fits)], fits)
 
 
@@ -105,17 +108,31 @@ def deformable_aggregation(
     if start_index is not None:
         start_index = torch.as_tensor(start_index, device=features.device).flatten()
 
+    value, *samples = by_group(weights.shape, features, in_view_or_nan(locations), weights)
+    return ms_deform_attn(value, shapes.flatten(0, 1), *samples, level_start_index=start_index)
+
+
+def in_view_or_nan(locations: Tensor) -> Tensor:
     in_view = ((locations > 0) & (locations < 1)).all(-1, keepdim=True)
     locations = locations.to(torch.promote_types(locations.dtype, torch.float32))
-    locations = torch.where(in_view, locations, torch.nan)
-    locations = locations[..., None, None, :].expand(*weights.shape, 2)
-    return ms_deform_attn(
-        features.unflatten(2, (groups, features.shape[2] // groups)),
-        shapes.flatten(0, 1),
-        locations.flatten(3, 4).transpose(2, 4),
-        weights.flatten(3, 4).transpose(2, 4),
-        level_start_index=start_index,
-    )
+    return torch.where(in_view, locations, torch.nan)
+
+
+def by_group(
+    shape: Sequence[int], features: Tensor | None, locations: Tensor | None, weights: Tensor | None
+) -> tuple[Any, Any, Any]:
+    """An aggregation's tensors as those of an attention. `shape` is that of the weights."""
+    if features is not None:
+        features = features.reshape(*features.shape[:2], shape[5], features.shape[2] // shape[5])
+    if locations is not None:
+        locations = flattened(locations[..., None, None, :].expand(*shape, 2), 3, 4).transpose(2, 4)
+    return features, locations, None if weights is None else flattened(weights, 3, 4).transpose(2, 4)
+
+
+def flattened(tensor: Tensor, first: int, last: int = -1) -> Tensor:
+    """`Tensor.flatten`, which the gradients of `is_grads_batched=True` do not have."""
+    end = last % tensor.dim() + 1
+    return tensor.reshape(*tensor.shape[:first], math.prod(tensor.shape[first:end]), *tensor.shape[end:])
 
 
 def locations_around(spatial_shapes: Shapes, reference_points: Tensor, offsets: Tensor) -> Tensor:
@@ -149,40 +166,48 @@ def _samples(
 ) -> tuple[Tensor, Tensor, Tensor, _Levels]:
     """The two coordinates and the widened weight as `[B, Q, M, T]`, and the samples' levels."""
     shapes = torch.as_tensor(spatial_shapes, dtype=torch.int64, device=value.device).view(-1, 2)
-    height, width = shapes[:, 0], shapes[:, 1]
-    if level_start_index is None:
-        start = (height * width).cumsum(0) - height * width
-    else:
-        start = torch.as_tensor(level_start_index, dtype=torch.int64, device=value.device)
-
+    starts = shapes[:, 0] if level_start_index is None else torch.as_tensor(level_start_index)
     if points_per_level is None:
         points_per_level = [locations.shape[-2]] * len(shapes)
         axes = [len(shapes), locations.shape[-2]]
     else:
         axes = [sum(points_per_level)]
     samples = (value.shape[0], locations.shape[1], value.shape[2], *axes)
-    found = (locations.shape, weights.shape, start.shape, len(points_per_level))
-    if found != ((*samples, 2), samples, height.shape, len(shapes)):
+    found = (locations.shape, weights.shape, starts.shape, len(points_per_level))
+    if found != ((*samples, 2), samples, shapes.shape[:1], len(shapes)):
         raise RuntimeError(
             f"{op}: locations, weights and level_start_index must have shapes "
             f"{[*samples, 2]}, {[*samples]} and {[len(shapes)]}, but got "
-            f"{[*locations.shape]}, {[*weights.shape]} and {[*start.shape]}, "
+            f"{[*locations.shape]}, {[*weights.shape]} and {[*starts.shape]}, "
             f"with points for {len(points_per_level)} levels"
         )
-
-    fits = (height > 0) & (width > 0) & (start >= 0) & (start + height * width <= value.shape[1])
-    owners = [level for level, points in enumerate(points_per_level) for _ in range(points)]
-    level = torch.tensor(owners, dtype=torch.int64, device=value.device)
-    height, width, start = (field.index_select(0, level) for field in (height, width, start))
     return (
         locations[..., 0].flatten(3),
         locations[..., 1].flatten(3),
         weights.flatten(3).to(torch.promote_types(value.dtype, torch.float32)),
-        _Levels(height, width, start, fits.all()),
+        levels_of_samples(value, shapes, level_start_index, points_per_level),
     )
 
 
-def _clamped(coordinate: Tensor, side: Tensor) -> Tensor:
+def levels_of_samples(
+    value: Tensor, spatial_shapes: Any, level_start_index: Any, points_per_level: Sequence[int]
+) -> _Levels:
+    """The shapes may be flat."""
+    as_indices = partial(torch.as_tensor, dtype=torch.int64, device=value.device)
+    height, width = as_indices(spatial_shapes).reshape(-1, 2).unbind(1)
+    if level_start_index is None:
+        start = (height * width).cumsum(0) - height * width
+    else:
+        start = as_indices(level_start_index)
+    fits = (height > 0) & (width > 0) & (start >= 0) & (start + height * width <= value.shape[1])
+    owners = as_indices(
+        [level for level, count in enumerate(points_per_level) for _ in range(count)]
+    )
+    height, width, start = (field.index_select(0, owners) for field in (height, width, start))
+    return _Levels(height, width, start, fits.all())
+
+
+def clamped(coordinate: Tensor, side: Tensor) -> Tensor:
     """Truncated toward zero, and moved onto the map. NaN counts as 0."""
     if coordinate.is_floating_point():
         wide = coordinate.to(torch.promote_types(coordinate.dtype, torch.float32))

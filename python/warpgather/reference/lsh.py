@@ -3,6 +3,8 @@
 Where a sum is infinite, they may give NaN.
 """
 
+from __future__ import annotations
+
 from contextlib import nullcontext
 
 import torch

@@ -1,4 +1,5 @@
 #include "common/cuda/levels.cuh"
+#include "warpgather/context.h"
 
 namespace warpgather {
 namespace {
@@ -25,7 +26,10 @@ LevelSource inline_levels(const Geometry& geometry, int64_t first) {
                      .packed = geometry.packed,
                      .count = count,
                      .pixels = static_cast<int32_t>(geometry.pixels),
-                     .resolved = nullptr};
+                     .scales = static_cast<int32_t>(geometry.scales),
+                     .all_levels = static_cast<int32_t>(geometry.levels),
+                     .resolved = nullptr,
+                     .results = {}};
   for (int level = 0, end = 0; level < count; ++level) {
     source.sample_ends[level] = end += static_cast<int>(geometry.points_on(first + level));
   }
@@ -33,18 +37,31 @@ LevelSource inline_levels(const Geometry& geometry, int64_t first) {
 }
 
 __global__ void resolve_levels_kernel(const __grid_constant__ LevelSource source, Level* levels,
-                                      bool follows_others) {
-  resolve_levels(source, follows_others ? levels[-1] : Level{}, levels);
+                                      int first, Pass pass) {
+  const Level before = first > 0 ? levels[first - 1] : Level{};
+  if (pass == Pass::forward) {
+    resolve_levels<true>(source, before, levels + first, first);
+  } else {
+    resolve_levels(source, before, levels + first);
+  }
 }
 
 }  // namespace
 
-LevelSource make_level_source(const Geometry& geometry, Level* workspace, cudaStream_t stream) {
+// All kernels are built for the same architectures, so any of them can tell.
+void check_cuda_build() {
+  cudaFuncAttributes attributes{};
+  check_cuda(cudaFuncGetAttributes(&attributes, resolve_levels_kernel));
+}
+
+LevelSource make_level_source(const Geometry& geometry, Pass pass, const PassResults& results,
+                              Level* workspace, cudaStream_t stream) {
   LevelSource source = inline_levels(geometry, 0);
+  source.results = results;
   if (geometry.levels <= kInlineLevels) return source;
   for (int64_t first = 0; first < geometry.levels; first += kInlineLevels) {
-    resolve_levels_kernel<<<1, kWarpSize, 0, stream>>>(inline_levels(geometry, first),
-                                                       workspace + first, first > 0);
+    resolve_levels_kernel<<<1, kWarpSize, 0, stream>>>(inline_levels(geometry, first), workspace,
+                                                       static_cast<int>(first), pass);
     check_launch();
   }
   source.resolved = workspace;

@@ -2,8 +2,10 @@
 #pragma once
 
 #include <cstdint>
+#include <cstdio>
 
 #include "common/arena.h"
+#include "common/cuda/overlap.cuh"
 #include "common/cuda/runtime.h"
 #include "common/geometry.h"
 #include "common/level.h"
@@ -20,6 +22,12 @@ struct InlineColumn {
   }
 };
 
+// What a pass writes, directly or through a later kernel. Unused entries have no bytes.
+struct PassResults {
+  static constexpr int kCount = 4;
+  Result at[kCount];
+};
+
 struct LevelSource {
   InlineColumn heights;
   InlineColumn widths;
@@ -28,7 +36,10 @@ struct LevelSource {
   bool packed;
   int32_t count;
   int32_t pixels;
+  int32_t scales;  // Of a camera; 0 if the levels are not those of cameras.
+  int32_t all_levels;
   const Level* resolved;  // All levels, if there are more than kInlineLevels.
+  PassResults results;
 };
 
 inline Level* take_level_workspace(Arena& arena, const Geometry& geometry) {
@@ -40,16 +51,40 @@ inline int most_dynamic_shared_bytes() {
   return device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - sizeof(Level) * kInlineLevels;
 }
 
-LevelSource make_level_source(const Geometry& geometry, Level* workspace, cudaStream_t stream);
+// Only a forward pass prints a message about levels that do not fit.
+enum class Pass : uint8_t { forward, backward };
+
+LevelSource make_level_source(const Geometry& geometry, Pass pass, const PassResults& results,
+                              Level* workspace, cudaStream_t stream);
 
 // A level that does not fit the table becomes one without pixels, on which no corner is inside.
 __device__ __forceinline__ bool is_bad(const Level& level) {
   return level.height == 0;
 }
 
-// Run by one whole warp, a level for each lane. `before` is the level that the first one follows.
-__device__ __forceinline__ void resolve_levels(const LevelSource& source, const Level& before,
-                                               Level* levels) {
+__device__ __forceinline__ void print_bad_level(const LevelSource& source, int level,
+                                                long long height, long long width,
+                                                long long start) {
+  if (source.scales == 0) {
+    printf(
+        "warpgather: spatial_shapes[%d] is (%lld, %lld) and starts at pixel %lld, but must be a "
+        "map "
+        "within the %d pixels of value. The output and the gradients are NaN.\n",
+        level, height, width, start, source.pixels);
+  } else {
+    printf(
+        "warpgather: spatial_shapes[%d, %d] is (%lld, %lld) and starts at pixel %lld, but must be "
+        "a "
+        "map within the %d pixels of features. The output and the gradients are NaN.\n",
+        level / source.scales, level % source.scales, height, width, start, source.pixels);
+  }
+}
+
+// Run by one whole warp, a level for each lane. `before` is the level that the first one follows,
+// and `first` that one's number. Returns whether this lane's level is bad.
+template <bool kPrints = false>
+__device__ __forceinline__ bool resolve_levels(const LevelSource& source, const Level& before,
+                                               Level* levels, int first = 0) {
   const int level = threadIdx.x;
   const bool exists = level < source.count;
   const int64_t height = exists ? source.heights[level] : 0;
@@ -64,22 +99,67 @@ __device__ __forceinline__ void resolve_levels(const LevelSource& source, const 
     }
     start = before.start + before.height * before.width + end - area;
   }
-  if (!exists) return;
+  if (!exists) return false;
   const int32_t sample_end = before.sample_end + source.sample_ends[level];
-  levels[level] = level_fits(height, width, start, source.pixels)
-                      ? Level{static_cast<int32_t>(height), static_cast<int32_t>(width),
-                              static_cast<int32_t>(start), sample_end}
-                      : Level{.sample_end = sample_end};
+  const bool fits = level_fits(height, width, start, source.pixels);
+  levels[level] = fits ? Level{static_cast<int32_t>(height), static_cast<int32_t>(width),
+                               static_cast<int32_t>(start), sample_end}
+                       : Level{.sample_end = sample_end};
+  if (kPrints && !fits) print_bad_level(source, first + level, height, width, start);
+  return !fits;
 }
 
-// Run by a whole block, once. With `kAreInline`, the compiler knows that they are in shared memory.
-template <bool kAreInline = false>
+// Run by a whole block, once, in a kernel that only prepares work for another.
 __device__ __forceinline__ const Level* stage_levels(const LevelSource& source) {
   __shared__ Level staged[kInlineLevels];
-  if (!kAreInline && source.resolved != nullptr) return source.resolved;
+  if (source.resolved != nullptr) return source.resolved;
   if (threadIdx.x < kWarpSize) resolve_levels(source, {}, staged);
   __syncthreads();
   return staged;
+}
+
+// Run by the whole grid.
+__device__ __forceinline__ void fill_with_nan(const PassResults& results) {
+  constexpr uint16_t kNanInEveryDtype = 0xffff;
+  const int64_t first = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+  const int64_t step = int64_t{gridDim.x} * blockDim.x;
+#pragma unroll 1
+  for (int index = 0; index < PassResults::kCount; ++index) {
+    const Result& result = results.at[index];
+#pragma unroll 1
+    for (int64_t i = first; i < result.bytes / 2; i += step) {
+      static_cast<uint16_t*>(result.data)[i] = kNanInEveryDtype;
+    }
+  }
+}
+
+// Like stage_levels, for a kernel that writes results. Raising an error would make the host wait,
+// so if a level is bad, the kernel fills all results of its pass with NaN and ends here. With
+// `kAreInline`, the compiler knows that the levels are in shared memory.
+template <Pass kPass, bool kAreInline = false>
+__device__ __forceinline__ const Level* stage_levels_or_exit(const LevelSource& source) {
+  __shared__ Level staged[kInlineLevels];
+  const bool are_inline = kAreInline || source.resolved == nullptr;
+  bool found_bad = false;
+  if (are_inline) {
+    if (threadIdx.x < kWarpSize) found_bad = resolve_levels(source, {}, staged);
+  } else {
+#pragma unroll 1
+    for (int level = threadIdx.x; level < source.all_levels; level += blockDim.x) {
+      found_bad |= is_bad(source.resolved[level]);
+    }
+  }
+  // The vote tells the compiler that warps stay converged. Otherwise the kernels spill registers.
+  if (__any_sync(kWholeWarp, __syncthreads_or(found_bad))) [[unlikely]] {
+    wait_for_kernel_before();
+    fill_with_nan(source.results);
+    if (kPass == Pass::forward && are_inline && blockIdx.x == 0 && threadIdx.x < kWarpSize) {
+      resolve_levels<true>(source, {}, staged);
+    }
+    asm volatile("exit;");
+    __builtin_unreachable();
+  }
+  return are_inline ? staged : source.resolved;
 }
 
 }  // namespace warpgather

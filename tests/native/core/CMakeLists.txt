@@ -29,6 +29,15 @@ add_test(NAME the_c_library_exports_only_its_header
                  -DHEADER=${PROJECT_SOURCE_DIR}/include/warpgather/c_api.h
                  -P ${CMAKE_CURRENT_SOURCE_DIR}/check_exports.cmake)
 
+add_test(NAME each_list_of_architectures_is_understood
+         COMMAND ${CMAKE_COMMAND} -P ${CMAKE_CURRENT_SOURCE_DIR}/check_architectures.cmake)
+
+if(WARPGATHER_HAS_CUDA AND CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
+  add_test(NAME pooling_makes_no_system_call
+           COMMAND ${CMAKE_COMMAND} -DNVCC=${CMAKE_CUDA_COMPILER} -DROOT=${PROJECT_SOURCE_DIR}
+                   -P ${CMAKE_CURRENT_SOURCE_DIR}/check_system_calls.cmake)
+endif()
+
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64")
   add_test(NAME the_kernels_use_neon
            COMMAND ${CMAKE_COMMAND} -DOBJDUMP=${CMAKE_OBJDUMP}

@@ -10,7 +10,7 @@ from tensors import assert_same_bits
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import warpgather as wg
-from warpgather._native import ops
+from warpgather._backend.libraries import ops
 
 
 def test_gradcheck(backend):

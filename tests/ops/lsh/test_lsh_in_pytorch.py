@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import warpgather as wg
 from benchmarks.memory import peak_bytes
-from warpgather._native import ops
+from warpgather._backend.libraries import ops
 
 
 @pytest.mark.parametrize("normalize", [False, True])

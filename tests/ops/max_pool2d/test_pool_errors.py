@@ -8,7 +8,7 @@ import torch
 from pool_cases import assert_matches, awkward, name
 
 import warpgather as wg
-from warpgather._native import ops
+from warpgather._backend.libraries import ops
 
 
 @pytest.mark.parametrize(

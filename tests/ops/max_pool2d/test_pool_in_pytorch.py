@@ -9,7 +9,7 @@ from pool_cases import LAYOUTS, assert_identical, awkward, exact_gradient, name
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import warpgather as wg
-from warpgather._native import ops
+from warpgather._backend.libraries import ops
 
 each_layout = pytest.mark.parametrize("layout", LAYOUTS, ids=name)
 
@@ -156,7 +156,7 @@ def test_meta_tensors_get_the_shapes_of_pytorch():
 
 
 def test_a_device_without_kernels_runs_the_reference(lazy_device, monkeypatch):
-    monkeypatch.setattr("warpgather._dispatch._warned_devices", set())
+    monkeypatch.setattr("warpgather._ops.checks._warned_devices", set())
     input = torch.randn(1, 2, 5, 6)
     with pytest.warns(UserWarning, match="no max_pool2d kernel for lazy"):
         output = wg.max_pool2d(input.to(lazy_device), 2)

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from warpgather._accuracy import TOLERANCES, output_and_gradients, relative_error
-from warpgather._native import ops
+from warpgather._backend.libraries import ops
 
 
 @pytest.mark.parametrize("channels", [1, 5])

@@ -4,7 +4,7 @@ import pytest
 import torch
 from msda_cases import assert_matches_reference, make_case
 
-from warpgather._native import ops
+from warpgather._backend.libraries import ops
 
 BAD_ARGUMENTS = [
     (

@@ -9,8 +9,8 @@ from tensors import DTYPES, assert_same_bits
 
 import warpgather as wg
 from warpgather._accuracy import TOLERANCES, away_from_borders, output_and_gradients, relative_error
-from warpgather._ms_deform_attn import around_reference_points
-from warpgather._native import ops
+from warpgather._ops.ms_deform_attn import around_reference_points
+from warpgather._backend.libraries import ops
 from warpgather.reference._sampling import locations_around
 
 NAMES = ["output", "value", "reference_points", "offsets", "logits"]

@@ -13,7 +13,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import warpgather as wg
 from warpgather._accuracy import output_and_gradients
-from warpgather._native import ops
+from warpgather._backend.libraries import ops
 
 
 @pytest.fixture(autouse=True)

@@ -1,15 +1,15 @@
 """What the kernel folders import. Users keep those, so these names stay."""
 
+from __future__ import annotations
+
 from typing import Any
 
 from torch import Tensor, nn
 
-from warpgather._samplers.wrappers import Wrapper, attend
-from warpgather.compat._interfaces.deformable_detr import (
-    ms_deform_attn_backward,
-    ms_deform_attn_forward,
-)
-from warpgather.compat._interfaces.yoso import fast_hash, lsh_cumulation, lsh_weighted_cumulation
+from warpgather._patching.functions import copy_of
+from warpgather._patching.libraries.deformable_detr import EXTENSION, attend
+from warpgather._patching.libraries.yoso import fast_hash, lsh_cumulation, lsh_weighted_cumulation
+from warpgather._patching.wrapper import Wrapper
 
 __all__ = [
     "MultiScaleDeformableAttention",
@@ -21,6 +21,15 @@ __all__ = [
     "ms_deform_attn_forward",
 ]
 
+
+def _named(name: str) -> Any:
+    function = copy_of(EXTENSION[name])
+    function.__module__, function.__name__, function.__qualname__ = __name__, name, name
+    return function
+
+
+ms_deform_attn_forward = _named("ms_deform_attn_forward")
+ms_deform_attn_backward = _named("ms_deform_attn_backward")
 MultiScaleDeformableAttentionFunction = Wrapper(attend).named(
     __name__, "MultiScaleDeformableAttentionFunction"
 )

@@ -1,11 +1,13 @@
 """Writes the folders. They hold no kernel, only imports from the installed warpgather."""
 
+from __future__ import annotations
+
 import base64
 import hashlib
 import json
 import shlex
-from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Mapping, Sequence
 
 _HEADER = "# Written by `warpgather kernels`. It needs warpgather to be installed.\n"
 _BACKENDS = ("cpu", "cuda")
@@ -63,13 +65,15 @@ def _is_free(root: Path) -> bool:
 def _files(kernel: str) -> dict[str, str]:
     package = kernel.replace("-", "_")
     # Older releases of `kernels` look for the package one folder down.
-    variant = _KERNELS[kernel] | {f"{package}/{n}": text for n, text in _KERNELS[kernel].items()}
+    variant = {
+        f"{place}{n}": text for place in ("", f"{package}/") for n, text in _KERNELS[kernel].items()
+    }
     files: dict[str, str] = {}
     for backend in _BACKENDS:
-        contents = variant | {"metadata.json": _metadata(kernel, backend, variant)}
-        files |= {f"build/torch-{backend}/{name}": text for name, text in contents.items()}
+        contents = {**variant, "metadata.json": _metadata(kernel, backend, variant)}
+        files.update({f"build/torch-{backend}/{name}": text for name, text in contents.items()})
     benchmark = Path(__file__).with_name("benchmarks") / f"{package}.py"
-    return files | {"benchmarks/benchmark.py": _HEADER + benchmark.read_text()}
+    return {**files, "benchmarks/benchmark.py": _HEADER + benchmark.read_text()}
 
 
 def _metadata(kernel: str, backend: str, files: Mapping[str, str]) -> str:

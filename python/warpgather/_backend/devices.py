@@ -1,0 +1,34 @@
+"""Which devices the kernels run on."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+from torch import Tensor
+
+from warpgather import _torch
+from warpgather._backend import libraries
+
+
+def has_kernels(tensor: Tensor) -> bool:
+    """Whether kernels are written for its kind of device. Under ROCm tensors say `is_cuda` too."""
+    return tensor.is_cpu or (tensor.is_cuda and torch.version.hip is None) or tensor.is_meta
+
+
+@_torch.constant_when_compiled
+def cuda_problem_on(index: int) -> str | None:
+    """Why this build cannot run on that GPU, if it cannot."""
+    return libraries.CUDA_PROBLEM or _ask_driver(index)
+
+
+@functools.lru_cache(maxsize=None)
+def _ask_driver(index: int) -> str | None:
+    if not torch.cuda.is_available():  # Then the tensors are fakes.
+        return None
+    try:
+        with _torch.without_dispatch_modes():
+            libraries.ops._check_cuda_build(index)
+    except RuntimeError as error:
+        return str(error)
+    return None

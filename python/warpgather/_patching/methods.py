@@ -1,0 +1,87 @@
+"""What `accelerate` puts in the place of a layer's methods. It goes by the class alone."""
+
+from __future__ import annotations
+
+import inspect
+from functools import partial
+from types import FunctionType
+from typing import Any, Callable, NamedTuple
+
+from torch import nn
+
+from warpgather._patching import autograd_functions, functions, libraries, obstacles, reading
+from warpgather._patching.samplers import sampler
+from warpgather._patching.samplers.sampler import Sampler
+from warpgather._patching.substitutes import substitutes_in
+
+DEFORMABLE, YOSO, FUSED, POOLING = "deformable", "YOSO", "fused", "pooling"
+
+
+class Method(NamedTuple):
+    kind: str
+    run: Callable[..., Any]
+    """Takes the class's own function, the layer and the call's arguments."""
+    obstacle: Callable[[Any], str | None] = lambda layer: None
+    """Why a layer of that class has to be left alone."""
+
+
+_known: dict[Any, tuple[Method, reading.Bindings]] = {}
+
+
+def functions_of(kind: type) -> dict[str, Any]:
+    """The methods of a class that could sample, by name."""
+    found: dict[str, Any] = {}
+    for base in reversed(kind.__mro__):
+        if base is not nn.Module:
+            found.update(vars(base))
+    return {n: f for n, f in found.items() if type(f) is FunctionType and not n.startswith("__")}
+
+
+def replacement(kind: type, name: str) -> Method | str | None:
+    """Why the method is left alone, if it resembles a known one; None if it does not."""
+    function = functions_of(kind).get(name)
+    if function is None:
+        return None
+    for recognise in libraries.collect("LAYERS") if name == "forward" else ():
+        if found := recognise(kind, function):
+            return found
+    inner = inspect.unwrap(function)
+    if type(inner) is not FunctionType or reading.is_trusted(inner.__globals__.get("__name__")):
+        return None
+    found = sampler.recognise(function)
+    if isinstance(found, Sampler):
+        return Method(DEFORMABLE, partial(_sample, found))
+    return found or _calling_samplers(function)
+
+
+def _sample(found: Sampler, original: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    return found.answer(original, True, *arguments, **keywords)
+
+
+def _calling_samplers(function: Any) -> Method | str | None:
+    # So that the layers of a class share a function, and torch.compile its graph.
+    if function in _known and _known[function][1].obstacle() is None:
+        return _known[function][0]
+    bindings = reading.Bindings()
+    substitutes = substitutes_in(inspect.unwrap(function), _substitute, bindings)
+    if isinstance(substitutes, str) or not substitutes:
+        return substitutes or None
+    if reason := functions.obstacle_to_substitution(function, substitutes):
+        return reason
+    copy, place = functions.with_globals(function, substitutes), functions.name_of(function)
+
+    def run(original: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        if reason := bindings.obstacle():
+            obstacles.hand_back(place, reason)
+            return original(*arguments, **keywords)
+        return copy(*arguments, **keywords)
+
+    _known[function] = Method(DEFORMABLE, run), bindings
+    return _known[function][0]
+
+
+def _substitute(item: Any) -> Any:
+    if autograd_functions.is_function(item):
+        return autograd_functions.recognise(item, exports_ours=True)
+    found = sampler.recognise(item)
+    return partial(found.answer, item, True) if isinstance(found, Sampler) else found

@@ -1,0 +1,112 @@
+"""A function that has been found to compute deformable attention, and how its calls are served."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from warpgather._patching import functions, ledger, obstacles
+from warpgather._patching.reading import Reading
+from warpgather._patching.samplers import layouts, trials
+from warpgather._patching.samplers.layouts import Inputs
+from warpgather._patching.samplers.roles import OPTION_TYPES, Roles, roles_of
+
+UNKNOWN = "it does not compute any form of deformable attention that is known"
+_known: dict[Any, Sampler | str | None] = {}
+
+
+class Sampler:
+    def __init__(self, function: Any, roles: Roles, reading: Reading) -> None:
+        self.place, self._roles, self._bindings = (
+            functions.name_of(function),
+            roles,
+            reading.bindings,
+        )
+        self.layouts = trials.layouts_of(function, roles, reading.compared_strings)
+
+    def is_current(self) -> bool:
+        return self._bindings.obstacle() is None
+
+    def serves(self, keywords: Mapping[str, Any]) -> bool:
+        """Whether any call with these options is ours."""
+        fixed = [
+            (i, keywords[name]) for i, name in enumerate(self._roles.options) if name in keywords
+        ]
+        return any(all(key[0][i] == option for i, option in fixed) for key in self.layouts)
+
+    def answer(
+        self, original: Callable[..., Any], exports_ours: bool, /, *arguments: Any, **keywords: Any
+    ) -> Any:
+        reason = obstacles.of_context(exports_ours) or self._bindings.obstacle()
+        result = reason or self._serve(arguments, keywords)
+        if isinstance(result, str):
+            obstacles.hand_back(self.place, result)
+            return original(*arguments, **keywords)
+        ledger.ran(self.place)
+        return result
+
+    def _serve(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> Tensor | str:
+        """The result, or the reason why there is none."""
+        roles = self._roles
+        given = roles.bind(arguments, keywords)
+        if given is None:
+            return "it got other arguments than it has parameters"
+        shapes = None
+        for name in roles.shapes:  # A list, which comes after the tensor, needs no device.
+            shapes = shapes if given[name] is None else given[name]
+        inputs = Inputs(
+            given[roles.value],
+            shapes,
+            given[roles.locations],
+            given[roles.weights],
+            None if roles.starts is None else given[roles.starts],
+            None if roles.counts is None else given[roles.counts],
+        )
+        maps = inputs.value if isinstance(inputs.value, (list, tuple)) else [inputs.value]
+        if reason := obstacles.of_tensors(*maps, inputs.locations, inputs.weights):
+            return reason
+
+        options = [given[name] for name in roles.options]
+        is_plain = all(type(option) in OPTION_TYPES for option in options)
+        layout = self.layouts.get(trials.key_of(inputs, options)) if is_plain else None
+        if layout is None:
+            return "it computes something else with these options or axes"
+        output = layouts.attend(layout, inputs) if _are_shapes(shapes) else None
+        return "the shapes of its arguments do not fit each other" if output is None else output
+
+
+def _are_shapes(shapes: Any) -> bool:
+    if isinstance(shapes, Tensor):
+        return shapes.dim() == 2 and shapes.dtype in (torch.int64, torch.int32)
+    return isinstance(shapes, (list, tuple))
+
+
+def recognise(function: Any) -> Sampler | str | None:
+    """Why it is left alone, if it only looks like a sampler; None if it does not even."""
+    function = functions.unredirected(function)
+    roles = roles_of(function)
+    if roles is None:
+        return None
+    known = _known.get(function)
+    if not isinstance(known, Sampler) or not known.is_current():
+        known = _known[function] = _tried(function, roles)
+    return known
+
+
+def _tried(function: Any, roles: Roles) -> Sampler | str | None:
+    reading = Reading(function)
+    uses_grid_sample = any("grid_sample" in name for name in reading.names)
+    # Without these it passes its arguments on, perhaps to a kernel that must not get ours.
+    if not uses_grid_sample and not reading.names & {"gather", "index_select", "floor"}:
+        return None
+    if reading.obstacle:
+        return reading.obstacle
+    sampler = Sampler(function, roles, reading)
+    return sampler if sampler.layouts else UNKNOWN
+
+
+def remember(function: Any, found: Sampler) -> None:
+    """For one that has just been redirected, whose original is now another object."""
+    _known[functions.unredirected(function)] = found

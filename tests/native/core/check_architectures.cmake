@@ -1,0 +1,25 @@
+# What each form of TORCH_CUDA_ARCH_LIST builds.
+cmake_minimum_required(VERSION 3.25)
+include(${CMAKE_CURRENT_LIST_DIR}/../../../cmake/CudaArchitectures.cmake)
+
+function(expect processor toolkit requested wanted)
+  set(CMAKE_SYSTEM_PROCESSOR ${processor})
+  warpgather_cuda_architectures("${requested}" ${toolkit} architectures description)
+  if(NOT description STREQUAL wanted)
+    message(SEND_ERROR "'${requested}' on ${processor} gives '${description}', not '${wanted}'")
+  endif()
+endfunction()
+
+expect(x86_64 12.1 "" "7.5 8.0 8.6 9.0+PTX")
+expect(x86_64 13.0 "" "7.5 8.0 8.6 9.0 10.0 12.0+PTX")
+expect(aarch64 12.6 "" "7.5 8.0 8.6 8.7 9.0+PTX")
+expect(aarch64 12.9 All "7.5 8.0 8.6 8.7 9.0 10.0 10.1 12.0+PTX")
+expect(aarch64 13.0 "" "7.5 8.0 8.6 8.7 9.0 10.0 11.0 12.0+PTX")
+expect(aarch64 12.6 Ampere+Tegra 8.7)
+expect(aarch64 13.0 "Blackwell+Tegra;Ampere" "11.0 8.0 8.6+PTX")
+expect(x86_64 13.0 "Pascal;Volta+Tegra;9.0a" 9.0a)
+
+set(CMAKE_CUDA_ARCHITECTURES_NATIVE "No CUDA devices found.")
+expect(x86_64 12.1 native "7.5 8.0 8.6 9.0+PTX")
+set(CMAKE_CUDA_ARCHITECTURES_NATIVE "87-real;120-real")
+expect(aarch64 13.0 native "8.7 12.0")
