@@ -4,7 +4,7 @@ import sys
 
 import pytest
 import torch
-from exporting import Function, export_function
+from exporting import Function, export_function, open_session, run
 from forms import LEVELS, make_inputs
 from installing import python
 
@@ -79,3 +79,17 @@ def test_the_torchscript_exporter_refuses_our_operators(tmp_path):
     pool = Function(wg.nn.MaxPool2d(2))
     with pytest.raises(torch.onnx.errors.UnsupportedOperatorError, match="warpgather::max_pool2d"):
         torch.onnx.export(pool, ([torch.zeros(1, 1, 4, 4)],), tmp_path / "pool.onnx", dynamo=False)
+
+
+@pytest.mark.parametrize("opset", [18, 20, 23])
+def test_grid_sample_has_no_mode_since_runtimes_disagree_on_its_names(opset):
+    inputs = torch.randn(1, 6, 1, 2), torch.rand(1, 2, 1, 1, 2, 2), torch.rand(1, 2, 1, 1, 2)
+
+    def attend(value, *samples):
+        return wg.ms_deform_attn(value, [(2, 3)], *samples)
+
+    model = export_function(attend, inputs, opset_version=opset)
+    [node] = [node for node in model.graph.node if node.op_type == "GridSample"]
+    assert model.opset_import[0].version == opset
+    assert "mode" not in [attribute.name for attribute in node.attribute]
+    torch.testing.assert_close(run(open_session(model), inputs), [attend(*inputs)])

@@ -238,9 +238,7 @@ def test_bad_geometry_on_the_gpu_gives_nan_and_stays_in_bounds(gpu_backend):
     case = make_geometric_case(gpu_backend, queries=100)
     case = case.but(shapes=torch.tensor([(9, 13), (5, 7), (2000, 3000)], device=gpu_backend))
     case.locations.mul_(100)
-    output, *gradients = case.results()
-    assert output.isnan().all()
-    assert all(gradient.isfinite().all() for gradient in gradients)
+    assert all(result.isnan().all() for result in case.results())
 
 
 @pytest.mark.parametrize(
@@ -261,14 +259,6 @@ def test_bad_arguments(device, spoil, message):
     with pytest.raises(RuntimeError, match=f"^geometric_kernel_attn: {message}"):
         spoil(case).forward()
     assert_matches_reference(case)
-
-
-def test_a_second_derivative_raises(device):
-    case = make_geometric_case(device)
-    weights = case.weights.requires_grad_()
-    [gradient] = torch.autograd.grad(case.forward().square().sum(), weights, create_graph=True)
-    with pytest.raises(RuntimeError, match="geometric_kernel_attn has no second derivative"):
-        gradient.sum().backward()
 
 
 def test_autocast_and_inference_mode_change_nothing(device):

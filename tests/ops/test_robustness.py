@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from kernel_calls import KernelCalls
 
 import warpgather as wg
 
@@ -106,10 +107,11 @@ def test_running_out_of_memory_raises_and_the_next_call_works(device, name):
     call = Call(name, device, side=128, channels=1024)
     want = call.results()
     message = f"{name}: {device.type.upper()} out of memory"
+    kind = torch.OutOfMemoryError if device.type == "cuda" else RuntimeError
     with no_room_for_64_megabytes(device):
-        with pytest.raises(RuntimeError, match=message):
+        with pytest.raises(kind, match=message):
             call.output()
-        with pytest.raises(RuntimeError, match=message):
+        with pytest.raises(kind, match=message):
             call.gradients(want[0])
     assert are_equal([call.output(), *call.gradients(want[0])], want)
 
@@ -168,3 +170,33 @@ def test_an_output_of_too_many_elements_is_refused(device, name):
     }
     with pytest.raises(RuntimeError, match=rf"{name}: the output must have at most 2\^48 elements"):
         calls[name]()
+
+
+def test_running_out_of_gpu_memory_has_pytorchs_type_on_every_route(gpu):
+    value, samples = (
+        torch.zeros(1, 1, 1, 2**20, device=gpu),
+        torch.zeros(1, 1, 1, 1, 1, 2, device=gpu),
+    )
+    # The first has too large an output, and the second too large a dense copy.
+    for queries, points in ((2**20, 1), (2**18, 2**20)):
+        locations = samples.expand(1, queries, 1, 1, points, 2)
+
+        def attend(value, locations=locations):
+            return wg.ms_deform_attn(value, [(1, 1)], locations, locations[..., 0])
+
+        for route in (
+            attend,
+            torch.compile(attend, backend="aot_eager"),
+            torch.func.functionalize(attend),
+        ):
+            with pytest.raises(torch.OutOfMemoryError, match="ms_deform_attn: CUDA out of memory"):
+                route(value)
+
+
+@pytest.mark.filterwarnings("ignore:.*no .* kernel for ROCm")
+def test_under_rocm_the_reference_runs(gpu, monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    for name in OPERATORS:
+        with KernelCalls() as calls:
+            Call(name, gpu, side=8, channels=32).results()
+        assert calls.of_warpgather == 0

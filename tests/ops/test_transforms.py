@@ -62,7 +62,10 @@ def make_case(name, device):
             [normal(2, 5, 3)],
         )
     call, inputs = {
-        "attention": (lambda p, v, *s: p.ms_deform_attn(v, SHAPES, *s), [value, locations, weights]),
+        "attention": (
+            lambda p, v, *s: p.ms_deform_attn(v, SHAPES, *s),
+            [value, locations, weights],
+        ),
         "attention variants": (
             lambda p, v, *s: p.ms_deform_attn(
                 v, shapes, *s, level_start_index=starts, points_per_level=[3, 1], softmax=True
@@ -70,7 +73,9 @@ def make_case(name, device):
             merged,
         ),
         "discrete": (
-            lambda p, v, w: p.ms_deform_attn(v, SHAPES, locations, w, mode="discrete", softmax=True),
+            lambda p, v, w: p.ms_deform_attn(
+                v, SHAPES, locations, w, mode="discrete", softmax=True
+            ),
             [value, weights],
         ),
         "around points": (
@@ -168,7 +173,9 @@ def mapped_backward(function, inputs):
 
 
 def under_checkpoint(function, inputs):
-    return penalty(partial(torch.utils.checkpoint.checkpoint, function, use_reentrant=False), inputs)
+    return penalty(
+        partial(torch.utils.checkpoint.checkpoint, function, use_reentrant=False), inputs
+    )
 
 
 class Module(torch.nn.Module):
@@ -252,7 +259,9 @@ PLAINLY = {
 }
 
 
-@pytest.mark.filterwarnings("error:.*performance drop", "error:.*autograd kernel was not registered")
+@pytest.mark.filterwarnings(
+    "error:.*performance drop", "error:.*autograd kernel was not registered"
+)
 @pytest.mark.parametrize("route", ROUTES)
 def test_each_route_gives_the_references_numbers(case, route):
     want = PLAINLY.get(route, ROUTES[route])(case.reference, case.inputs)
@@ -273,14 +282,20 @@ def test_gradcheck_with_forward_mode_and_batches(case):
 
 
 def test_fx_traces_and_its_graph_can_be_stored(case):
-    wrappers = [lambda a: case.ours(a), lambda a, b: case.ours(a, b), lambda a, b, c: case.ours(a, b, c)]
+    wrappers = [
+        lambda a: case.ours(a),
+        lambda a, b: case.ours(a, b),
+        lambda a, b, c: case.ours(a, b, c),
+    ]
     if len(case.inputs) > 3:
         layer = wg.nn.MSDeformAttn(4, 2, 2, 2).to(case.inputs[0])
         graph = fx.symbolic_trace(layer)
         pixels = case.inputs[0].flatten(2)
         inputs = (pixels[:, :2], case.inputs[3], pixels, SHAPES)
         for mask in (None, pixels[..., 0] > 0):
-            assert torch.equal(copy.deepcopy(graph)(*inputs, None, mask), layer(*inputs, None, mask))
+            assert torch.equal(
+                copy.deepcopy(graph)(*inputs, None, mask), layer(*inputs, None, mask)
+            )
         return
     graph = pickle.loads(pickle.dumps(fx.symbolic_trace(wrappers[len(case.inputs) - 1])))
     assert "warpgather._" not in graph.code
@@ -311,9 +326,11 @@ def test_higher_derivatives_of_a_narrow_table(device, name, dtype):
     inputs = [case.inputs[0].to(dtype), *(tensor.float() for tensor in case.inputs[1:])]
 
     def results(function, inputs):
-        output, pull = func.vjp(function, *inputs)
+        output = function(*inputs)
         ones = tuple(map(torch.ones_like, inputs))
-        second = func.jvp(lambda *x: func.vjp(function, *x)[1](torch.ones_like(output)), tuple(inputs), ones)
+        second = func.jvp(
+            lambda *x: func.vjp(function, *x)[1](torch.ones_like(output)), tuple(inputs), ones
+        )
         return [func.jvp(function, tuple(inputs), ones)[1], *second[1]]
 
     got, want = results(case.ours, inputs), results(case.reference, [x.double() for x in inputs])
@@ -345,7 +362,10 @@ def test_vmap_over_the_geometry(device):
 
 
 def test_vmap_of_lsh_attention_gives_the_surrogates_and_of_its_primitives(device):
-    tokens, signs = torch.randn(3, 2, 4, 9, 32, device=device), torch.randn(8, 3, 1, 32, device=device)
+    tokens, signs = (
+        torch.randn(3, 2, 4, 9, 32, device=device),
+        torch.randn(8, 3, 1, 32, device=device),
+    )
     hashing = {"num_hashes": 4, "code_bits": 2}
 
     def attend(x):
@@ -378,7 +398,7 @@ def test_lsh_refuses_to_differentiate_its_surrogates(device, route, slot):
 def test_a_tangent_of_lsh_refuses_a_gradient_for_the_query():
     query, key, value = torch.randn(3, 1, 4, 8)
     change = tangent(partial(wg.lsh_attention, query.requires_grad_(), key), [value])
-    with pytest.raises(RuntimeError, match="gradient of (query|key) is a surrogate"):
+    with pytest.raises(RuntimeError, match=r"gradient of (query|key) is a surrogate"):
         change.sum().backward()
 
 

@@ -1,6 +1,5 @@
 import importlib
 import itertools
-import sys
 from pathlib import Path
 
 import forks
@@ -12,9 +11,17 @@ from installing import write_files
 _PROJECTS = itertools.count()
 
 
+class _Project:
+    def __init__(self, name):
+        self.__name__ = name
+
+    def __getattr__(self, module):
+        return importlib.import_module(f"{self.__name__}.{module}")
+
+
 @pytest.fixture
 def project(install, tmp_path):
-    """Imports new copies of `research_code` and `forks`, under names that mean nothing."""
+    """Gives new copies of `research_code` and `forks`, under names that mean nothing."""
 
     def load():
         name = f"project{next(_PROJECTS)}"
@@ -23,7 +30,6 @@ def project(install, tmp_path):
         changed = changed.replace("from research_code", "from .research_code")
         write_files(tmp_path, {f"{name}/research_code.py": code, f"{name}/forks.py": changed})
         importlib.invalidate_caches()
-        importlib.import_module(f"{name}.forks")
-        return sys.modules[name]
+        return _Project(name)
 
     return load

@@ -1,6 +1,7 @@
 import copy
 import functools
 import pickle
+import re
 import warnings
 
 import pytest
@@ -94,33 +95,77 @@ def test_a_second_call_changes_nothing_and_undo_restores():
     assert not any("forward" in vars(layer) for layer in model.modules())
 
 
-def test_undo_brings_back_a_forward_that_another_library_set():
-    layer = MultiScaleDeformableAttention()
-    layer.forward = print
-    report = wg.accelerate(layer)
-    assert layer.forward is not print
-    report.undo()
-    assert layer.forward is print
+def scaling(forward):
+    @functools.wraps(forward)
+    def scaled(*arguments, **keywords):
+        result = forward(*arguments, **keywords)
+        return (1.5 * result[0], *result[1:]) if isinstance(result, tuple) else 1.5 * result
+
+    return scaled
+
+
+@pytest.mark.filterwarnings("ignore:warpgather")
+@pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.parametrize("where", ["instance", "class"])
+@pytest.mark.parametrize("part", ["self_attn", "self_attn.attn"])
+def test_a_patch_of_either_layer_is_kept(monkeypatch, when, where, part):
+    model, inputs = small_model("DeformableDetr", dtype=torch.float64)
+    plain, unpatched = copy.deepcopy(model), scores(model(**inputs))
+    if when == "after":
+        wg.accelerate(model)
+    layers = [one.model.encoder.layers[0].get_submodule(part) for one in (model, plain)]
+    for target in layers if where == "instance" else [type(layers[0])]:
+        monkeypatch.setattr(target, "forward", scaling(target.forward))
+    if when == "before":
+        wg.accelerate(model)
+    want = scores(plain(**inputs))
+    assert relative_error(want.detach(), unpatched.detach()) > 1e-3
+    torch.testing.assert_close(scores(model(**inputs)), want)
+
+
+def test_a_patch_that_only_watches_is_kept_too(monkeypatch):
+    seen, forward = [], MultiScaleDeformableAttention.forward
+
+    @functools.wraps(forward)
+    def watching(*arguments):
+        seen.append(len(arguments))
+        return forward(*arguments)
+
+    monkeypatch.setattr(MultiScaleDeformableAttention, "forward", watching)
+    model, inputs = small_model("DeformableDetr")
+    with pytest.warns(UserWarning, match="it uses seen, a list that could change"):
+        assert wg.accelerate(model).fused == []
+    model(**inputs)
+    assert seen == [8] * 3
 
 
 def test_a_pickled_model_stays_accelerated_under_a_fixed_name():
     model, inputs = small_model("DeformableDetr")
     wg.accelerate(model)
     stored = pickle.dumps(model, protocol=2)
-    assert b"warpgather._adapters.transformers\nforward\n" in stored
-    assert b"warpgather._adapters.transformers_layer\nforward\n" in stored
-    assert b"warpgather._adapters.transformers_layer\nreplicate\n" in stored
+    assert set(re.findall(rb"warpgather[\w.]*\n\w+", stored)) == {
+        b"warpgather._patching.instance\nrestore"
+    }
     assert fused_calls(pickle.loads(stored), inputs) == 3
 
 
-def test_a_model_with_only_its_inner_layers_replaced_runs_and_can_be_fused():
-    """As pickled by a version that did not fuse."""
-    model, inputs = small_model("DeformableDetr")
-    for layer in model.modules():
-        if isinstance(layer, MultiScaleDeformableAttention):
-            layer.forward = wg._adapters.transformers.forward
-    assert (kernel_calls(model, inputs), fused_calls(model, inputs)) == (3, 0)
-    assert len(wg.accelerate(model).fused) == fused_calls(model, inputs) == 3
+@pytest.mark.parametrize("family", ["DeformableDetr", "GroundingDino"])
+def test_the_returned_attention_weights_have_the_outputs_gradient(device, family):
+    def gradients(model):
+        outputs = model(**inputs, output_attentions=True)
+        weights = (
+            outputs.encoder_attentions[-1]
+            if family == "GroundingDino"
+            else outputs.cross_attentions
+        )
+        return torch.autograd.grad(scores(outputs).sin().sum(), weights)
+
+    model, inputs = small_model(family, device, torch.float64)
+    want = gradients(model)
+    wg.accelerate(model)
+    with KernelCalls() as calls:
+        torch.testing.assert_close(gradients(model), want)
+    assert calls.fused == 3
 
 
 @pytest.mark.parametrize("family", ["DeformableDetr", "GroundingDino"])
@@ -143,22 +188,18 @@ def test_a_hook_on_the_inner_layer_still_sees_the_locations():
     with layer.register_forward_pre_hook(lambda _, arguments: seen.append(arguments[4].dim())):
         assert fused_calls(model, inputs) == 2
     assert seen == [6]
+    assert list(report.handed_back) == report.fused[:1]
+    assert "self_attn handed calls back: its inner layer has a hook" in str(report)
     assert fused_calls(model, inputs) == 3
 
 
+@pytest.mark.filterwarnings("ignore:warpgather handed")
 def test_a_fused_layer_keeps_the_check_of_its_pixels():
     model, _ = small_model("DeformableDetr")
     layer = model.get_submodule(wg.accelerate(model).fused[0])
     pixels = torch.zeros(1, 5, 64)
     with pytest.raises(ValueError, match="align the spatial shapes"):
-        layer(pixels, encoder_hidden_states=pixels, spatial_shapes_list=[(1, 1)] * 4)
-
-
-def test_copies_and_replicas_run_on_their_own_weights():
-    model, _ = small_model("DeformableDetr")
-    layer = model.get_submodule(wg.accelerate(model).fused[0])
-    for twin in (copy.deepcopy(layer), layer._replicate_for_data_parallel()):
-        assert twin.forward.args == (twin,)
+        layer(pixels, None, pixels, None, None, pixels, spatial_shapes_list=[(1, 1)] * 4)
 
 
 def test_an_outer_layer_with_a_forward_of_its_own_is_not_fused():
@@ -192,16 +233,12 @@ def test_a_layer_with_a_forward_of_its_own_is_left_alone():
             return 2 * super().forward(*arguments)
 
     model = torch.nn.ModuleDict({"own": Doubled(), "plain": MultiScaleDeformableAttention()})
-    with pytest.warns(UserWarning, match="left own alone: its forward comes from test_accelerate"):
+    with pytest.warns(
+        UserWarning, match="left own alone: its class overrides a forward that samples"
+    ):
         report = wg.accelerate(model)
     assert (report.replaced, list(report.skipped)) == (["plain"], ["own"])
     assert "forward" not in vars(model["own"])
-
-
-def test_a_layer_whose_arguments_changed_is_left_alone(monkeypatch):
-    monkeypatch.setattr(MultiScaleDeformableAttention, "forward", lambda self, value: value)
-    with pytest.warns(UserWarning, match=r"its forward takes \(value\), not"):
-        assert wg.accelerate(MultiScaleDeformableAttention()).replaced == []
 
 
 def test_something_that_is_no_model():

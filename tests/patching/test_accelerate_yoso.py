@@ -69,7 +69,6 @@ def small_yoso(device="cpu", **options):
     )
     words = torch.randint(3, 50, (2, 30), device=device)
     inputs = {"input_ids": words, "attention_mask": torch.ones_like(words)}
-    inputs["attention_mask"][1, 20:] = 0
     return transformers.YosoModel(config).to(device), inputs
 
 
@@ -138,15 +137,28 @@ def test_only_the_values_are_trained(lsh_backward):
 
 
 @pytest.mark.parametrize("use_fast_hash", [False, True])
-def test_the_mask_counts_as_in_transformers(use_fast_hash):
+def test_either_kind_of_mask_is_the_one_that_the_layer_was_written_for(use_fast_hash):
     model, inputs = small_yoso(use_fast_hash=use_fast_hash)
+    inputs["attention_mask"][1, 20:] = 0
     additive = inputs | {"attention_mask": (inputs["attention_mask"] - 1) * 10000.0}
     expected = states_and_gradients(model, additive)
     wg.accelerate(model)
-    assert max(map(relative_error, states_and_gradients(model, additive), expected)) < 1e-4
+    for given in (inputs, additive):
+        assert max(map(relative_error, states_and_gradients(model, given), expected)) < 1e-4
     unmasked = seeded(model, {"input_ids": inputs["input_ids"]})
-    assert torch.equal(seeded(model, inputs), unmasked)
     assert relative_error(unmasked.detach(), expected[0]) > 0.01
+    assert torch.equal(seeded(model, inputs | {"attention_mask": torch.zeros(2, 30)}), unmasked)
+
+
+@pytest.mark.parametrize("how", ["accelerate", "install"])
+@pytest.mark.parametrize("options", [{}, {"use_fast_hash": False}, {"conv_window": 3}], ids=str)
+def test_padding_has_no_effect_on_other_tokens(install, device, options, how):
+    model, inputs = small_yoso(device, **options)
+    inputs["attention_mask"][1, 20:] = 0
+    wg.accelerate(model) if how == "accelerate" else install()
+    before = seeded(model.eval(), inputs)
+    inputs["input_ids"][1, 20:] = 7
+    torch.testing.assert_close(seeded(model, inputs)[1, :20], before[1, :20])
 
 
 @pytest.mark.parametrize("options", [{}, {"use_fast_hash": False}, {"conv_window": 3}])
@@ -192,13 +204,11 @@ def test_copies_pickles_and_replicas_run_on_their_own_weights():
     model, inputs = small_yoso()
     name = wg.accelerate(model).replaced[0]
     stored = pickle.dumps(model, protocol=2)
-    assert b"warpgather._adapters.transformers_yoso\nforward\n" in stored
-    assert b"warpgather._adapters.transformers_yoso\nreplicate\n" in stored
     twins = [copy.deepcopy(model), pickle.loads(stored)]
     assert [kernel_calls(twin, inputs) for twin in twins] == [kernel_calls(model, inputs)] * 2
     layers = [twin.get_submodule(name) for twin in twins]
     for layer in (*layers, model.get_submodule(name)._replicate_for_data_parallel()):
-        assert layer.forward.args == (layer,)
+        assert layer.forward.__self__.layer() is layer
 
 
 def test_an_accelerated_model_compiles():

@@ -22,7 +22,10 @@ def convolutional(_):
 
 
 def typed_sampler(
-    value: torch.Tensor, shapes: list[tuple[int, int]], locations: torch.Tensor, weights: torch.Tensor
+    value: torch.Tensor,
+    shapes: list[tuple[int, int]],
+    locations: torch.Tensor,
+    weights: torch.Tensor,
 ):
     """One that TorchScript can compile."""
     batch, _, heads, channels = value.shape
@@ -63,8 +66,14 @@ MODELS = {
     "discrete": (lambda code: code.SplitsLevels("discrete"), PIXELS, ["gradient_penalty"]),
     "reshape": (lambda code: code.Reshapes(), PIXELS, []),
     "scriptable": (lambda _: Scriptable(), PIXELS, ["script", "older_onnx_export"]),
-    "DeformableDetr": (lambda _: Scores("DeformableDetr"), IMAGES, ["trace", "hook", "export"]),
+    "DeformableDetr": (
+        lambda _: Scores("DeformableDetr"),
+        IMAGES,
+        ["trace", "hook", "count_flops"],
+    ),
 }
+# Other tests compile and export this model.
+SLOW = {("DeformableDetr", use) for use in ("compile", "export", "older_onnx_export")}
 
 
 def prepared(name, code, device):
@@ -77,26 +86,25 @@ def input_of(name, device):
     return torch.randn(MODELS[name][1], generator=generator).to(device, torch.float64)
 
 
-@pytest.mark.parametrize("use", ordinary_uses.USES)
-@pytest.mark.parametrize(
-    ("name", "how"),
-    [(n, how) for n in MODELS for how in ("accelerate", "install") if (n, how) != ("pooling", "install")],
-)
-def test_the_same_result(project, install, device, name, how, use):
-    def swap():
-        if how == "install":
-            install()
-        model = prepared(name, project().research_code, device)
-        if how == "accelerate":
-            assert not wg.accelerate(model).skipped
-        return model
+@pytest.mark.parametrize("name", MODELS)
+def test_the_same_result(project, install, device, name):
+    code, x = project().research_code, input_of(name, device)
 
     def build():
-        return prepared(name, project().research_code, device)
+        return prepared(name, code, device)
 
-    if not ordinary_uses.check(use, build, swap, input_of(name, device)):
-        assert use not in MODELS[name][2]
-        pytest.skip("it does not work without warpgather")
+    uses = [use for use in ordinary_uses.USES if (name, use) not in SLOW]
+    wanted = {use: ordinary_uses.without(use, build, x) for use in uses}
+    wanted = {use: want for use, want in wanted.items() if want is not None}
+    assert wanted.keys() >= set(MODELS[name][2])
+    for use, want in wanted.items():
+        model = build()
+        assert not wg.accelerate(model).skipped
+        ordinary_uses.check(use, model, x, want)
+    if name != "pooling":
+        install()
+        for use, want in wanted.items():
+            ordinary_uses.check(use, build(), x, want)
 
 
 @pytest.mark.parametrize("name", MODELS)

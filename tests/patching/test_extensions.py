@@ -28,7 +28,7 @@ def load(install, tmp_path):
     for package in ("mmcv", "groundingdino", "plugin"):
         (tmp_path / package).mkdir()
         (tmp_path / package / "__init__.py").touch()
-    install()
+    install(stand_in=["mx_driving", "tileops"])
     return importlib.import_module
 
 
@@ -94,6 +94,52 @@ def test_mmcv_adds_to_the_values_gradient_and_overwrites_the_others(load, device
     assert backward(**keywords, grad_output=grad, **buffers, im2col_step=2) is None
     want[1] += 1
     torch.testing.assert_close([output, *buffers.values()], want)
+
+
+def test_the_first_version_of_the_extension_takes_no_starts(load, device):
+    extension, ((value, shapes, _, *samples), grad) = (
+        load("MultiScaleDeformableAttention"),
+        attention(device),
+    )
+    output = extension.ms_deform_attn_forward(value, shapes, *samples, 2)
+    gradients = extension.ms_deform_attn_backward(value, shapes, *samples, grad, im2col_step=2)
+    want = through(reference_attention, [value, shapes, None, *samples], grad)
+    torch.testing.assert_close([output, *gradients], want)
+
+
+def test_samples_for_more_levels_than_there_are_maps_are_read_flat(load, device):
+    """As in UniAD's map head."""
+    extension, ((value, shapes, starts, *samples), grad) = load("mmcv._ext"), attention(device)
+    inputs = [value, shapes[:1], starts[:1], *samples]
+
+    def flat(value, shapes, starts, locations, weights):
+        count = weights.numel() // 2
+        first = (
+            locations.view(-1, 2)[:count].view(3, 9, 2, 1, 4, 2),
+            weights.view(-1)[:count].view(3, 9, 2, 1, 4),
+        )
+        return reference_attention(value, shapes, starts, *first)
+
+    want = through(flat, inputs, grad)
+    buffers = [torch.zeros_like(gradient) for gradient in want[1:]]
+    extension.ms_deform_attn_backward(*inputs, grad, *buffers, im2col_step=64)
+    torch.testing.assert_close(
+        [extension.ms_deform_attn_forward(*inputs, im2col_step=64), *buffers], want
+    )
+
+
+@pytest.mark.filterwarnings("ignore:warpgather has no")
+def test_without_kernels_for_the_device_both_passes_run_the_reference(load, monkeypatch):
+    extension, (inputs, grad) = load("MultiScaleDeformableAttention"), attention("cpu")
+    monkeypatch.setattr("warpgather._backend.has_kernels", lambda tensor: False)
+    with KernelCalls() as calls:
+        got = [
+            extension.ms_deform_attn_forward(*inputs, 2),
+            *extension.ms_deform_attn_backward(*inputs, grad, 2),
+        ]
+    torch.testing.assert_close(
+        (got, calls.of_warpgather), (through(reference_attention, inputs, grad), 0)
+    )
 
 
 def test_a_wrong_buffer_is_refused_before_any_is_written(load):
@@ -278,6 +324,9 @@ def test_tileops_builds_the_kernel_that_it_is_given(load):
     for _ in range(2):
         operator(torch.zeros(1, 1, 4, 4))
     assert built == [2]
+    Recorded.autotune = lambda self: built.append("tuned")
+    operator.autotune()
+    assert (built, operator.tune) == ([2, "tuned"], True)
 
 
 def test_tileops_errors(load):

@@ -4,17 +4,22 @@ import copy
 import importlib
 import logging
 import sys
-from pathlib import Path
 
 import pytest
-import research_code
 import torch
 from installing import python, write_files
 from kernel_calls import KernelCalls
-from test_extensions import aggregation, attention, reference_aggregation, reference_attention
+from test_extensions import (
+    aggregation,
+    attention,
+    reference_aggregation,
+    reference_attention,
+    through,
+)
 
 import warpgather as wg
-from warpgather._samplers.wrappers import Wrapper
+from warpgather._patching import ledger
+from warpgather._patching.wrapper import Wrapper
 
 load = importlib.import_module
 
@@ -76,6 +81,9 @@ def test_a_package_that_does_not_load_keeps_its_submodules_and_tells_why(install
     files = {"mx_driving/__init__.py": "import an_npu_driver", "mx_driving/boxes.py": "sides = 4"}
     write_files(tmp_path, files)
     install()
+    with pytest.raises(ModuleNotFoundError, match="an_npu_driver"):
+        load("mx_driving")
+    install(stand_in=["mx_driving"])
     with pytest.warns(UserWarning, match="mx_driving did not load"):
         library = load("mx_driving")
     assert load("mx_driving.boxes").sides == 4
@@ -92,8 +100,8 @@ def test_a_bare_folder_of_the_same_name_is_no_obstacle(install, tmp_path):
 
 
 def test_errors_of_modules_that_are_only_edited_come_through(install, tmp_path):
-    write_files(tmp_path, {"functions/ms_deform_attn_func.py": "1 / 0"})
-    install()
+    write_files(tmp_path, {"functions/ms_deform_attn_func.py": "grid_sample = 1 / 0"})
+    install(stand_in=["tileops"])
     with pytest.raises(ZeroDivisionError):
         load("functions.ms_deform_attn_func")
     for name in ("functions.other", "tileops.ops.gemm", "zoo.dfine.utils"):
@@ -108,93 +116,254 @@ def test_a_stand_in_can_be_reloaded(install):
     assert callable(module.geometric_kernel_attn_cuda_forward)
 
 
-@pytest.fixture
-def mmcv_module(install, tmp_path):
-    source = Path(research_code.__file__).read_text()
-    write_files(tmp_path, {"mmcv/__init__.py": "", "mmcv/ops/multi_scale_deform_attn.py": source})
+@pytest.mark.parametrize("package", ["mx_driving", "tileops.ops"])
+def test_a_package_of_which_we_have_a_part_leaves_a_program_its_fallback(install, package):
     install()
-    return load("mmcv.ops.multi_scale_deform_attn")
+    with pytest.raises(ModuleNotFoundError):
+        load(package)
+    assert importlib.util.find_spec(package.partition(".")[0]) is None
+    install(stand_in=[package.partition(".")[0]])
+    assert load(package)
 
 
-def test_mmcvs_function_no_longer_rounds_the_locations(mmcv_module, device):
+@pytest.mark.parametrize("names", [["mmcv"], "tileops"], ids=str)
+def test_an_unknown_stand_in(install, names):
+    with pytest.raises(ValueError, match=r"stand_in must be a list .*'tileops'\], but got"):
+        install(stand_in=names)
+
+
+def test_detrex_finds_its_extension(install, tmp_path):
+    layers = """
+        try:
+            from detrex import _C
+        except ImportError:
+            _C = None
+    """
+    write_files(
+        tmp_path, {"detrex/__init__.py": "from . import layers", "detrex/layers.py": layers}
+    )
+    install()
+    inputs, _ = attention("cpu")
+    got = load("detrex").layers._C.ms_deform_attn_forward(*inputs, 64)
+    torch.testing.assert_close(got, reference_attention(*inputs))
+
+
+def test_yosos_repository_compiles_nothing(install):
+    install()
+    from torch.utils import cpp_extension
+
+    built = cpp_extension.load("fast_lsh_cumulation", ["missing.cu"], verbose=True)
+    assert built is load("fast_lsh_cumulation")
+    with pytest.raises(TypeError, match="sources"):
+        cpp_extension.load("another_extension")
+
+
+def test_tileops_knows_our_kernels_as_its_own(install, tmp_path):
+    files = {f"tileops/{name}__init__.py": "" for name in ("", "kernels/")}
+    files["tileops/kernels/kernel_base.py"] = "import abc\nclass Kernel(abc.ABC): pass"
+    write_files(tmp_path, files)
+    install()
+    base = load("tileops.kernels.kernel_base").Kernel
+    assert issubclass(load("tileops.kernels").MaxPool2dKernel, base)
+
+
+BUILT = """
+    import torch, warpgather
+
+    calls = []
+
+    def attend(value, shapes, starts, locations, weights):
+        calls.append(value.shape)
+        inputs = (value, shapes, {locations}, weights)
+        return warpgather.reference.ms_deform_attn(*inputs, level_start_index=starts)
+
+    @torch.compiler.disable
+    def ms_deform_attn_forward(*arguments):
+        return attend(*arguments[:5]).detach()
+
+    @torch.compiler.disable
+    @torch.enable_grad()
+    def ms_deform_attn_backward(value, shapes, starts, locations, weights, gradient, step):
+        leaves = [one.detach().requires_grad_() for one in (value, locations, weights)]
+        output = attend(leaves[0], shapes, starts, *leaves[1:])
+        return list(torch.autograd.grad(output, leaves, gradient))
+"""
+
+
+@pytest.mark.filterwarnings("ignore:warpgather handed")
+@pytest.mark.parametrize("how", ["accelerate", "install"])
+@pytest.mark.parametrize("first_call", ["eager", "compiled"])
+@pytest.mark.parametrize("is_fork", [False, True])
+def test_a_built_extension_is_replaced_only_if_it_computes_the_same(
+    install, project, tmp_path, device, how, first_call, is_fork
+):
+    source = BUILT.format(locations="locations.flip(-1)" if is_fork else "locations")
+    write_files(tmp_path, {"MultiScaleDeformableAttention.py": source})
+    x = torch.randn(2, 41, 8, device=device)
+
+    def results(layer):
+        output = layer(x)
+        return output, torch.autograd.grad(output.sin().sum(), [*layer.parameters()])
+
+    def build():
+        code = project().research_code
+        torch.manual_seed(0)
+        return code.CallsExtension().to(device)
+
+    want = results(build())
+    install() if how == "install" else None
+    layer = build()
+    wg.accelerate(layer) if how == "accelerate" else None
+    if first_call == "compiled":
+        torch.compiler.reset()
+        torch.testing.assert_close(results(torch.compile(layer, backend="eager")), want)
+    torch.testing.assert_close(results(layer), want)
+    calls = load("MultiScaleDeformableAttention").calls
+    calls.clear()
+    with KernelCalls() as seen:
+        torch.testing.assert_close(results(layer), want)
+    assert (len(calls), seen.ours) == ((2, 0) if is_fork else (0, 1))
+
+
+@pytest.fixture
+def function(install, project):
+    """As mmcv's, it casts the samples to the value's dtype."""
+    install()
+    return project().research_code.MSDeformAttnFunction
+
+
+def test_an_autograd_function_no_longer_rounds_the_locations(function, device):
     inputs, _ = attention(device, torch.float32)
     inputs[0] = inputs[0].bfloat16()
     value, shapes, starts, *samples = inputs
     want = wg.ms_deform_attn(value, shapes, *samples, level_start_index=starts)
-    function = mmcv_module.MultiScaleDeformableAttnFunction
     assert torch.equal(function.apply(*inputs, 64), want)
-    assert not torch.equal(mmcv_module.MSDeformAttnFunction.apply(*inputs, 64), want)
+    assert not torch.equal(function._original.apply(*inputs, 64), want)
     assert copy.deepcopy(function) is function
+    assert issubclass(function, torch.autograd.Function)
 
 
 @pytest.mark.parametrize("slot", [0, 3, 4])
-def test_mmcvs_function_still_takes_one_tensor_in_float64(mmcv_module, slot):
+def test_an_autograd_function_still_takes_one_tensor_in_float64(function, slot):
     inputs, _ = attention("cpu", torch.float32)
     inputs[slot] = inputs[slot].double()
-    torch.testing.assert_close(
-        mmcv_module.MultiScaleDeformableAttnFunction.apply(*inputs, 64),
-        mmcv_module.MSDeformAttnFunction.apply(*inputs, 64),
-    )
+    torch.testing.assert_close(function.apply(*inputs, 64), function._original.apply(*inputs, 64))
 
 
-def test_a_subclass_of_mmcvs_function_keeps_its_own_forward(mmcv_module):
-    base = mmcv_module.MultiScaleDeformableAttnFunction
-
-    class Doubled(base):
+def test_a_subclass_of_an_autograd_function_keeps_its_own_forward(function):
+    class Doubled(function):
         @staticmethod
         def forward(ctx, *inputs):
-            return 2 * base.forward(ctx, *inputs)
+            return 2 * function.forward(ctx, *inputs)
 
     inputs, _ = attention("cpu")
     torch.testing.assert_close(Doubled.apply(*inputs, 64), 2 * reference_attention(*inputs))
 
 
-SPARSE4D = {
-    "projects/mmdet3d_plugin/ops/__init__.py": """
-        import warpgather
-        from .deformable_aggregation import DeformableAggregationFunction
+def test_a_patch_of_an_autograd_function_is_kept(function):
+    forward, (inputs, _) = function.forward, attention("cpu")
+    function.forward = staticmethod(lambda *arguments: 2 * forward(*arguments))
+    torch.testing.assert_close(function.apply(*inputs, 64), 2 * reference_attention(*inputs))
 
-        calls = []
 
+AGGREGATION = """
+    import torch
+    from . import deformable_aggregation_ext as extension, deformable_aggregation_with_depth_ext
+
+    class Aggregate(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, features, shapes, starts, locations, weights):
+            inputs = (features.float(), shapes, starts, locations.float(), weights.float())
+            ctx.save_for_backward(*inputs)
+            return extension.deformable_aggregation_forward(*inputs)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            buffers = [torch.zeros_like(ctx.saved_tensors[slot]) for slot in (0, 3, 4)]
+            extension.deformable_aggregation_backward(*ctx.saved_tensors, gradient, *buffers)
+            return buffers[0], None, None, *buffers[1:]
+
+        @staticmethod
         def feature_maps_format(feature_maps, inverse=False):
-            calls.append(inverse)
-            return warpgather.feature_maps_format(feature_maps, inverse)
-        """,
-    "projects/mmdet3d_plugin/ops/deformable_aggregation.py": """
-        import torch
-        from . import deformable_aggregation_ext
+            return "the second version's own"
 
-        class DeformableAggregationFunction(torch.autograd.Function):
-            @staticmethod
-            def forward(
-                ctx, mc_ms_feat, spatial_shape, scale_start_index, sampling_location, weights
-            ):
-                return deformable_aggregation_ext.deformable_aggregation_forward()
-        """,
-}
+    def feature_maps_format(feature_maps, inverse=False):
+        if inverse:
+            areas = feature_maps[1][0].prod(1).tolist()
+            scales = feature_maps[0].unflatten(1, (-1, sum(areas))).split(areas, 2)
+            sizes = feature_maps[1][0].tolist()
+            return [[one.unflatten(2, size).movedim(4, 2) for one, size in zip(scales, sizes)]]
+        if isinstance(feature_maps[0], list):
+            parts = zip(*map(feature_maps_format, feature_maps))
+            return [torch.cat(part, axis) for part, axis in zip(parts, (1, 0, 0))]
+        table = torch.cat([maps.flatten(3) for maps in feature_maps], 3).mT.flatten(1, 2)
+        cameras = feature_maps[0].shape[1]
+        shapes = torch.tensor([[maps.shape[3:] for maps in feature_maps]] * cameras)
+        areas = shapes.prod(2)
+        return [table, shapes, areas.flatten().cumsum(0).view_as(areas) - areas]
+"""
 
 
-def test_sparse4ds_package(install, tmp_path, device):
-    write_files(tmp_path, SPARSE4D)
+@pytest.fixture
+def sparse4d(install, tmp_path):
+    write_files(tmp_path, {"agents/ops/aggregation.py": AGGREGATION})
     install()
-    ops = load("projects.mmdet3d_plugin.ops")
-    assert isinstance(ops.DeformableAggregationFunction, Wrapper)
+    return load("agents.ops.aggregation")
+
+
+def test_sparse4ds_autograd_function(sparse4d, device):
+    assert isinstance(sparse4d.Aggregate, Wrapper)
+    assert sparse4d.Aggregate.feature_maps_format([]) == "the second version's own"
     inputs, _ = aggregation(device, torch.float16)
-    output = ops.DeformableAggregationFunction.apply(inputs[0].requires_grad_(), *inputs[1:])
+    output = sparse4d.Aggregate.apply(inputs[0].requires_grad_(), *inputs[1:])
     with KernelCalls() as calls:
         output.sum().backward()
     assert (calls.counts["_deformable_aggregation_gradients"], calls.counts["add_"]) == (1, 0)
     widened = [item.float() if item.is_floating_point() else item for item in inputs]
     torch.testing.assert_close(output, reference_aggregation(*widened))
 
-    ops.calls.clear()
-    assert ops.feature_maps_format([torch.zeros(1, 2, 3, 4, 5)])[0].shape == (1, 40, 3)
-    assert ops.calls == []
+
+def test_a_table_for_each_camera_and_no_anchors(sparse4d, device):
+    """As in Sparse4D v2 and SparseDriveV2."""
+    shapes, starts = (torch.tensor(one, device=device) for one in ([(5, 7), (3, 2)], [0, 35]))
+    features, locations = torch.randn(2, 3, 41, 8).to(device), torch.rand(2, 9, 3, 2).to(device)
+    inputs = [
+        features,
+        shapes,
+        starts,
+        1.2 * locations - 0.1,
+        torch.randn(2, 9, 3, 2, 4).to(device),
+    ]
+
+    def camera_by_camera(features, shapes, starts, locations, weights):
+        cameras = zip(features.unbind(1), locations.split(1, 2), weights.split(1, 2), strict=True)
+        return sum(
+            reference_aggregation(
+                table, shapes[None], starts[None], *(x[:, :, None] for x in samples)
+            )
+            for table, *samples in cameras
+        )
+
+    gradient = torch.randn(2, 9, 8, device=device)
+    want = through(camera_by_camera, inputs, gradient)
+    for function in (sparse4d.Aggregate, sparse4d.Aggregate._original):
+        with KernelCalls() as calls:
+            torch.testing.assert_close(through(function.apply, inputs, gradient), want)
+        assert calls.of_warpgather == 2
+
+
+def test_sparse4ds_format_keeps_its_starts_for_cameras_of_two_sizes(sparse4d):
+    groups = [[torch.randn(1, 2, 3, 4, 6)], [torch.randn(1, 1, 3, 2, 3)]]
+    assert sparse4d.feature_maps_format(groups)[2].flatten().tolist() == [0, 24, 0]
+    torch.testing.assert_close(
+        sparse4d.feature_maps_format(groups[0]), wg.feature_maps_format(groups[0])
+    )
+    assert ("ran", "agents.ops.aggregation.feature_maps_format", "") in ledger._known
 
 
 def test_another_format_of_feature_maps_is_left_alone(install, tmp_path):
-    source = "def feature_maps_format(feature_maps, inverse=False): return feature_maps"
+    source = "def feature_maps_format(feature_maps, inverse=False): return 'spatial_shapes'"
     write_files(tmp_path, {"projects/mmdet3d_plugin/ops.py": source})
     install()
     with pytest.warns(UserWarning, match="feature_maps_format alone"):
-        assert load("projects.mmdet3d_plugin.ops").feature_maps_format("maps") == "maps"
+        assert load("projects.mmdet3d_plugin.ops").feature_maps_format("maps") == "spatial_shapes"

@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import warpgather as wg
+from warpgather._patching import obstacles
 
 
 def pooling_calls(model, *inputs):
@@ -65,6 +66,7 @@ def test_the_report_a_second_call_and_undo():
 @pytest.mark.parametrize(
     "duplicate",
     [
+        copy.copy,
         copy.deepcopy,
         lambda layer: pickle.loads(pickle.dumps(layer)),
         lambda layer: layer._replicate_for_data_parallel(),
@@ -98,8 +100,27 @@ def test_a_layer_with_its_own_forward_is_left_alone():
 def test_integers_still_go_to_pytorch_with_a_warning():
     layer, labels = nn.MaxPool2d(2), torch.arange(16).view(1, 4, 4)
     wg.accelerate(layer)
-    with pytest.warns(UserWarning, match="no max_pool2d kernel for torch.int64 .* PyTorch's"):
+    with pytest.warns(UserWarning, match="MaxPool2d back: it got a tensor of torch.int64"):
         assert layer(labels).tolist() == [[[5, 7], [13, 15]]]
+
+
+@pytest.mark.parametrize(
+    ("window", "layout", "owner"),
+    [
+        (28, torch.contiguous_format, "aten"),
+        ((1, 28), torch.contiguous_format, "aten"),
+        (14, torch.contiguous_format, "aten"),
+        ((28, 1), torch.channels_last, "aten"),
+        (2, torch.contiguous_format, "warpgather"),
+    ],
+    ids=name,
+)
+@pytest.mark.filterwarnings("error")
+def test_windows_on_which_pytorch_is_faster_go_back_to_it(window, layout, owner):
+    model = nn.Sequential(nn.MaxPool2d(window))
+    report = wg.accelerate(model)
+    assert pooling_calls(model, torch.randn(2, 16, 28, 28).to(memory_format=layout)) == [owner]
+    assert report.handed_back == ({"0": [obstacles.SLOWER]} if owner == "aten" else {})
 
 
 def test_an_accelerated_model_compiles():

@@ -60,7 +60,9 @@ def results(layer, device="cpu"):
     torch.manual_seed(0)
     with KernelCalls() as calls:
         output = layer(pixels(device))
-    gradients = torch.autograd.grad(output.sin().sum(), [*layer.parameters()], materialize_grads=True)
+    gradients = torch.autograd.grad(
+        output.sin().sum(), [*layer.parameters()], materialize_grads=True
+    )
     return [output, *gradients], calls.ours
 
 
@@ -102,12 +104,14 @@ def test_the_same_outputs_and_gradients_also_in_copies(swapped, device, kind):
 
 
 @pytest.mark.parametrize("how", ["accelerate", "install"])
-def test_a_fork_that_computes_anything_else_is_left_alone_and_reported(project, install, how, caplog):
+def test_a_fork_that_computes_anything_else_is_left_alone_and_reported(
+    project, install, how, caplog
+):
     def holder(name):
         return lambda code: code.forks.Holds(getattr(code.forks, name))
 
     names = [fork.__name__ for fork in forks.DIFFERENT]
-    wanted = {name: results(build(holder(name))) for name in names}
+    wanted = {name: results(build(holder(name)))[0] for name in names}
     with caplog.at_level(logging.INFO, "warpgather"):
         install() if how == "install" else None
         code = project()
@@ -119,7 +123,7 @@ def test_a_fork_that_computes_anything_else_is_left_alone_and_reported(project, 
         prefix = f"left alone {code.forks.__name__}."
         told = [line.removeprefix(prefix) for line in caplog.messages if line.startswith(prefix)]
         assert [line.partition(":")[0] for line in told] == [*names, "ClipsAGradient"]
-    torch.testing.assert_close({name: results(layer) for name, layer in model.items()}, wanted)
+    torch.testing.assert_close({name: results(layer)[0] for name, layer in model.items()}, wanted)
 
 
 def test_arguments_are_known_by_their_names_in_any_order(project, install):
@@ -130,7 +134,10 @@ def test_arguments_are_known_by_their_names_in_any_order(project, install):
     with KernelCalls() as calls:
         got = function(weights, locations, spatial_shapes=shapes, value=value)
     torch.testing.assert_close((got, calls.ours), (want, 1))
-    with pytest.warns(UserWarning, match="other arguments"), pytest.raises(TypeError, match="multiple"):
+    with (
+        pytest.warns(UserWarning, match="other arguments"),
+        pytest.raises(TypeError, match="multiple"),
+    ):
         function(weights, locations, value, value=value)
 
 
@@ -149,7 +156,9 @@ def test_the_discrete_method_still_clamps_x_to_the_height(swapped, device, shape
 
 
 @pytest.mark.parametrize("how", ["autocast", "half"])
-@pytest.mark.parametrize("kind", ["global", "discrete", "computes_in_float32", "returns_the_values_dtype"])
+@pytest.mark.parametrize(
+    "kind", ["global", "discrete", "computes_in_float32", "returns_the_values_dtype"]
+)
 def test_a_result_has_the_originals_dtype_and_no_less_precision(swapped, device, kind, how):
     dtype = torch.float32 if how == "autocast" else torch.float16
 
@@ -275,9 +284,9 @@ def test_shapes_that_do_not_fit_get_the_originals_error_or_broadcasting(swapped)
 def test_a_call_on_a_device_that_we_cannot_serve_goes_back(swapped, monkeypatch, request, obstacle):
     layer = swapped("global").float()
     if obstacle == "device":
-        lazy, want = request.getfixturevalue("lazy_device"), layer(pixels().float())
+        lazy = request.getfixturevalue("lazy_device")
         with pytest.warns(UserWarning, match="back: there is no kernel for lazy tensors"):
-            torch.testing.assert_close(layer.to(lazy)(pixels().float().to(lazy)).cpu(), want)
+            probe.attempt(layer.to(lazy), pixels().float().to(lazy))  # It has no grid_sample.
         return
     if obstacle == "ROCm":
         monkeypatch.setattr(torch.version, "hip", "7.0")
@@ -312,7 +321,12 @@ def test_accelerate_reports_what_it_does_not_recognise():
 def test_trying_a_function_draws_no_random_numbers_and_ignores_the_callers_modes(install, project):
     install()
     state = torch.get_rng_state()
-    with torch.device("meta"), torch.autocast("cpu"), torch.inference_mode(), KernelCalls() as calls:
+    with (
+        torch.device("meta"),
+        torch.autocast("cpu"),
+        torch.inference_mode(),
+        KernelCalls() as calls,
+    ):
         code = project()
     assert torch.equal(torch.get_rng_state(), state)
     assert not calls.counts
@@ -336,7 +350,9 @@ def test_the_probes_own_backward_pass_is_pytorchs():
 
 @pytest.mark.parametrize("function", [*FUNCTIONS, "MSDeformAttnFunction"])
 @pytest.mark.parametrize("how", ["accelerate", "install"])
-def test_an_autograd_function_gains_all_that_the_operator_has(project, install, device, how, function):
+def test_an_autograd_function_gains_all_that_the_operator_has(
+    project, install, device, how, function
+):
     want, _ = results(build("global").to(device), device)
     install() if how == "install" else None
     name = f"Applies{function}"
@@ -379,8 +395,9 @@ def test_a_sampler_in_the_script_itself_is_found_when_a_layer_is_built(tmp_path)
 import warpgather as wg
 wg.compat.install()
 {inspect.getsource(research_code)}
+layer = CallsGlobal()
 with torch.profiler.profile() as profiler:
-    CallsGlobal()(torch.randn(2, 41, 8))
+    layer(torch.randn(2, 41, 8))
 print(*{{event.key for event in profiler.key_averages()}})
 """
     operators = python("-c", program, cwd=tmp_path).stdout

@@ -1,6 +1,6 @@
 """What a release stores for these tests. `python stored_models.py FOLDER` writes it.
 
-Run that with the oldest PyTorch that is tested: a later one reads its programs, but not the reverse.
+Run that with an old PyTorch: a later one reads its programs, but not the reverse.
 """
 
 import functools

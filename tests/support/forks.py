@@ -11,7 +11,10 @@ FLIPPED = False
 
 def _levels(value, shapes):
     maps = research_code._levels(value, shapes)
-    return [maps[level].reshape(-1, value.shape[3], *map(int, shape)) for level, shape in enumerate(shapes)]
+    return [
+        maps[level].reshape(-1, value.shape[3], *map(int, shape))
+        for level, shape in enumerate(shapes)
+    ]
 
 
 def _sum(maps, locations, weights, **options):

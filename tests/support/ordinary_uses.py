@@ -56,8 +56,12 @@ def deepcopy(model, x):
 
 def _shallow(layer, duplicate):
     twin = duplicate(layer)
-    twin._modules = {name: child and _shallow(child, duplicate) for name, child in layer._modules.items()}
-    twin._parameters = {n: p if p is None else nn.Parameter(0.9 * p) for n, p in layer._parameters.items()}
+    twin._modules = {
+        name: child and _shallow(child, duplicate) for name, child in layer._modules.items()
+    }
+    twin._parameters = {
+        n: p if p is None else nn.Parameter(0.9 * p) for n, p in layer._parameters.items()
+    }
     return twin
 
 
@@ -111,7 +115,9 @@ def patch_classes(model, x):
     before = {kind: vars(kind)["forward"] for kind in kinds if "forward" in vars(kind)}
     try:
         for kind, forward in before.items():
-            kind.forward = lambda *arguments, own=forward, **named: _scaled(own, *arguments, **named)
+            kind.forward = lambda *arguments, own=forward, **named: _scaled(
+                own, *arguments, **named
+            )
         return train(model, x)
     finally:
         for kind, forward in before.items():
@@ -162,7 +168,9 @@ def compile(model, x):
 
 @use
 def ensemble(model, x):
-    parameters = {n: torch.stack([p, 0.9 * p]).detach().requires_grad_() for n, p in model.named_parameters()}
+    parameters = {
+        n: torch.stack([p, 0.9 * p]).detach().requires_grad_() for n, p in model.named_parameters()
+    }
     loss = torch.vmap(partial(_loss, model), (0, None))(parameters, x).sum()
     return torch.autograd.grad(loss, list(parameters.values()), materialize_grads=True)
 
@@ -212,23 +220,24 @@ def is_freed_at_once(build, x):
         gc.enable()
 
 
-def check(name, build, swap, x, tolerance=1e-6):
-    """`build()` makes the model, and `swap()` the same on warpgather. Returns whether that use
-    works at all without warpgather."""
+def without(name, build, x):
+    """The result without warpgather, or None if that use does not work even then."""
     try:
-        want = USES[name](build(), x)
+        return USES[name](build(), x)
     except Exception:
         if name in ON_OUR_KERNELS:
             raise
-        return False
-    model = swap()
+        return None
+
+
+def check(name, model, x, want):
     if name in ON_OUR_KERNELS:
         with KernelCalls() as calls:
             got = USES[name](model, x)
-        assert calls.of_warpgather > 0
-        assert calls.theirs == 0
+        assert (calls.of_warpgather > 0, calls.theirs) == (True, 0), name
     else:
         got = USES[name](model, x)
-    tolerance = 1e-4 if name == "older_onnx_export" else tolerance
-    torch.testing.assert_close(got, want, rtol=tolerance, atol=tolerance)
-    return True
+    tolerance = 1e-4 if name == "older_onnx_export" else 1e-6
+    torch.testing.assert_close(
+        got, want, rtol=tolerance, atol=tolerance, msg=lambda m: f"{name}: {m}"
+    )

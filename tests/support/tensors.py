@@ -1,5 +1,6 @@
 """What the tests of all operators share: dtypes, layouts, comparisons and memory."""
 
+import ctypes
 import os
 
 import pytest
@@ -53,3 +54,9 @@ def bytes_beyond_results(compute):
     results = compute()
     peak = torch.cuda.memory_stats()["requested_bytes.all.peak"]
     return peak - before - sum(result.nbytes for result in results)
+
+
+def printed_by_gpu(capfd):
+    torch.cuda.synchronize()
+    ctypes.CDLL(None).fflush(None)
+    return capfd.readouterr().out

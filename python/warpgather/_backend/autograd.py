@@ -74,7 +74,9 @@ def dispatched_function(operator: Operator) -> Any:
         assert operator.tangent is not None
         # PyTorch has turned forward mode off, which would lose the tangents of an outer `jvp`.
         with _torch.forward_mode(True):
-            return operator.tangent(saver.restore(ctx, tuple(map(_primal, ctx.saved_tensors))), given)
+            return operator.tangent(
+                saver.restore(ctx, tuple(map(_primal, ctx.saved_tensors))), given
+            )
 
     return _subclass(_torch.SingleLevelFunction, operator, saver, forward=forward, jvp=jvp)
 

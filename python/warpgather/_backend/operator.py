@@ -14,7 +14,9 @@ Gradients = Tuple[Optional[Tensor], ...]
 
 def tensor_slots(fields: Any) -> list[int]:
     """The positions of a NamedTuple's tensors, by its annotations."""
-    return [slot for slot, hint in enumerate(fields.__annotations__.values()) if "Tensor" in str(hint)]
+    return [
+        slot for slot, hint in enumerate(fields.__annotations__.values()) if "Tensor" in str(hint)
+    ]
 
 
 @dataclass(frozen=True)

@@ -132,7 +132,9 @@ def _register_autograd(
             differentiates = has_forward_mode or torch.is_grad_enabled()
         else:
             run = kernel
-            differentiates = route == _RECORDED or (has_forward_mode and _torch.any_has_tangent(inputs))
+            differentiates = route == _RECORDED or (
+                has_forward_mode and _torch.any_has_tangent(inputs)
+            )
         try:
             if not differentiates:
                 return run(*inputs)

@@ -6,6 +6,7 @@ such sums, so only the factors are differentiated here, and no tensor has a row 
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, Callable, Collection, NamedTuple
 
 import torch
@@ -106,7 +107,9 @@ def _sum_of_rows(call: Any, value: Tensor, indices: Tensor, factors: Tensor) -> 
     table = F.pad(value.to(factors.dtype), (0, 0, 0, 0, 0, 1))
     locations = F.pad(indices.flatten(3)[:, :, :, None, :, None], (0, 1))
     shape = [1, call.value.shape[1] + 1]
-    return rows.Call(table, locations, flattened(factors, 3)[:, :, :, None], None, None, shape, None)
+    return rows.Call(
+        table, locations, flattened(factors, 3)[:, :, :, None], None, None, shape, None
+    )
 
 
 def _input(call: Any, tangents: ByName, name: str) -> _Dual:
@@ -187,7 +190,7 @@ def _samples(call: Any, tangents: ByName) -> _Samples:
     steps = (corner % 2, corner // 2)
     shares_along, slopes_along, places = [], [], []
     for axis, step in enumerate(steps):
-        fraction = (pixels + -first).map(lambda t, axis=axis: t[..., axis, None])
+        fraction = (pixels + -first).map(partial(torch.narrow, dim=-1, start=axis, length=1))
         shares_along.append(fraction * (2 * step - 1) + (1 - step))
         slopes_along.append((2 * step - 1) * sides[:, axis, None])
         places.append(first[..., axis, None].long() + step)

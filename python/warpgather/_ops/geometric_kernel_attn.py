@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Collection, NamedTuple
+from typing import Any, Collection, NamedTuple
 
 from torch import Tensor
 
@@ -102,7 +102,7 @@ def _fake(call: Call) -> Tensor:
     return sampling.fake_output(_OP, call, (4, 6), _GEOMETRY)
 
 
-def _multiply_adds(shapes: Call) -> int:
+def _multiply_adds(shapes: Any) -> int:
     return math.prod(shapes.weights) * shapes.value[3]
 
 

@@ -61,7 +61,7 @@ def register_passes(
     def asked_by(backward: Any) -> list[str]:
         return [name for name, flag in flags.items() if getattr(backward, flag)]
 
-    def gradients(call: Any, grad_output: Tensor, wanted: Collection[str], *more: Any) -> ByName:
+    def gradients(call: Any, grad_output: Any, wanted: Collection[str], *more: Any) -> ByName:
         asks = [name in wanted for name in flags]
         repeatable = torch.are_deterministic_algorithms_enabled()
         found = run_backward(grad_output, *more, *call, *asks, repeatable)
@@ -109,7 +109,9 @@ def register_passes(
             fake,
             backward=second_backward,
             tangent=second_tangent,
-            constants=lambda one, results: [r for n, r in zip(flags, results) if n not in asked_by(one)],
+            constants=lambda one, results: [
+                r for n, r in zip(flags, results) if n not in asked_by(one)
+            ],
             geometry=forward.geometry,
             shared_table=shared_table,
             multiply_adds=lambda one: backward_multiply_adds(call_in(one), asked_by(one)),
@@ -118,7 +120,7 @@ def register_passes(
     run_forward = _backend.register(
         dataclasses.replace(
             forward,
-            backward=forward.backward or (lambda call, of, wanted: gradients(call, *of, wanted)),
+            backward=forward.backward or (lambda call, of, wanted: gradients(call, of[0], wanted)),
             tangent=forward.tangent or tangent,
         )
     )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Collection, NamedTuple, Sequence
+from typing import Any, Collection, NamedTuple
 
 import torch
 from torch import Tensor
@@ -196,7 +196,7 @@ def _sums_for_keys(call: _Call, rows: Tensor) -> Tensor:
 
 
 def _sums_for_queries(call: _Call, rows: Tensor) -> Tensor:
-    masks = {"query_mask": call.key_mask, "key_mask": call.query_mask}
+    masks: dict[str, Any] = {"query_mask": call.key_mask, "key_mask": call.query_mask}
     return _sums_for_keys(call._replace(query=call.key, key=call.query, **masks), rows)
 
 
@@ -229,7 +229,7 @@ def _multiply_adds(shapes: Any) -> int:
     return shapes.num_hashes * tokens * shapes.value[-1]
 
 
-def _backward_multiply_adds(shapes: Any, wanted: Sequence[str]) -> int:
+def _backward_multiply_adds(shapes: Any, wanted: Collection[str]) -> int:
     widths = (1 if name == "value" else shapes.query[-1] for name in wanted)
     return _multiply_adds(shapes) * sum(widths)
 

@@ -153,8 +153,9 @@ def _keep(call: _Call, results: Sequence[Tensor]) -> tuple[Any, ...]:
 
 
 def _positions(kept: _Kept) -> Tensor:
-    if kept.input is None:
+    if kept.positions is not None:
         return kept.positions
+    assert kept.input is not None
     return _forward(kept.input.detach(), *kept.window, kept.channels_last, False, True)[2]
 
 

@@ -7,7 +7,6 @@ from typing import Any, Mapping
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from warpgather import lsh, reference
 from warpgather._ops.lsh_arguments import hash_width
@@ -52,8 +51,9 @@ class _Sums(torch.autograd.Function):
         return lsh.cumulation(*codes, value, query_mask=mask, key_mask=mask, capacity=2**ctx.bits)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError("YOSO's gradients are surrogates, so there is no second derivative")
         query, key, value, mask, of_query, of_key = ctx.saved_tensors
         masks = {"query_mask": mask, "key_mask": mask}
         if not ctx.hashed_backward:

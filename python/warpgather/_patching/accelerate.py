@@ -31,7 +31,7 @@ def accelerate(model: nn.Module) -> Report:
             f"accelerate: model must be a torch.nn.Module, but got {type(model).__name__}"
         )
     report, known = Report(), set()
-    methods_of = functools.lru_cache(maxsize=None)(_methods_of)
+    methods_of: Any = functools.lru_cache(maxsize=None)(_methods_of)
     for name, layer in model.named_modules():
         _stored.migrate(layer)
         held = {key: instance.recognise_held(item) for key, item in vars(layer).items()}

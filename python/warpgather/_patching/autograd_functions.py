@@ -145,6 +145,5 @@ def _is_plain(original: Any, kernel: Kernel, holders: Any, inputs: Sequence[Any]
     names = {*_PLAIN_NAMES, *holders, kernel.forward_name}
     if hasattr(forward, "__wrapped__") or not names.issuperset(forward.__code__.co_names):
         return False
-    return probe.agree(
-        *(probe.outcome(one, inputs) for one in (kernel.differentiable, _inlined(original, kernel)))
-    )
+    ours, theirs = kernel.differentiable, _inlined(original, kernel)
+    return probe.agree(probe.outcome(ours, inputs), probe.outcome(theirs, inputs))

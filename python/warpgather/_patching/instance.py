@@ -108,8 +108,8 @@ def _handle(layer: nn.Module) -> Handle:
     copier = vars(layer).get(_COPIERS[0])
     if copier is None or copier.__self__.reference() is not layer:
         handle = Handle(layer)
-        for name, function in zip(_COPIERS, (_reduce, _replicate)):
-            vars(layer)[name] = MethodType(function, handle)
+        copiers = (MethodType(_reduce, handle), MethodType(_replicate, handle))
+        vars(layer).update(zip(_COPIERS, copiers))
     return vars(layer)[_COPIERS[0]].__self__
 
 
@@ -198,7 +198,8 @@ def patch_again(layer: nn.Module, names: Sequence[str], held: Mapping[str, Any])
 
 def _reduce(handle: Handle, protocol: int) -> Any:
     layer = handle.layer()
-    create, arguments, *rest = type(layer).__reduce_ex__(layer, protocol)
+    kind: Any = type(layer)
+    create, arguments, *rest = kind.__reduce_ex__(layer, protocol)
     if not rest or not isinstance(rest[0], dict):
         return (create, arguments, *rest)
     names, held = _patches_in(rest[0])

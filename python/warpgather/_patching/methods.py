@@ -51,7 +51,15 @@ def replacement(kind: type, name: str) -> Method | str | None:
     found = sampler.recognise(function)
     if isinstance(found, Sampler):
         return Method(DEFORMABLE, partial(_sample, found))
-    return found or _calling_samplers(function)
+    return found or _calling_samplers(function) or _overriding(kind, name)
+
+
+def _overriding(kind: type, name: str) -> str | None:
+    """`super()` does not look at a layer's own attributes."""
+    owners = [base for base in kind.__mro__ if name in vars(base)]
+    hidden = replacement(owners[1], name) if owners[1:] else None
+    samples = isinstance(hidden, Method) and hidden.kind in (DEFORMABLE, YOSO)
+    return f"its class overrides a {name} that samples" if samples else None
 
 
 def _sample(found: Sampler, original: Any, /, *arguments: Any, **keywords: Any) -> Any:
@@ -64,8 +72,10 @@ def _calling_samplers(function: Any) -> Method | str | None:
         return _known[function][0]
     bindings = reading.Bindings()
     substitutes = substitutes_in(inspect.unwrap(function), _substitute, bindings)
-    if isinstance(substitutes, str) or not substitutes:
-        return substitutes or None
+    if isinstance(substitutes, str):
+        return substitutes
+    if not substitutes:
+        return None
     if reason := functions.obstacle_to_substitution(function, substitutes):
         return reason
     copy, place = functions.with_globals(function, substitutes), functions.name_of(function)

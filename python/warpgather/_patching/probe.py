@@ -35,14 +35,14 @@ def undisturbed() -> Iterator[None]:
             for context in (
                 _torch.without_dispatch_modes,
                 warnings.catch_warnings,
-                lambda: torch.device("cpu"),
+                lambda: contextlib.nullcontext() if torch.empty(0).is_cpu else torch.device("cpu"),
                 lambda: torch.inference_mode(False),
                 torch.enable_grad,
                 lambda: torch.autocast("cpu", enabled=False),
                 lambda: torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach),
                 lambda: torch.random.fork_rng(devices=[]),
             ):
-                stack.enter_context(context())  # type: ignore[operator]
+                stack.enter_context(context())
             warnings.simplefilter("ignore")
             yield
     finally:
@@ -113,7 +113,7 @@ def gradients(output: Tensor, leaves: Sequence[Tensor], grad_output: Tensor) -> 
 
 def _run_node(node: Any, given: Sequence[Tensor]) -> Sequence[Any]:
     is_python = isinstance(node, torch.autograd.function.FunctionCtx)
-    results = node.apply(*given) if is_python else node(*given)  # type: ignore[attr-defined]
+    results = node.apply(*given) if is_python else node(*given)
     results = results if isinstance(results, tuple) else (results,)
     if not is_python:
         return results

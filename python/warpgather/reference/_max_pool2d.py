@@ -53,5 +53,7 @@ def max_pool2d(
     output = torch.where(is_empty, -torch.inf, winners)
     if pool_window.has_channels_last(input):
         # torch.vmap has no `contiguous` with a memory format.
-        output, indices = (one.movedim(1, 3).contiguous().movedim(3, 1) for one in (output, indices))
+        output, indices = (
+            one.movedim(1, 3).contiguous().movedim(3, 1) for one in (output, indices)
+        )
     return (output, indices) if return_indices else output

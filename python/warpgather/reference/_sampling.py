@@ -126,13 +126,19 @@ def by_group(
         features = features.reshape(*features.shape[:2], shape[5], features.shape[2] // shape[5])
     if locations is not None:
         locations = flattened(locations[..., None, None, :].expand(*shape, 2), 3, 4).transpose(2, 4)
-    return features, locations, None if weights is None else flattened(weights, 3, 4).transpose(2, 4)
+    return (
+        features,
+        locations,
+        None if weights is None else flattened(weights, 3, 4).transpose(2, 4),
+    )
 
 
 def flattened(tensor: Tensor, first: int, last: int = -1) -> Tensor:
     """`Tensor.flatten`, which the gradients of `is_grads_batched=True` do not have."""
     end = last % tensor.dim() + 1
-    return tensor.reshape(*tensor.shape[:first], math.prod(tensor.shape[first:end]), *tensor.shape[end:])
+    return tensor.reshape(
+        *tensor.shape[:first], math.prod(tensor.shape[first:end]), *tensor.shape[end:]
+    )
 
 
 def locations_around(spatial_shapes: Shapes, reference_points: Tensor, offsets: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 import pytest
 import torch
 from aggregation_cases import CAMERAS, assert_matches_reference, make_case
+from tensors import printed_by_gpu
 
 import warpgather as wg
 
@@ -99,9 +100,13 @@ def test_too_many_samples_are_refused():
     ("last_shape", "last_start"),
     [((2000, 3000), 308), ((0, 6), 308), ((-2, -6), 308), ((2, 6), -1), ((2, 6), 2**40)],
 )
-def test_bad_geometry_on_the_gpu_gives_nan_and_stays_in_bounds(gpu_backend, last_shape, last_start):
+def test_bad_geometry_on_the_gpu_gives_nan_and_stays_in_bounds(
+    gpu_backend, last_shape, last_start, capfd
+):
     shapes, starts = (torch.tensor(numbers, device=gpu_backend) for numbers in (CAMERAS, STARTS))
     shapes[-1, -1], starts[-1, -1] = torch.tensor(last_shape), last_start
-    output, *gradients = make_case(gpu_backend).but(shapes=shapes, starts=starts).results()
-    assert output.isnan().all()
-    assert all(gradient.isfinite().all() for gradient in gradients)
+    results = make_case(gpu_backend).but(shapes=shapes, starts=starts).results()
+    assert all(result.isnan().all() for result in results)
+    level = [len(CAMERAS) - 1, len(CAMERAS[0]) - 1]
+    message = f"spatial_shapes{level} is {last_shape} and starts at pixel {last_start}, but"
+    assert message in printed_by_gpu(capfd)

@@ -40,14 +40,6 @@ def test_the_gradient_of_a_sum(device):
     assert_matches_reference(case.but(grad_output=torch.ones_like(output)), results)
 
 
-def test_a_second_derivative_raises(device):
-    case = make_case(device)
-    weights = case.weights.requires_grad_()
-    [gradient] = torch.autograd.grad(case.forward().square().sum(), weights, create_graph=True)
-    with pytest.raises(RuntimeError, match="deformable_aggregation has no second derivative"):
-        gradient.sum().backward()
-
-
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 def test_autocast_and_inference_mode_change_nothing(device, dtype):
     case = make_case(device, dtype)

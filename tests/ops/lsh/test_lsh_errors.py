@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from lsh_cases import make_case, make_sums, random_codes
@@ -120,3 +121,15 @@ def test_the_reference_refuses_bad_shapes_too(name, spoil, _):
     case = case.but(**{name: spoil(getattr(case, name))})
     with pytest.raises(RuntimeError, match=f"^(lsh_attention|fast_hash): .*{name}"):
         case.attend(*case.inputs, package=wg.reference)
+
+
+def test_numpys_integers_count_as_integers():
+    tokens, signs = torch.randn(2, 9, 32), torch.randn(2, 3, 1, 32)
+
+    def results(number):
+        hashing = {"num_hashes": number(4), "code_bits": number(3), "signs": signs}
+        codes = wg.lsh.fast_hash(tokens, tokens, **hashing)
+        sums = wg.lsh.cumulation(*codes, tokens, capacity=number(8))
+        return sums, wg.lsh_attention(tokens, tokens, tokens, **hashing)
+
+    torch.testing.assert_close(results(np.int64), results(int), rtol=0, atol=0)

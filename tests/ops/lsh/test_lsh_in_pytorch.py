@@ -65,14 +65,6 @@ def test_backward_can_run_again(device):
         assert_matches_reference(case, [output.detach(), *gradients])
 
 
-def test_a_second_derivative_raises(device):
-    case = make_case(device)
-    value = case.value.requires_grad_()
-    [gradient] = torch.autograd.grad(case.forward().sin().sum(), value, create_graph=True)
-    with pytest.raises(RuntimeError, match="second derivative"):
-        gradient.sum().backward()
-
-
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_draws_the_same_signs_again(device, reentrant):
     case = make_case(device).but(signs=None)

@@ -82,9 +82,9 @@ def test_wrong_types(arguments, message):
         wg.max_pool2d(**({"input": torch.zeros(1, 4, 4), "kernel_size": 2} | arguments))
 
 
-@pytest.mark.parametrize("dtype", [torch.int64, torch.uint8, torch.complex64], ids=name)
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint16, torch.complex64], ids=name)
 def test_wrong_dtypes(dtype):
-    with pytest.raises(RuntimeError, match=f"input must be float16 or .*, but got {dtype}"):
+    with pytest.raises(RuntimeError, match=f"input must be float16, .*, but got {dtype}"):
         wg.max_pool2d(torch.zeros(1, 4, 4, dtype=dtype), 2)
 
 

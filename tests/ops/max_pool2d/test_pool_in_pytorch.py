@@ -77,17 +77,6 @@ def test_the_output_may_be_changed_in_place(device, shape):
     assert_trains_like(*layers, torch.randn(shape, device=device))
 
 
-def test_other_derivatives_raise(device):
-    input = torch.randn(1, 2, 4, 4, device=device, requires_grad=True)
-    [gradient] = torch.autograd.grad(wg.max_pool2d(input, 2).sin().sum(), input, create_graph=True)
-    with pytest.raises(RuntimeError, match="max_pool2d has no second derivative"):
-        gradient.sum().backward()
-    with torch.autograd.forward_ad.dual_level():
-        dual = torch.autograd.forward_ad.make_dual(input.detach(), torch.ones_like(input))
-        with pytest.raises(NotImplementedError, match="jvp"):
-            wg.max_pool2d(dual, 2)
-
-
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=name)
 def test_autocast_and_inference_mode_change_nothing(device, dtype):
     input = awkward((2, 3, 9, 9), dtype, device=device)

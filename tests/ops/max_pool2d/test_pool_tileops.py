@@ -64,8 +64,8 @@ def test_attributes():
         ({"n": -1}, "n and c_in must be at least 0, but got -1 and 3"),
         ({"pad_h": 2}, r"padding must be at most half of kernel_size \(3, 2\), but got \(2, 0\)"),
         ({"config": {"warps": 4}}, "config takes the keys block_m and threads, but got"),
-        ({"config": {"threads": 100}}, "multiple of 32 up to 512, but got .*100"),
-        ({"config": {"block_m": 0}}, "block_m from 1 to 512"),
+        ({"config": {"threads": 100}}, "multiple of 32 up to 1024, but got .*100"),
+        ({"config": {"block_m": 0}}, "block_m of at least 1"),
         ({"w_in": 15}, r"x must be torch.float16 with shape \[2, 3, 11, 15\], but got .*14\]"),
         ({"dtype": torch.float32}, "x must be torch.float32 .*, but got torch.float16"),
     ],
@@ -81,7 +81,11 @@ def test_no_config_changes_a_result(device, shape, kernel, stride):
     x = awkward(shape, torch.bfloat16, device=device)
     want = F.max_pool2d(x.cpu(), kernel, stride, 1, return_indices=True)
     pool = square(MaxPool2dWithIndicesKernel, shape, kernel, stride, x.dtype)
-    for config in [*pool.autotune_configs, {"block_m": 1, "threads": 32}]:
+    for config in [
+        *pool.autotune_configs,
+        {"block_m": 1, "threads": 32},
+        {"block_m": 4096, "threads": 1024},
+    ]:
         pool.config = config
         output, indices = pool(x)
         assert_identical(output, want[0])

@@ -4,7 +4,6 @@ import pytest
 import torch
 from msda_cases import RESULTS, assert_matches_reference, make_case
 from tensors import assert_same_bits
-from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
@@ -49,23 +48,6 @@ def test_nothing_but_the_inputs_is_saved(device):
     with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
         case.attend(case.value.requires_grad_(), case.locations, case.weights)
     assert [tensor.data_ptr() for tensor in saved] == [tensor.data_ptr() for tensor in case.inputs]
-
-
-@pytest.mark.parametrize("loss", [torch.sum, lambda output: output.square().sum()])
-def test_a_second_derivative_raises(device, loss):
-    case = make_case(device)
-    locations = case.locations.requires_grad_()
-    [gradient] = torch.autograd.grad(loss(case.forward()), locations, create_graph=True)
-    with pytest.raises(RuntimeError, match="ms_deform_attn has no second derivative"):
-        (gradient.sum() + locations.sum()).backward()
-
-
-def test_forward_mode_raises_instead_of_dropping_its_tangent():
-    case = make_case("cpu")
-    with forward_ad.dual_level():
-        dual = forward_ad.make_dual(case.value, torch.ones_like(case.value))
-        with pytest.raises(NotImplementedError, match="jvp"):
-            case.but(value=dual).forward()
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -1,10 +1,12 @@
 """The forms that shapes and starts take, and what happens when they are wrong."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
 from msda_cases import LEVELS, assert_matches_reference, make_case
-from tensors import assert_same_bits
+from tensors import assert_same_bits, printed_by_gpu
 
 FORMS = {
     "list": lambda numbers, device: numbers,
@@ -77,17 +79,30 @@ def test_bad_geometry_on_the_host_raises(device, form, shapes, starts, message):
 @pytest.mark.parametrize("queries", [11, 158])
 @pytest.mark.parametrize(("shapes", "starts"), [bad[:2] for bad in BAD_GEOMETRY])
 def test_bad_geometry_on_the_gpu_gives_nan_and_stays_in_bounds(
-    gpu_backend, queries, shapes, starts
+    gpu_backend, queries, shapes, starts, capfd
 ):
     case = make_case(gpu_backend, queries=queries)
     bad = case.but(
         shapes=torch.tensor(shapes, device=gpu_backend),
         starts=starts and torch.tensor(starts, device=gpu_backend),
     )
-    output, *gradients = bad.results()
-    assert output.isnan().all()
-    assert all(gradient.isfinite().all() for gradient in gradients)
+    assert all(result.isnan().all() for result in bad.results())
+    assert re.search(r"spatial_shapes\[\d\] is \(.* the 158 pixels of value", printed_by_gpu(capfd))
     assert_matches_reference(case)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
+@pytest.mark.parametrize("levels", [3, 40])
+def test_the_message_names_the_level_and_its_sizes_once(gpu_backend, dtype, levels, capfd):
+    case = make_case(gpu_backend, dtype, shapes=[(2, 3)] * levels, points=2, softmax=True)
+    shapes = torch.tensor([(2, 3)] * (levels - 1) + [(4, 5)], device=gpu_backend)
+    assert all(result.isnan().all() for result in case.but(shapes=shapes).results())
+    start, pixels = 6 * levels - 6, 6 * levels
+    assert printed_by_gpu(capfd) == (
+        f"warpgather: spatial_shapes[{levels - 1}] is (4, 5) and starts at pixel {start}, but must "
+        f"be a map within the {pixels} pixels of value. The output and the gradients are NaN.\n"
+    )
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -9,8 +9,8 @@ from tensors import DTYPES, assert_same_bits
 
 import warpgather as wg
 from warpgather._accuracy import TOLERANCES, away_from_borders, output_and_gradients, relative_error
-from warpgather._ops.ms_deform_attn import around_reference_points
 from warpgather._backend.libraries import ops
+from warpgather._ops.ms_deform_attn import around_reference_points
 from warpgather.reference._sampling import locations_around
 
 NAMES = ["output", "value", "reference_points", "offsets", "logits"]
@@ -145,3 +145,17 @@ def test_reference_points_exclude_the_other_variants(options, message):
     geometry = (torch.tensor(case.shapes), None, None, None)
     with pytest.raises(RuntimeError, match=f"reference_points needs bilinear .* but got {message}"):
         ops.ms_deform_attn(value, *samples, *geometry, *options, True, points)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_bad_geometry_on_the_gpu_reaches_the_points_gradient(gpu_backend, dtype):
+    shapes = [(1, 6, 2, 32), (1, 5, 1, 4), (1, 5, 2, 1, 4, 2), (1, 5, 2, 1, 4)]
+    inputs = [torch.rand(shape, device=gpu_backend, dtype=dtype) for shape in shapes]
+    too_large = torch.tensor([(3, 3)], device=gpu_backend)
+    results = output_and_gradients(
+        lambda value, *rest: around_reference_points(value, too_large, *rest),
+        inputs,
+        torch.ones(1, 5, 64),
+    )
+    assert all(result.isnan().all() for result in results)

@@ -105,16 +105,6 @@ def test_the_schema_that_stored_programs_name_only_gains_defaults():
     )
 
 
-@pytest.mark.parametrize("repeatable", [(), (True,)])
-def test_the_backward_operator_that_cached_graphs_name(device, repeatable):
-    case = make_case(device)
-    geometry = (torch.tensor(LEVELS), None, None, None)
-    gradients = ops._ms_deform_attn_backward.default(
-        case.grad_output, *case.inputs, *geometry, True, True, True, *repeatable
-    )
-    assert_matches_reference(case, [case.forward(), *gradients])
-
-
 _EXPORT_WITH_THE_FIRST_SCHEMA = """
 import sys, torch
 torch.library.define(

@@ -59,12 +59,11 @@ def test_compile():
     check_compile(model, run)
 
 
-def test_the_export_mode_is_left_to_the_original(install):
+def test_the_export_mode_gives_the_same(install):
     model, run = layer()
     want, _ = observe(model, run)
     install()
     model.export()
-    with pytest.warns(UserWarning, match="Such calls run the original function"):
-        got, calls = observe(model, run)
-    assert (calls.ours, calls.theirs) == (0, 2)
+    got, calls = observe(model, run)
+    assert (calls.ours, calls.theirs) == (1, 0)
     torch.testing.assert_close(got, want)

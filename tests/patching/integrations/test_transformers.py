@@ -66,8 +66,9 @@ def test_accelerate_still_fuses_after_install(install):
     assert calls.fused == len(report.fused) == 3
 
 
-def test_yoso_finds_its_extension(device, install):
+def test_yoso_finds_its_extension(device, install, monkeypatch):
     assert modeling_yoso.lsh_cumulation is None
+    attention = modeling_yoso.YosoSelfAttention
     install()
     sizes = {"hidden_size": 64, "num_attention_heads": 2, "intermediate_size": 32}
     config = transformers.YosoConfig(
@@ -83,6 +84,9 @@ def test_yoso_finds_its_extension(device, install):
 
     with KernelCalls() as calls:
         got = step()
+    assert calls.counts["lsh_attention"] == 1
+    # The layer's own forward finds the extension too.
+    monkeypatch.setattr(attention, "forward", attention.forward.__wrapped__)
+    with KernelCalls() as calls:
+        torch.testing.assert_close(got, step())
     assert (calls.counts["lsh_hash"], calls.counts["lsh_cumulation"]) == (1, 4)
-    wg.accelerate(model)
-    torch.testing.assert_close(got, step())

@@ -1,5 +1,5 @@
-import pytest
 import torch
+import yaml
 from detectors import randomise
 from installing import WITHOUT_WARPGATHER, python, warpgather, write_files
 from PIL import Image, ImageDraw
@@ -40,28 +40,23 @@ TRAIN = """
 """
 
 
-@pytest.fixture
-def detector(tmp_path):
-    def build(device):
-        write_files(tmp_path, {"small.yaml": ARCHITECTURE})
-        model = RTDETRDetectionModel(str(tmp_path / "small.yaml"), verbose=False)
-        randomise(model)
-        images = torch.randn(2, 3, 64, 96, dtype=torch.float64, device=device)
-        return model.to(device, torch.float64).eval(), lambda model: model(images)[0]
-
-    return build
+def detector(device):
+    model = RTDETRDetectionModel(yaml.safe_load(ARCHITECTURE), verbose=False)
+    randomise(model)
+    images = torch.randn(2, 3, 64, 96, dtype=torch.float64, device=device)
+    return model.to(device, torch.float64).eval(), lambda model: model(images)[0]
 
 
-def test_accelerate(detector, device):
+def test_accelerate(device):
     report, _ = check_accelerate(*detector(device))
     assert len(report.replaced) == 2
 
 
-def test_install(detector, device, install):
+def test_install(device, install):
     check_install(*detector(device), install)
 
 
-def test_compile(detector, device):
+def test_compile(device):
     model, run = detector(device)
     wg.accelerate(model)
     check_compile(model, run)
@@ -88,6 +83,7 @@ def test_training_under_warpgather_run(device, tmp_path):
     options = {"cwd": tmp_path, "YOLO_CONFIG_DIR": tmp_path / "settings"}
     finished = warpgather("run", "train.py", device, **options)
     assert "replaced ultralytics.nn.modules.utils.multi_scale_deformable" in finished.stderr
+    assert "multi_scale_deformable_attn_pytorch on its kernels" in finished.stderr
     assert "ran warpgather._ms_deform_attn_gradients" in finished.stdout
     assert "grid_sampler" not in finished.stdout
 

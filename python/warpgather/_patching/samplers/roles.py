@@ -35,6 +35,7 @@ class Roles(NamedTuple):
     unused: Sequence[str]
     options: Sequence[str]
     names: frozenset[str]
+    are_named: bool  # Or else they are guessed from their order.
 
     def bind(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> dict[str, Any] | None:
         given = dict(zip(self.positional, arguments))
@@ -53,12 +54,16 @@ def roles_of(function: Any) -> Roles | None:
     inner = inspect.unwrap(function)
     if type(inner) is not FunctionType or not 4 <= inner.__code__.co_argcount <= 12:
         return None
+    code = inner.__code__
+    has_weights = re.search(_PATTERNS["weights"], " ".join(code.co_varnames[: code.co_argcount]))
+    if not has_weights and not _names_grid_sample(inner):
+        return None
     parameters = [
         one
         for one in inspect.signature(inner).parameters.values()
         if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)
     ]
-    found = _by_name(parameters)
+    found = named = _by_name(parameters)
     if found is None and _names_grid_sample(inner):
         found = _by_position(parameters)
     if found is None:
@@ -75,6 +80,7 @@ def roles_of(function: Any) -> Roles | None:
         unused=found.get("unused", []),
         options=found.get("options", []),
         names=frozenset(one.name for one in parameters),
+        are_named=named is not None,
     )
 
 

@@ -101,10 +101,11 @@ def _tried(function: Any, roles: Roles) -> Sampler | str | None:
     # Without these it passes its arguments on, perhaps to a kernel that must not get ours.
     if not uses_grid_sample and not reading.names & {"gather", "index_select", "floor"}:
         return None
-    if reading.obstacle:
-        return reading.obstacle
-    sampler = Sampler(function, roles, reading)
-    return sampler if sampler.layouts else UNKNOWN
+    sampler = None if reading.obstacle else Sampler(function, roles, reading)
+    if sampler is not None and sampler.layouts:
+        return sampler
+    # Many other functions have four parameters and a grid_sample.
+    return reading.obstacle or UNKNOWN if roles.are_named else None
 
 
 def remember(function: Any, found: Sampler) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from functools import partial
 from typing import Any, Callable, Collection, Hashable, Iterator, NamedTuple, Sequence
@@ -28,12 +29,12 @@ class _Sizes(NamedTuple):
 
 
 _SIZES = (
-    _Sizes(2, 3, 5, [(3, 5), (2, 7)], 4),
-    _Sizes(1, 2, 3, [(23, 40)], 3, scale=1e6),
-    _Sizes(1, 8, 32, [(6, 9), (4, 4), (2, 3), (1, 2)], 2, spread=1.1),
+    _Sizes(2, 3, 5, ((3, 5), (2, 7)), 4),
+    _Sizes(1, 2, 3, ((23, 40),), 3, scale=1e6),
+    _Sizes(1, 8, 32, ((6, 9), (4, 4), (2, 3), (1, 2)), 2, spread=1.1),
 )
 # Where x is clamped to the height, the original reads past the end of these.
-_TALL = _Sizes(2, 2, 4, [(7, 3), (4, 2), (3, 1)], 3)
+_TALL = _Sizes(2, 2, 4, ((7, 3), (4, 2), (3, 1)), 3)
 _QUERIES = 5
 
 
@@ -60,7 +61,11 @@ def layouts_of(function: Any, roles: Roles, strings: Collection[str]) -> dict[An
     found: dict[Any, Layout] = {}
     with probe.undisturbed():
         for options, form in itertools.product(_option_sets(roles, strings), _forms(roles)):
-            key = key_of(_arranged(form, _SIZES[0], *_data(_SIZES[0], form)), options)
+            axes, absent = (
+                (form.location_axes, form.weight_axes),
+                (not form.has_counts, not form.has_starts),
+            )
+            key = (options, form.value != layouts.BY_LEVEL, *axes, *absent)
             if key not in found and (
                 layout := _match(partial(_call, function, roles, options), form)
             ):
@@ -94,7 +99,8 @@ def _forms(roles: Roles) -> list[_Form]:
     ]
 
 
-def _data(sizes: _Sizes, form: _Form) -> tuple[Tensor, Tensor, Tensor]:
+@functools.lru_cache(maxsize=None)
+def _data(sizes: _Sizes) -> tuple[Tensor, Tensor, Tensor]:
     pixels = sum(height * width for height, width in sizes.shapes)
     samples = (sizes.batch, _QUERIES, sizes.heads, len(sizes.shapes) * sizes.points)
     value = sizes.scale * probe.numbers(sizes.batch, pixels, sizes.heads, sizes.channels)
@@ -135,23 +141,22 @@ def _call(function: Any, roles: Roles, options: Sequence[Any], inputs: Inputs) -
     return function(*(given[name] for name in roles.positional), **keywords)
 
 
-def _match(theirs: Callable[[Inputs], Any], form: _Form) -> Layout | None:
-    def outcome(function: Callable[[Inputs], Any], sizes: _Sizes) -> Any:
-        return probe.outcome(
-            lambda *data: function(_arranged(form, sizes, *data)), _data(sizes, form)
-        )
+def _outcome(function: Callable[[Inputs], Any], form: _Form, sizes: _Sizes) -> Any:
+    return probe.outcome(lambda *data: function(_arranged(form, sizes, *data)), _data(sizes))
 
-    first = outcome(theirs, _SIZES[0])
-    if first is None:
+
+@functools.lru_cache(maxsize=None)
+def _expected(layout: Layout, form: _Form, sizes: _Sizes) -> Any:
+    return _outcome(partial(layouts.attend, layout), form, sizes)
+
+
+def _match(theirs: Callable[[Inputs], Any], form: _Form) -> Layout | None:
+    found = functools.lru_cache(maxsize=None)(partial(_outcome, theirs, form))
+    if found(_SIZES[0]) is None:
         return None
     for layout in _candidates(form):
-        ours = partial(layouts.attend, layout)
-        others = (
-            _SIZES[1:] if layout.formula == layouts.DISCRETE_TO_HEIGHT else (*_SIZES[1:], _TALL)
-        )
-        if probe.agree(outcome(ours, _SIZES[0]), first) and all(
-            probe.agree(outcome(ours, sizes), outcome(theirs, sizes)) for sizes in others
-        ):
+        trials = _SIZES if layout.formula == layouts.DISCRETE_TO_HEIGHT else (*_SIZES, _TALL)
+        if all(probe.agree(_expected(layout, form, sizes), found(sizes)) for sizes in trials):
             return _with_dtypes(layout, theirs, form) if _keeps_nan(theirs, form) else None
     return None
 
@@ -164,7 +169,7 @@ def _candidates(form: _Form) -> Iterator[Layout]:
 
 def _keeps_nan(theirs: Callable[[Inputs], Any], form: _Form) -> bool:
     """A fork that cleans its value, its weights or its output would not get that from us."""
-    value, locations, weights = _data(_SIZES[0], form)
+    value, locations, weights = _data(_SIZES[0])
     spoilt = ((value * torch.nan, locations, weights), (value, locations, weights * torch.nan))
     outputs = (probe.attempt(theirs, _arranged(form, _SIZES[0], *data)) for data in spoilt)
     return all(output is not None and output.isnan().any() for output in outputs)
@@ -174,7 +179,7 @@ def _with_dtypes(layout: Layout, theirs: Callable[[Inputs], Any], form: _Form) -
     def result_dtype(*data: Tensor) -> Any:
         return getattr(probe.attempt(theirs, _arranged(form, _SIZES[0], *data)), "dtype", None)
 
-    value, *samples = _data(_SIZES[0], form)
+    value, *samples = _data(_SIZES[0])
     of_narrow = result_dtype(*(tensor.bfloat16() for tensor in (value, *samples)))
     with torch.autocast("cpu", torch.bfloat16):
         of_mixed = result_dtype(value.bfloat16(), *samples)
