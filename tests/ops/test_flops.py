@@ -52,7 +52,7 @@ def inputs(device="cpu"):
 def test_flop_counter_mode(name, device):
     layer, forward, backward = CASES[name]
     with FlopCounterMode(display=False) as counter, torch.inference_mode():
-        layer(*inputs(device))
+        layer(*(tensor.detach() for tensor in inputs(device)))
     assert counter.get_total_flops() == 2 * forward
     with FlopCounterMode(display=False) as counter:
         layer(*inputs(device)).sum().backward()

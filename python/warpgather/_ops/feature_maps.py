@@ -43,9 +43,8 @@ def feature_maps_format(feature_maps: Sequence[Any], inverse: bool = False) -> l
     groups = feature_maps if is_nested else [feature_maps]
     _check_groups(groups, is_nested)
     # On the CPU, autocast would refuse to join tensors of the other 16-bit dtype.
-    with (
-        torch.autocast("cpu", enabled=False) if torch.is_autocast_enabled("cpu") else nullcontext()
-    ):
+    is_autocast = torch.is_autocast_enabled("cpu")
+    with torch.autocast("cpu", enabled=False) if is_autocast else nullcontext():
         tables = [
             torch.cat([maps.flatten(3).transpose(2, 3) for maps in group], 2).flatten(1, 2)
             for group in groups

@@ -200,7 +200,8 @@ def levels_of_samples(
 ) -> _Levels:
     """The shapes may be flat."""
     as_indices = partial(torch.as_tensor, dtype=torch.int64, device=value.device)
-    height, width = as_indices(spatial_shapes).reshape(-1, 2).unbind(1)
+    shapes = as_indices(spatial_shapes).reshape(-1, 2)
+    height, width = shapes[:, 0], shapes[:, 1]
     if level_start_index is None:
         start = (height * width).cumsum(0) - height * width
     else:

@@ -10,7 +10,7 @@ from kernel_calls import KernelCalls
 from swapping import check_accelerate, check_compile, check_install
 
 import warpgather as wg
-from warpgather._patching import focal_loss
+from warpgather._patching.libraries import mmcv_focal_loss
 
 SCRIPT = Path(__file__).with_name("small_dino.py")
 
@@ -103,7 +103,7 @@ def plain_focal_loss(logits, target, *arguments, **keywords):
 
 @pytest.mark.parametrize("is_weighted", [False, True])
 def test_the_focal_loss_that_stands_in_is_mmdets(dino, device, monkeypatch, is_weighted):
-    monkeypatch.setattr("mmcv.ops.focal_loss.ext_module", focal_loss)
+    monkeypatch.setattr("mmcv.ops.focal_loss.ext_module", mmcv_focal_loss)
     logits = (torch.randn(9, 4, dtype=torch.float64, device=device) * 8).requires_grad_()
     target = torch.arange(9, device=device) % 5
     weights = torch.tensor([0.5, 2, 3, 4, 1]).to(logits)

@@ -7,8 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from warpgather._patching import focal_loss
 from warpgather._patching.extensions import Kernel, check_buffers
+from warpgather._patching.libraries import mmcv_focal_loss
 from warpgather._patching.libraries.deformable_detr import attend, gradients, trial
 from warpgather._patching.rules import Provide
 
@@ -48,8 +48,8 @@ RULES = [
         KERNELS[0].exports(),
         # They run no kernel of ours, and as partials they are not reported as if they did.
         {
-            "sigmoid_focal_loss_forward": partial(focal_loss.sigmoid_focal_loss_forward),
-            "sigmoid_focal_loss_backward": partial(focal_loss.sigmoid_focal_loss_backward),
+            "sigmoid_focal_loss_forward": partial(mmcv_focal_loss.sigmoid_focal_loss_forward),
+            "sigmoid_focal_loss_backward": partial(mmcv_focal_loss.sigmoid_focal_loss_backward),
             # Training scripts log these.
             "get_compiler_version": partial(str, "not available"),
             "get_compiling_cuda_version": partial(str, "not available"),

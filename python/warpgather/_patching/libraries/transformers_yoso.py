@@ -11,10 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from warpgather._ops import yoso_options
 from warpgather._ops.lsh_attention import lsh_attention
 from warpgather._patching import functions, ledger, obstacles
-from warpgather._patching.libraries import transformers, yoso
+from warpgather._patching.libraries import transformers, yoso, yoso_options
 from warpgather._patching.methods import YOSO, Method
 from warpgather._patching.rules import Edit
 

@@ -17,7 +17,7 @@ class WeightedCumulation(Benchmark):  # type: ignore[misc]
         query, key, self.value = torch.randn(3, batch, tokens, channels, device=device)
         self.codes = self.kernel.fast_hash(mask, query, mask, key, HASHES, BITS, True, 1)
         self.weights = torch.randn(2, batch, tokens, WEIGHT_CHANNELS, device=device).unbind()
-        self.queries, self.keys = zip((mask, mask), self.codes, self.weights, strict=True)
+        self.queries, self.keys = zip((mask, mask), self.codes, self.weights)
 
     def setup_large(self) -> None:
         self.setup(batch=4, tokens=512, channels=128)
