@@ -1,4 +1,4 @@
-"""The three primitives of LSH attention. They have no derivatives, and are bitwise repeatable.
+"""The three primitives of LSH attention. They are bitwise repeatable.
 
 A mask is `[B, N]`, of any dtype, and 0 marks a token as absent: its codes and data are never used.
 Data may be float32, float16 and bfloat16 in any mix, or all float64, and have any strides.
@@ -146,7 +146,7 @@ def _sum(
     )
     capacity = _ANY_CODE if capacity is None else lsh_arguments.integer(op, "capacity", capacity)
     masks = lsh_arguments.int_masks(op, query_mask, key_mask)
-    value, *pair = (tensor.detach() for tensor in (value, *weights.values()))
+    pair = tuple(weights.values())
     if _backend.has_kernels(value):
         return lsh_primitives.cumulate(
             query_codes, key_codes, value, *(pair or (None, None)), *masks, capacity

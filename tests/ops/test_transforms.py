@@ -61,7 +61,17 @@ def make_case(name, device):
             lambda value: _lsh_reference(query, key, value, mask, signs, normalize),
             [normal(2, 5, 3)],
         )
+    codes = [torch.randint(3, (2, tokens, 4), device=device).int() for tokens in (3, 5)]
+    present = torch.arange(10, device=device).view(2, 5) != 3
     call, inputs = {
+        "cumulation": (
+            lambda p, v: p.lsh.cumulation(*codes, v, key_mask=present),
+            [normal(2, 5, 3)],
+        ),
+        "weighted cumulation": (
+            lambda p, *s: p.lsh.weighted_cumulation(*codes, *s, key_mask=present, capacity=2),
+            [normal(2, 3, 2), normal(2, 5, 2), normal(2, 5, 3)],
+        ),
         "attention": (
             lambda p, v, *s: p.ms_deform_attn(v, SHAPES, *s),
             [value, locations, weights],
@@ -112,6 +122,8 @@ NAMES = [
     "pooling channels last",
     "lsh",
     "lsh sums",
+    "cumulation",
+    "weighted cumulation",
 ]
 
 

@@ -13,6 +13,11 @@ from warpgather import _torch
 from warpgather._backend.operator import Operator, tensor_slots
 
 
+def _picker(slots: Sequence[int]) -> Callable[[Any], Any]:
+    """From a tuple, always a tuple."""
+    return itemgetter(*slots) if len(slots) > 1 else itemgetter(slice(slots[0], slots[0] + 1))
+
+
 class _Saver:
     """Tensors go through `save_for_backward`, so that hooks and version checks see them.
 
@@ -26,7 +31,7 @@ class _Saver:
         self._defaults = tuple(defaults.get(name) for name in fields)
         tensors, slots = tensor_slots(self._kept), range(len(self._kept._fields))
         others = [slot for slot in slots if slot not in tensors]
-        self._tensors, self._others = itemgetter(*tensors), itemgetter(*others)
+        self._tensors, self._others = _picker(tensors), _picker(others)
         self._in_order = itemgetter(*map((tensors + others).index, slots))
 
     def save(self, ctx: Any, inputs: tuple[Any, ...], results: Any) -> Sequence[Tensor | None]:

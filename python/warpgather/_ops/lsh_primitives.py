@@ -1,16 +1,17 @@
-"""The operators behind `warpgather.lsh`. They have no derivatives."""
+"""The operators behind `warpgather.lsh`."""
 
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, Collection, NamedTuple
 
 import torch
 from torch import Tensor
 
 from warpgather import _backend
-from warpgather._backend.operator import Operator
+from warpgather._backend.operator import ByName, Gradients, Operator
 from warpgather._ops import checks, lsh_arguments
+from warpgather._ops.gradients import total
 
 
 class _Hash(NamedTuple):
@@ -60,7 +61,48 @@ def _multiply_adds(shapes: Any) -> int:
     return (math.prod(shapes.query_codes) + math.prod(shapes.key_codes)) * shapes.value[2] * width
 
 
+def _transposed(call: _Cumulation) -> _Cumulation:
+    """Queries and keys change places."""
+    return call._replace(
+        query_codes=call.key_codes,
+        key_codes=call.query_codes,
+        query_weight=call.key_weight,
+        key_weight=call.query_weight,
+        query_mask=call.key_mask,
+        key_mask=call.query_mask,
+    )
+
+
+def _backward(call: Any, gradients: Gradients, wanted: Collection[str]) -> ByName:
+    """The sum is linear in each of its tensors, so each gradient is another such sum."""
+    [gradient], found = gradients, {}
+    if "value" in wanted:
+        found["value"] = cumulate(*_transposed(call)._replace(value=gradient))
+    pulls = call._replace(query_weight=gradient, key_weight=call.value)
+    for name, sums, rows in (
+        ("query_weight", pulls, call.key_weight),
+        ("key_weight", _transposed(pulls), call.query_weight),
+    ):
+        if name in wanted:
+            # A result has the dtype of the rows.
+            dtype = torch.promote_types(call.query_weight.dtype, call.key_weight.dtype)
+            found[name] = cumulate(*sums._replace(value=rows.to(dtype)))
+    return found
+
+
+def _tangent(call: Any, tangents: ByName) -> Tensor:
+    terms = [cumulate(*call._replace(**{name: one})) for name, one in tangents.items()]
+    return total(terms, call.value)
+
+
 hash_codes = _backend.register(Operator("lsh_hash", _Hash, _fake_hash))
 cumulate = _backend.register(
-    Operator("lsh_cumulation", _Cumulation, _fake_cumulation, multiply_adds=_multiply_adds)
+    Operator(
+        "lsh_cumulation",
+        _Cumulation,
+        _fake_cumulation,
+        backward=_backward,
+        tangent=_tangent,
+        multiply_adds=_multiply_adds,
+    )
 )

@@ -63,7 +63,7 @@ def cumulation(
     capacity: int | None = None,
 ) -> Tensor:
     """What `warpgather.lsh.cumulation` computes, with the same arguments."""
-    rows = _widened(value.detach())
+    rows = _widened(value)
     shares = _collisions("cumulation", query_codes, key_codes, rows, query_mask, key_mask, capacity)
     return _sum_of_rows(shares, shares != 0, rows).to(value.dtype)
 
@@ -81,12 +81,15 @@ def weighted_cumulation(
 ) -> Tensor:
     """What `warpgather.lsh.weighted_cumulation` computes, with the same arguments."""
     op = "weighted_cumulation"
-    rows = _widened(value.detach())
+    rows = _widened(value)
     shares = _collisions(op, query_codes, key_codes, rows, query_mask, key_mask, capacity)
     channels = query_weight.shape[-1]
     _require_shape(op, "query_weight", query_weight, (*query_codes.shape[:2], channels))
     _require_shape(op, "key_weight", key_weight, (*key_codes.shape[:2], channels))
-    dots = _product(query_weight.detach().to(rows.dtype), key_weight.detach().to(rows.dtype).mT)
+    # The weights of an absent token must not reach a gradient, even if they are NaN.
+    asks = torch.where(_present(op, "query_mask", query_mask, query_codes), query_weight, 0)
+    answers = torch.where(_present(op, "key_mask", key_mask, key_codes), key_weight, 0)
+    dots = _product(asks.to(rows.dtype), answers.to(rows.dtype).mT)
     linked = shares != 0
     return _sum_of_rows(torch.where(linked, shares * dots, 0), linked, rows).to(value.dtype)
 

@@ -15,6 +15,9 @@ from lsh_cases import (
 )
 from tensors import DTYPES, NARROW
 
+import warpgather as wg
+from warpgather._accuracy import TOLERANCES, relative_error
+
 
 def small_sums(device, dtype=torch.float32, capacity=16, **channels):
     return make_sums(device, dtype, *random_codes(capacity), capacity, **channels)
@@ -85,9 +88,24 @@ def test_no_channels(backend, sizes):
     assert_matches_reference(small_sums(backend, **sizes))
 
 
-def test_outputs_never_require_a_gradient(device):
-    sums = small_sums(device).each(lambda t: t.requires_grad_(t.is_floating_point()))
-    assert [result.requires_grad for result in sums.results()] == [False, False]
+@pytest.mark.parametrize("narrow", ["query_weight", "key_weight", "value"])
+def test_gradients_have_the_precision_of_their_own_dtypes(device, narrow):
+    codes = [one.to(device) for one in random_codes(16)]
+    tokens = {"query_weight": codes[0], "key_weight": codes[1], "value": codes[1]}
+    given = {name: torch.randn(*like.shape[:2], 24, device=device) for name, like in tokens.items()}
+    given[narrow] = given[narrow].bfloat16()
+    present = torch.rand(codes[1].shape[:2], device=device) < 0.8
+    given["key_weight"][~present] = given["value"][~present] = torch.nan
+    gradient = torch.randn_like(given["query_weight"], dtype=torch.bfloat16)
+
+    def gradients(package, tensors):
+        leaves = [tensor.detach().requires_grad_() for tensor in tensors]
+        sums = package.weighted_cumulation(*codes, *leaves, key_mask=present)
+        return torch.autograd.grad(sums, leaves, gradient.to(sums.dtype))
+
+    wanted = gradients(wg.reference.lsh, [tensor.double() for tensor in given.values()])
+    for got, want in zip(gradients(wg.lsh, given.values()), wanted, strict=True):
+        assert relative_error(got, want) <= TOLERANCES[got.dtype]
 
 
 def test_one_row_shared_by_all_tokens(backend):

@@ -44,7 +44,7 @@ def lsh_cumulation(
     use_cuda: bool,
     version: int,
 ) -> Tensor:
-    inputs = (query_hash_code, key_hash_code, value)
+    inputs = (query_hash_code, key_hash_code, *_detached(value))
     return lsh.cumulation(
         *inputs, query_mask=query_mask, key_mask=key_mask, capacity=hashtable_capacity
     )
@@ -62,10 +62,15 @@ def lsh_weighted_cumulation(
     use_cuda: bool,
     version: int,
 ) -> Tensor:
-    inputs = (query_hash_code, key_hash_code, query_weight, key_weight, value)
+    inputs = (query_hash_code, key_hash_code, *_detached(query_weight, key_weight, value))
     return lsh.weighted_cumulation(
         *inputs, query_mask=query_mask, key_mask=key_mask, capacity=hashtable_capacity
     )
+
+
+def _detached(*items: Any) -> list[Any]:
+    """The extension records nothing."""
+    return [item.detach() if isinstance(item, Tensor) else item for item in items]
 
 
 NAME = "fast_lsh_cumulation"
