@@ -68,14 +68,12 @@ __device__ __forceinline__ void print_bad_level(const LevelSource& source, int l
   if (source.scales == 0) {
     printf(
         "warpgather: spatial_shapes[%d] is (%lld, %lld) and starts at pixel %lld, but must be a "
-        "map "
-        "within the %d pixels of value. The output and the gradients are NaN.\n",
+        "map within the %d pixels of value. The output and the gradients are NaN.\n",
         level, height, width, start, source.pixels);
   } else {
     printf(
         "warpgather: spatial_shapes[%d, %d] is (%lld, %lld) and starts at pixel %lld, but must be "
-        "a "
-        "map within the %d pixels of features. The output and the gradients are NaN.\n",
+        "a map within the %d pixels of features. The output and the gradients are NaN.\n",
         level / source.scales, level % source.scales, height, width, start, source.pixels);
   }
 }
