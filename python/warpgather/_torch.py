@@ -93,6 +93,12 @@ def constant_when_compiled(function: _Function) -> _Function:
     return function
 
 
+def forget_parameters(function: Any) -> None:
+    """For one that has got other code. Some versions of torch.compile remember them by function."""
+    module = sys.modules.get("torch._dynamo.variables.functions")
+    getattr(module, "_spec_cache", {}).pop(function, None)
+
+
 def without_python_wrapper(operator: Any) -> Any:
     """What an operator's `__call__` passes its arguments on to; a twentieth of a call is saved."""
     return operator._op

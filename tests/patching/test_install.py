@@ -199,7 +199,7 @@ def test_a_built_extension_is_replaced_only_if_it_computes_the_same(
 ):
     source = BUILT.format(locations="locations.flip(-1)" if is_fork else "locations")
     write_files(tmp_path, {"MultiScaleDeformableAttention.py": source})
-    x = torch.randn(2, 41, 8, device=device)
+    x = torch.randn(2, 41, 8, dtype=torch.float64, device=device)
 
     def results(layer):
         output = layer(x)
@@ -208,7 +208,7 @@ def test_a_built_extension_is_replaced_only_if_it_computes_the_same(
     def build():
         code = project().research_code
         torch.manual_seed(0)
-        return code.CallsExtension().to(device)
+        return code.CallsExtension().to(device, torch.float64)
 
     want = results(build())
     install() if how == "install" else None

@@ -7,6 +7,8 @@ import inspect
 from types import CellType, CodeType, FunctionType
 from typing import Any, Callable, Mapping
 
+from warpgather import _torch
+
 _TARGET = "_warpgather_target"
 
 
@@ -46,6 +48,7 @@ def redirect(function: Any, target_for: Callable[[Any], Callable[..., Any]]) -> 
     """
     original = copy_of(function)
     _aim(function, original, target_for(original))
+    _torch.forget_parameters(function)
 
 
 def _aim(function: Any, original: Any, target: Callable[..., Any]) -> None:
@@ -53,6 +56,23 @@ def _aim(function: Any, original: Any, target: Callable[..., Any]) -> None:
     function.__code__ = _trampoline.__code__.replace(co_name=function.__name__)
     function.__defaults__ = None
     function.__wrapped__ = original
+
+
+def relay(target: Callable[..., Any]) -> Any:
+    """A plain function that calls it. In a method of anything but a layer, some versions of
+    torch.compile can follow a default value only through a function's globals."""
+    return FunctionType(_relay.__code__.replace(), {"__builtins__": {}, "_relayed": target})
+
+
+def relayed(function: Any) -> Any:
+    return function.__globals__.get("_relayed") if type(function) is FunctionType else None
+
+
+_relayed: Any = None
+
+
+def _relay(*arguments: Any, **keywords: Any) -> Any:
+    return _relayed(*arguments, **keywords)
 
 
 def target_of(function: Any) -> Any:

@@ -87,7 +87,8 @@ def _bound(handle: Handle, name: str, method: Method) -> MethodType:
     kind = type(handle.layer())
     key = (kind, name, getattr(kind, name), method.kind, getattr(method.run, "args", method.run))
     if key not in _dispatchers:
-        function = functions.lookalike(getattr(kind, name), _Dispatch(kind, name, method))
+        target = functions.relay(_Dispatch(kind, name, method))
+        function = functions.lookalike(getattr(kind, name), target)
         function.__name__ = name
         _dispatchers[key] = function
     return MethodType(_dispatchers[key], handle)
@@ -148,7 +149,7 @@ def _held_original(item: Any) -> Any:
 
 def _dispatch_of(item: Any) -> _Dispatch | None:
     target = functions.target_of(item.__func__) if type(item) is MethodType else None
-    return target if type(target) is _Dispatch else None
+    return functions.relayed(target)
 
 
 def kind_of(item: Any) -> str | None:
@@ -160,8 +161,10 @@ def kind_of(item: Any) -> str | None:
 
 def runs_patch(layer: nn.Module) -> bool:
     """Whether a call of the layer reaches a patched `forward`, and nothing else."""
-    dispatch = _dispatch_of(layer.__dict__.get("forward"))
-    return dispatch is not None and type(layer).forward is dispatch.original
+    forward = layer.__dict__.get("forward")
+    if type(forward) is not MethodType or functions.target_of(forward.__func__) is None:
+        return False
+    return forward.__func__.__wrapped__ is type(layer).forward  # type: ignore[attr-defined]
 
 
 def unpatch(layer: nn.Module, name: str) -> None:
