@@ -123,6 +123,15 @@ def test_windows_on_which_pytorch_is_faster_go_back_to_it(window, layout, owner)
     assert report.handed_back == ({"0": [obstacles.SLOWER]} if owner == "aten" else {})
 
 
+@pytest.mark.parametrize("window", [28, 14, (1, 28), 4], ids=str)
+def test_on_a_gpu_only_inference_with_few_windows_goes_back(gpu, window):
+    model, images = nn.Sequential(nn.MaxPool2d(window)), torch.randn(2, 16, 28, 28, device=gpu)
+    wg.accelerate(model)
+    assert pooling_calls(model, images) == ["warpgather" if window == 4 else "aten"]
+    assert pooling_calls(model, images.to(memory_format=torch.channels_last)) == ["warpgather"]
+    assert pooling_calls(model, images.requires_grad_()) == ["warpgather"]
+
+
 def test_an_accelerated_model_compiles():
     torch.compiler.reset()
     model, images = small_model(), torch.randn(2, 3, 12, 12)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from warpgather import _torch
@@ -35,13 +36,17 @@ def forward(original: Any, layer: Any, input: Tensor) -> Any:
 
 def _is_slower(input: Tensor, window: Window) -> bool:
     """Our kernels gain by sharing work among windows, and lose where there are few large ones."""
-    if not input.is_cpu:
-        return False
     rows, columns = pool_window.output_size(input.shape[-2:], window)
     (height, width), (down, across) = window.kernel_size, window.stride
-    if pool_window.has_channels_last(input) and input.shape[1] >= _CPU_LANES:
+    is_apart = (rows == 1 or down >= height) and (columns == 1 or across >= width)
+    has_channels_last = pool_window.has_channels_last(input)
+    if not input.is_cpu:
+        # The backward pass makes up for any loss.
+        trains = input.requires_grad and torch.is_grad_enabled()
+        are_few = rows == 1 or columns == 1 or (columns <= 4 and width >= 7)
+        return is_apart and are_few and not has_channels_last and not trains
+    if has_channels_last and input.shape[1] >= _CPU_LANES:
         # PyTorch's kernel is vectorised there, and only the smallest windows repay our indices.
-        is_apart = (rows == 1 or down >= height) and (columns == 1 or across >= width)
         return is_apart and (height * width > 4 or input.numel() < _CPU_CACHED_ELEMENTS)
     # A vector's lanes are the windows of one row.
     return columns < _CPU_LANES and (width if columns == 1 else across) > max(columns, 2)
