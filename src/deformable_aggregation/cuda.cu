@@ -48,8 +48,8 @@ void clear(const Problem& problem, const Result& result, const CudaContext& cont
 void aggregate(const Problem& problem, void* output, Workspace workspace,
                const CudaContext& context) {
   const Scratch scratch = lay_out(problem, {}, workspace);
-  const PassResults results{checked_output(problem, output)};
-  launch_forward(prepare(problem, scratch, Pass::forward, results, context.stream), output);
+  checked_output(problem, output);
+  launch_forward(prepare(problem, scratch, Pass::forward, {}, context.stream), output);
 }
 
 void find_gradients(const Problem& problem, const void* grad_output, const Gradients& gradients,

@@ -239,7 +239,7 @@ __global__ __launch_bounds__(kThreads, sum_blocks(kWidth, kPieces)) void sum_pix
   int table = blockIdx.x;
   const int first_channel = params.slices.take_remainder(table) * kWarpSize * kPieces * kWidth;
   const int warp = params.image_blocks.take_remainder(table) * kWarps + warp_in_block();
-  const Level* levels = stage_levels_or_exit<Pass::backward>(params.turn.levels);
+  const Level* levels = stage_levels_or_exit(params.turn.levels);
 
   // A warp's pixels are spread over the image, so that all get a share of the coarse scales, where
   // a pixel has many terms. The skew keeps them from falling on the same place in each camera.

@@ -88,12 +88,18 @@ __global__ __launch_bounds__(kMaxForwardThreads, kWidth == 1 ? 1 : 2) void forwa
     sum_samples<T, W, kWidth>(params, walk, anchor, channel, sums);
   });
 
+  // Geometry on the device cannot raise an error, but it must not give a plausible number.
+  bool has_bad_level = false;
+#pragma unroll 1
+  for (int level = threadIdx.x; level < problem.levels(); level += blockDim.x) {
+    has_bad_level |= is_bad(walk.levels[level]);
+  }
 #pragma unroll 1
   for (int apart = lanes; apart < kWarpSize; apart *= 2) {
 #pragma unroll
     for (Real& sum : sums) sum += __shfl_xor_sync(kWholeWarp, sum, apart);
   }
-  __syncthreads();
+  has_bad_level = __syncthreads_or(has_bad_level);
 
   struct alignas(sizeof(sums) < 16 ? sizeof(sums) : 16) LaneSums {
     Real at[kWidth];
@@ -108,12 +114,13 @@ __global__ __launch_bounds__(kMaxForwardThreads, kWidth == 1 ? 1 : 2) void forwa
   __syncthreads();
   const int channels = min(slice_channels, problem.channels - first_channel);
   for (int channel = threadIdx.x; channel < channels; channel += blockDim.x) {
-    Real sum = 0;
+    Real sum = has_bad_level ? Real{NAN} : Real{0};
     for (int other = 0; other < blockDim.x / kWarpSize; ++other) {
       sum += reinterpret_cast<const Real*>(shared)[other * slice_channels + channel];
     }
     output[int64_t{anchor} * problem.channels + first_channel + channel] = narrow<T>(sum);
   }
+  print_bad_levels(params.walk.levels, walk.levels);
 }
 
 template <class T, int kWidth>

@@ -152,7 +152,7 @@ void forward(const Problem& problem, void* output, Workspace workspace,
   const Scratch scratch = checked_scratch(problem, context, nullptr, workspace);
   if (problem.is_empty()) return clear_async(result.data, result.bytes, context.stream);
   const Problem readable = with_readable_value(problem, scratch, context.stream);
-  launch_forward(prepare(readable, scratch, Pass::forward, {result}, context.stream),
+  launch_forward(prepare(readable, scratch, Pass::forward, {}, context.stream),
                  gather_shape(readable, output, false), output);
 }
 

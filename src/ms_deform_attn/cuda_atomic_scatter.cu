@@ -87,7 +87,7 @@ __global__ __launch_bounds__(
   const int queries = min(params.shape.tile_queries, problem.queries - first_position);
   const int channels = problem.channels - first_channel;
 
-  const Level* levels = stage_levels_or_exit<Pass::backward, kForm != Form::general>(params.levels);
+  const Level* levels = stage_levels_or_exit<kForm != Form::general>(params.levels);
   const QueryOrder order{.sorted = params.sorted_queries, .band_rows = params.shape.band_rows};
   for (int i = threadIdx.x; i < queries; i += kScatterThreads) {
     tile.queries[i] =

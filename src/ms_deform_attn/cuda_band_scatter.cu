@@ -389,7 +389,7 @@ __global__ __launch_bounds__(kBandThreads, kBandBlocksPerSm) void band_kernel(
   // Bands of a fine level mostly write and those of a coarse one mostly add. Reversing every other
   // image tends to give a multiprocessor one of each, which gains up to 9%.
   const int band = image % 2 == 0 ? turn : params.bands.value() - 1 - turn;
-  const Level* levels = stage_levels_or_exit<Pass::backward, kForm != Form::general>(params.levels);
+  const Level* levels = stage_levels_or_exit<kForm != Form::general>(params.levels);
   const Range rows = rows_of_band(params, levels, band);
   if (problem.softmax) wait_for_kernel_before();
   for (int first = rows.first, end; first < rows.end; first = end) {

@@ -9,7 +9,10 @@ struct Terms {
   Real factors[kTaps];
 
   __device__ __forceinline__ static Terms of(const LaneSample<Real>& sample) {
-    const Real weight = sample.cell.inside != 0 ? sample.weight : Real{0};
+    // Geometry on the device cannot raise an error, but it must not give a plausible number.
+    const Real weight = sample.cell.inside != 0 ? sample.weight
+                        : is_bad(sample.level)  ? Real{NAN}
+                                                : Real{0};
     Terms terms{.rows = TapRows<kTaps>::of(sample), .factors = {weight}};
     if constexpr (kTaps == kCorners) {
       const auto factors =
@@ -68,6 +71,7 @@ __global__ __launch_bounds__(G::kMaxThreads,
       }
     }
   }
+  print_bad_levels(params.levels, team.levels());
 }
 
 }  // namespace

@@ -326,7 +326,7 @@ __global__ __launch_bounds__(kThreads, 1) void small_map_kernel(
   for (int i = threadIdx.x; i < 2 * tile_bytes / kPacketBytes; i += kThreads) {
     reinterpret_cast<uint4*>(tiles)[i] = {};
   }
-  const Level* levels = stage_levels_or_exit<Pass::backward, kForm != Form::general>(params.levels);
+  const Level* levels = stage_levels_or_exit<kForm != Form::general>(params.levels);
   __syncthreads();
 
   const int turns = (params.tiles - 1 - blockIdx.x) / gridDim.x + 1;

@@ -72,32 +72,34 @@ class Team {
     head_group += params.outer_head_groups.take_remainder(image);
     const uint32_t team = threadIdx.x >> params.team_log2;
     head_ = (head_group << params.block_heads_log2) + (team & ((1 << params.block_heads_log2) - 1));
-    position_ = tile * params.step_queries * params.steps + (team >> params.block_heads_log2);
+    first_position_ = tile * params.step_queries * params.steps + (team >> params.block_heads_log2);
     first_query_ = int64_t{image} * problem.queries;
     values = problem.head_values(image, head_);
 
     // Where the query does not depend on the levels, the two loads overlap.
     if (!is_reordered()) look_ahead();
-    levels_ = stage_levels_or_exit<kPass, G::kForm != Form::general>(params.levels);
+    constexpr bool kAreInline = G::kForm != Form::general;
+    levels_ = kPass == Pass::forward ? stage_levels<kAreInline>(params.levels)
+                                     : stage_levels_or_exit<kAreInline>(params.levels);
     if (!is_reordered()) return;
-    const uint32_t position = min(position_ + lane * params.step_queries, problem.queries - 1);
+    const uint32_t position = min(position_in(lane), problem.queries - 1);
     own_query_ =
         query_in_band_order(position, params.band_rows, problem.queries, levels_, problem.levels);
     look_ahead();
   }
 
-  // Moves to a step's row, unless no team of the warp has one. Steps must come in order.
+  // Moves to a step's row, unless no team of the warp has one.
   __device__ __forceinline__ bool start(int step) {
-    has_row = step < params_.steps && position_ < problem_.queries;
+    has_row = step < params_.steps && position_in(step) < problem_.queries;
     if (!__any_sync(kWholeWarp, has_row)) return false;
     query_ = next_query_;
-    if (step + 1 < params_.steps) position_ += params_.step_queries;
     next_query_ = query_in(min(step + 1, params_.steps - 1));
     if constexpr (G::kForm != Form::plain) prefetch_next_row();
     if (problem_.softmax) find_softmax();
     return true;
   }
 
+  __device__ __forceinline__ const Level* levels() const { return levels_; }
   __device__ __forceinline__ SampleId first() const { return id_of(query_, 0); }
   __device__ __forceinline__ int64_t next_row() const { return id_of(next_query_, 0).row; }
 
@@ -141,10 +143,13 @@ class Team {
     return G::kTaps == kCorners && params_.band_rows > 0;
   }
 
-  // For the step that `position_` is at.
+  __device__ __forceinline__ uint32_t position_in(int step) const {
+    return first_position_ + step * params_.step_queries;
+  }
+
   __device__ __forceinline__ uint32_t query_in(int step) const {
     return is_reordered() ? __shfl_sync(kWholeWarp, own_query_, step, size)
-                          : min(position_, problem_.queries - 1);
+                          : min(position_in(step), problem_.queries - 1);
   }
 
   __device__ __forceinline__ uint32_t number_in(int round) const {
@@ -208,7 +213,7 @@ class Team {
   const Problem& problem_;
   const Level* levels_;
   int64_t first_query_;
-  uint32_t position_;
+  uint32_t first_position_;
   uint32_t head_;
   uint32_t own_query_ = 0;  // If queries are reordered, each lane finds that of one step.
   uint32_t query_;

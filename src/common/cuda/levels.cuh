@@ -22,7 +22,7 @@ struct InlineColumn {
   }
 };
 
-// What a pass writes, directly or through a later kernel. Unused entries have no bytes.
+// What a backward pass writes, directly or through a later kernel. Unused entries have no bytes.
 struct PassResults {
   static constexpr int kCount = 4;
   Result at[kCount];
@@ -57,7 +57,8 @@ enum class Pass : uint8_t { forward, backward };
 LevelSource make_level_source(const Geometry& geometry, Pass pass, const PassResults& results,
                               Level* workspace, cudaStream_t stream);
 
-// A level that does not fit the table becomes one without pixels, on which no corner is inside.
+// If a level does not fit the table, all that are resolved with it become levels without pixels, on
+// which no corner is inside. Raising an error would make the host wait, so all results become NaN.
 __device__ __forceinline__ bool is_bad(const Level& level) {
   return level.height == 0;
 }
@@ -79,7 +80,7 @@ __device__ __forceinline__ void print_bad_level(const LevelSource& source, int l
 }
 
 // Run by one whole warp, a level for each lane. `before` is the level that the first one follows,
-// and `first` that one's number. Returns whether this lane's level is bad.
+// and `first` that one's number. `levels` may be null. Returns whether they are bad.
 template <bool kPrints = false>
 __device__ __forceinline__ bool resolve_levels(const LevelSource& source, const Level& before,
                                                Level* levels, int first = 0) {
@@ -97,23 +98,34 @@ __device__ __forceinline__ bool resolve_levels(const LevelSource& source, const 
     }
     start = before.start + before.height * before.width + end - area;
   }
-  if (!exists) return false;
-  const int32_t sample_end = before.sample_end + source.sample_ends[level];
-  const bool fits = level_fits(height, width, start, source.pixels);
-  levels[level] = fits ? Level{static_cast<int32_t>(height), static_cast<int32_t>(width),
-                               static_cast<int32_t>(start), sample_end}
-                       : Level{.sample_end = sample_end};
+  const bool fits = !exists || level_fits(height, width, start, source.pixels);
+  const bool all_fit = __all_sync(kWholeWarp, fits);
+  if (exists && (!kPrints || levels != nullptr)) {
+    const int32_t sample_end = before.sample_end + source.sample_ends[level];
+    levels[level] = all_fit ? Level{static_cast<int32_t>(height), static_cast<int32_t>(width),
+                                    static_cast<int32_t>(start), sample_end}
+                            : Level{.sample_end = sample_end};
+  }
   if (kPrints && !fits) print_bad_level(source, first + level, height, width, start);
-  return !fits;
+  return !all_fit;
 }
 
-// Run by a whole block, once, in a kernel that only prepares work for another.
+// Run by a whole block, once. With `kAreInline`, the compiler knows that they are in shared memory.
+template <bool kAreInline = false>
 __device__ __forceinline__ const Level* stage_levels(const LevelSource& source) {
   __shared__ Level staged[kInlineLevels];
-  if (source.resolved != nullptr) return source.resolved;
+  if (!kAreInline && source.resolved != nullptr) return source.resolved;
   if (threadIdx.x < kWarpSize) resolve_levels(source, {}, staged);
   __syncthreads();
   return staged;
+}
+
+// Run by all threads at the end of a forward kernel, where it costs no registers.
+__device__ __forceinline__ void print_bad_levels(const LevelSource& source, const Level* staged) {
+  if (blockIdx.x == 0 && threadIdx.x < kWarpSize && source.resolved == nullptr &&
+      source.count > 0 && is_bad(staged[0])) [[unlikely]] {
+    resolve_levels<true>(source, {}, nullptr);
+  }
 }
 
 // Run by the whole grid.
@@ -131,10 +143,9 @@ __device__ __forceinline__ void fill_with_nan(const PassResults& results) {
   }
 }
 
-// Like stage_levels, for a kernel that writes results. Raising an error would make the host wait,
-// so if a level is bad, the kernel fills all results of its pass with NaN and ends here. With
-// `kAreInline`, the compiler knows that the levels are in shared memory.
-template <Pass kPass, bool kAreInline = false>
+// Like stage_levels, for a backward kernel that writes results. If the levels are bad, it fills all
+// results of the pass with NaN and ends here.
+template <bool kAreInline = false>
 __device__ __forceinline__ const Level* stage_levels_or_exit(const LevelSource& source) {
   __shared__ Level staged[kInlineLevels];
   const bool are_inline = kAreInline || source.resolved == nullptr;
@@ -151,9 +162,6 @@ __device__ __forceinline__ const Level* stage_levels_or_exit(const LevelSource& 
   if (__any_sync(kWholeWarp, __syncthreads_or(found_bad))) [[unlikely]] {
     wait_for_kernel_before();
     fill_with_nan(source.results);
-    if (kPass == Pass::forward && are_inline && blockIdx.x == 0 && threadIdx.x < kWarpSize) {
-      resolve_levels<true>(source, {}, staged);
-    }
     asm volatile("exit;");
     __builtin_unreachable();
   }

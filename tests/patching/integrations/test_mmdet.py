@@ -21,7 +21,11 @@ class CompiledExtension(ModuleType):
     def __getattr__(self, name):
         if name.startswith("_"):
             raise AttributeError(name)
-        return lambda *arguments, **keywords: pytest.fail(f"mmcv._ext.{name} was called")
+
+        def refuse(*arguments, **keywords):
+            raise RuntimeError(f"mmcv._ext.{name} is not compiled for this device")
+
+        return refuse
 
 
 @pytest.fixture(scope="module")

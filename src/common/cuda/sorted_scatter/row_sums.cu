@@ -169,7 +169,7 @@ __global__ __launch_bounds__(kThreads, kBlocksPerSm<T, kVector>) void row_sums_k
   // In the table of sums a lane has adjacent channels.
   const int channel = lane % kSliceLanes * kLaneChannels;
   target += table.image * sizes.rows * row_elements + head_channel + channel;
-  const Level* levels = stage_levels_or_exit<Pass::backward>(turn.levels);
+  const Level* levels = stage_levels_or_exit(turn.levels);
 
   const int warps = params.table_blocks.value() * kWarps * params.rounds;
   for (int round = 0; round < params.rounds; ++round) {
