@@ -61,7 +61,7 @@ def _multiply_adds(shapes: Any) -> int:
     return (math.prod(shapes.query_codes) + math.prod(shapes.key_codes)) * shapes.value[2] * width
 
 
-def _transposed(call: _Cumulation) -> _Cumulation:
+def _transposed(call: Any) -> Any:
     """Queries and keys change places."""
     return call._replace(
         query_codes=call.key_codes,
