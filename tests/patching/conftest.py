@@ -7,8 +7,11 @@ import pytest
 import research_code
 from installing import write_files
 
+from warpgather._patching.samplers import trials
+
 # torch.compile remembers modules by their names.
 _PROJECTS = itertools.count()
+_LAYOUTS = {}
 
 
 class _Project:
@@ -20,7 +23,24 @@ class _Project:
 
 
 @pytest.fixture
-def project(install, tmp_path):
+def tried(monkeypatch):
+    """The results of earlier tests' trials. Trying all forks again would take three seconds."""
+    layouts_of = trials.layouts_of
+
+    def remembering(function, *reading):
+        if not function.__module__.startswith("project"):
+            return layouts_of(function, *reading)
+        key = (function.__module__.partition(".")[2], function.__qualname__)
+        if key not in _LAYOUTS:
+            _LAYOUTS[key] = layouts_of(function, *reading)
+        return _LAYOUTS[key]
+
+    monkeypatch.setattr(trials, "layouts_of", remembering)
+    return _LAYOUTS
+
+
+@pytest.fixture
+def project(install, tmp_path, tried):
     """Gives new copies of `research_code` and `forks`, under names that mean nothing."""
 
     def load():

@@ -6,8 +6,11 @@ import inspect
 import io
 import logging
 import pickle
+import warnings
+from types import SimpleNamespace
 
 import forks
+import numpy
 import pytest
 import research_code
 import torch
@@ -15,7 +18,7 @@ from installing import python
 from kernel_calls import KernelCalls, graph_recorder
 
 import warpgather as wg
-from warpgather._patching import ledger, probe
+from warpgather._patching import ledger, probe, scan
 from warpgather._patching.samplers import levels
 
 OPERATOR = torch.ops.warpgather.ms_deform_attn.default
@@ -49,6 +52,10 @@ class Here:
 def build(kind, code=Here):
     torch.manual_seed(0)
     return (LAYERS.get(kind) or kind)(code).double()
+
+
+def holder(name):
+    return lambda code: code.forks.Holds(getattr(code.forks, name))
 
 
 def pixels(device="cpu"):
@@ -107,9 +114,6 @@ def test_the_same_outputs_and_gradients_also_in_copies(swapped, device, kind):
 def test_a_fork_that_computes_anything_else_is_left_alone_and_reported(
     project, install, how, caplog
 ):
-    def holder(name):
-        return lambda code: code.forks.Holds(getattr(code.forks, name))
-
     names = [fork.__name__ for fork in forks.DIFFERENT]
     wanted = {name: results(build(holder(name)))[0] for name in names}
     with caplog.at_level(logging.INFO, "warpgather"):
@@ -122,7 +126,7 @@ def test_a_fork_that_computes_anything_else_is_left_alone_and_reported(
     else:
         prefix = f"left alone {code.forks.__name__}."
         told = [line.removeprefix(prefix) for line in caplog.messages if line.startswith(prefix)]
-        assert [line.partition(":")[0] for line in told] == [*names, "ClipsAGradient"]
+        assert [line.partition(":")[0] for line in told] == [*names, *forks.DIFFERENT_FUNCTIONS]
     torch.testing.assert_close({name: results(layer)[0] for name, layer in model.items()}, wanted)
 
 
@@ -155,6 +159,7 @@ def test_the_discrete_method_still_clamps_x_to_the_height(swapped, device, shape
         assert calls.ours == 1
 
 
+@pytest.mark.filterwarnings("ignore:.*in these dtypes")
 @pytest.mark.parametrize("how", ["autocast", "half"])
 @pytest.mark.parametrize(
     "kind", ["global", "discrete", "computes_in_float32", "returns_the_values_dtype"]
@@ -171,7 +176,7 @@ def test_a_result_has_the_originals_dtype_and_no_less_precision(swapped, device,
                 return layer(None), calls.ours
 
     (want, _), (got, calls) = output(build(kind)), output(swapped(kind))
-    assert (got.dtype, calls) == (want.dtype, 1)
+    assert (got.dtype, calls) == (want.dtype, int((kind, how) != ("discrete", "half")))
     if want.dtype == torch.float32:
         torch.testing.assert_close(got, want)
 
@@ -318,7 +323,8 @@ def test_accelerate_reports_what_it_does_not_recognise():
     assert [vars(layer) for layer in model.values()] == before
 
 
-def test_trying_a_function_draws_no_random_numbers_and_ignores_the_callers_modes(install, project):
+def test_trying_a_function_draws_no_random_numbers_and_ignores_modes(install, project, tried):
+    tried.clear()
     install()
     state = torch.get_rng_state()
     with (
@@ -328,12 +334,14 @@ def test_trying_a_function_draws_no_random_numbers_and_ignores_the_callers_modes
         KernelCalls() as calls,
     ):
         code = project()
+        assert code.research_code
     assert torch.equal(torch.get_rng_state(), state)
     assert not calls.counts
     assert results(build("split levels", code))[1] == 1
 
 
-def test_trying_a_function_does_not_start_the_autograd_engine(project, monkeypatch):
+def test_trying_a_function_does_not_start_the_autograd_engine(project, monkeypatch, tried):
+    tried.clear()
     monkeypatch.setattr(torch.autograd.variable.Variable, "_execution_engine", None)
     assert wg.accelerate(build("global", project())).replaced == [""]
 
@@ -383,11 +391,86 @@ def test_an_autograd_function_with_another_backward_pass_keeps_it(project, insta
     install()
     code = project()
     layer = build(lambda p: p.forks.AppliesClipsAGradient(), code)
-    with pytest.warns(UserWarning, match="not the derivative of its forward pass"):
+    with pytest.warns(UserWarning, match="its backward does more than cast, through clamp"):
         assert wg.accelerate(layer).replaced == []
     *arguments, _ = layer.arguments(pixels())
     output = code.forks.ClipsAGradient.apply(*arguments, 64)
     assert torch.autograd.grad(1e6 * output.sum(), arguments[3])[0].max() == 1000
+
+
+def test_a_function_around_an_autograd_function_is_followed(project, install):
+    install()
+    layer = build(lambda p: p.forks.AppliesThroughAFunction(), project())
+    assert wg.accelerate(layer).replaced == [""]
+    program = torch.export.export(layer, (pixels(),))
+    assert "warpgather.ms_deform_attn" in str(program.graph)
+
+
+@pytest.mark.parametrize("how", ["accelerate", "install"])
+@pytest.mark.parametrize("patched", ["a setting", "grid_sample", "its module"])
+def test_what_a_sampler_reads_may_be_patched_later(project, install, monkeypatch, how, patched):
+    install() if how == "install" else None
+    code = project()
+    layer = build(holder("reads_an_inherited_setting"), code)
+    wg.accelerate(layer) if how == "accelerate" else None
+    before, sample = layer(pixels()), torch.nn.functional.grid_sample
+
+    def doubled(*arguments, **options):
+        return 2 * sample(*arguments, **options)
+
+    if patched == "a setting":
+        monkeypatch.setattr(code.forks.Config, "gain", 2)
+    elif patched == "grid_sample":
+        monkeypatch.setattr(torch.nn.functional, "grid_sample", doubled)
+    else:
+        monkeypatch.setattr(code.research_code, "F", SimpleNamespace(grid_sample=doubled))
+    with pytest.warns(UserWarning, match="has changed since it was tried"):
+        torch.testing.assert_close(layer(pixels()), 2 * before)
+
+
+def test_an_autograd_function_may_be_patched_later(project, monkeypatch):
+    code = project()
+    layer = build(lambda p: p.forks.AppliesAroundTheSampler(), code)
+    wg.accelerate(layer)
+    before, apply = layer(pixels()), code.forks.AroundTheSampler.apply
+    monkeypatch.setattr(code.forks.AroundTheSampler, "apply", lambda *inputs: 2 * apply(*inputs))
+    with pytest.warns(UserWarning, match="its apply has changed"):
+        torch.testing.assert_close(layer(pixels()), 2 * before)
+
+
+def test_dtypes_in_which_a_sampler_differs_go_back_to_it(project):
+    layer = build(holder("always_returns_float32"), project())
+    report, inputs = wg.accelerate(layer), layer.inputs(pixels())
+    for dtype, ours in ((torch.float32, 1), (torch.float64, 0)):
+        with KernelCalls() as calls, warnings.catch_warnings(action="ignore"):
+            output = layer.core(*(x.to(dtype) if torch.is_tensor(x) else x for x in inputs))
+        assert (output.dtype, calls.ours) == (torch.float32, ours)
+    assert report.handed_back == {"": ["it computes something else in these dtypes"]}
+
+
+@pytest.mark.filterwarnings("ignore:.*in these dtypes")
+def test_discrete_samples_at_16_bit_locations_pick_the_same_pixels(swapped):
+    value, locations = torch.randn(1, 6400, 2, 4).bfloat16(), torch.rand(1, 99, 2, 3, 2).bfloat16()
+    inputs = (value, [(80, 80)], locations, locations[..., 0], [3])
+    want = research_code.with_counted_points(*inputs, method="discrete")
+    sampler = swapped("counted points").ms_deformable_attn_core
+    assert torch.equal(sampler(*inputs, method="discrete"), want)
+
+
+@pytest.mark.parametrize("effect", ["sys.exit(2)", "numpy.random.rand()", "LOG.append(1)"])
+def test_a_function_with_an_effect_is_never_tried(install, effect):
+    names = {"__name__": "augmentations"}
+    source = f"""
+import sys, numpy, torch
+LOG = []
+def warp(image, flow, alpha, sigma):
+    {effect}
+    return torch.nn.functional.grid_sample(image, flow)
+"""
+    exec(source, names)
+    state = pickle.dumps(numpy.random.get_state())
+    scan.scan(names)
+    assert (names["LOG"], pickle.dumps(numpy.random.get_state())) == ([], state)
 
 
 def test_a_sampler_in_the_script_itself_is_found_when_a_layer_is_built(tmp_path):

@@ -1,5 +1,7 @@
 """Copies of the known sampler that someone has changed."""
 
+import random
+
 import research_code
 import torch
 import torch.nn.functional as F
@@ -7,6 +9,19 @@ from research_code import ms_deform_attn_core_pytorch as known
 
 SETTINGS = {"gain": 1}
 FLIPPED = False
+NORMS = []
+
+
+class Defaults:
+    gain = 1
+
+    @classmethod
+    def get(cls):
+        return cls.gain
+
+
+class Config(Defaults):
+    pass
 
 
 def _levels(value, shapes):
@@ -61,7 +76,41 @@ def returns_the_values_dtype(value, shapes, locations, weights):
     return computes_in_float32(value, shapes, locations, weights).to(value.dtype)
 
 
+def reads_an_inherited_setting(value, shapes, locations, weights):
+    return Config.gain * known(value, shapes, locations, weights)
+
+
+def takes_queries_in_chunks(value, shapes, locations, weights):
+    chunks = zip(locations.split(300, 1), weights.split(300, 1), strict=True)
+    return torch.cat([known(value, shapes, *chunk) for chunk in chunks], 1)
+
+
+def gathers_its_corners(value, shapes, locations, weights):
+    """For runtimes that have no grid_sample."""
+    output = 0
+    for level, maps in enumerate(research_code._levels(value, shapes)):
+        height, width = shapes[level]
+        x, y = locations[:, :, :, level].transpose(1, 2).unbind(-1)
+        x, y = x * width - 0.5, y * height - 0.5
+        for down, right in ((0, 0), (0, 1), (1, 0), (1, 1)):
+            column, row = x.detach().floor() + right, y.detach().floor() + down
+            is_inside = (column >= 0) & (column < width) & (row >= 0) & (row < height)
+            factor = (1 - (x - column).abs()) * (1 - (y - row).abs()) * is_inside
+            index = torch.where(is_inside, row * width + column, 0).long().flatten(2)
+            picked = maps.gather(3, index[:, :, None].expand(-1, -1, maps.shape[2], -1))
+            factor = factor * weights[:, :, :, level].transpose(1, 2)
+            output = output + (picked.unflatten(3, x.shape[2:]) * factor[:, :, None]).sum(4)
+    return output.flatten(1, 2).transpose(1, 2)
+
+
+def always_returns_float32(value, shapes, locations, weights):
+    return known(value.float(), shapes, locations.float(), weights.float())
+
+
 SAME = [
+    reads_an_inherited_setting,
+    takes_queries_in_chunks,
+    gathers_its_corners,
     has_other_names,
     has_nameless_parameters,
     has_options,
@@ -150,6 +199,71 @@ def keeps_its_locations(value, shapes, locations, weights):
     return known(value, shapes, locations, weights)
 
 
+# No trial of a fixed size shows what these do.
+
+
+def prunes_tiny_weights(value, shapes, locations, weights):
+    return known(value, shapes, locations, weights * (weights.abs() > 1e-9))
+
+
+def differs_for_many_queries(value, shapes, locations, weights):
+    return known(
+        value, shapes, locations.detach() if weights.shape[1] > 900 else locations, weights
+    )
+
+
+def differs_on_large_maps(value, shapes, locations, weights):
+    is_large = shapes[0][0] * shapes[0][1] > 4096
+    return known(value, shapes, locations.flip(-1) if is_large else locations, weights)
+
+
+def differs_on_many_levels(value, shapes, locations, weights):
+    return known(value, shapes, locations.detach() if len(shapes) > 4 else locations, weights)
+
+
+def differs_in_an_encoder(value, shapes, locations, weights):
+    is_encoder = value.shape[1] == locations.shape[1]
+    return known(value, shapes, locations.detach() if is_encoder else locations, weights)
+
+
+def differs_in_inference(value, shapes, locations, weights):
+    return known(value, shapes, locations if torch.is_grad_enabled() else locations / 2, weights)
+
+
+def differs_on_a_gpu(value, shapes, locations, weights):
+    return known(
+        value, shapes, locations / 2 if value.device.type == "cuda" else locations, weights
+    )
+
+
+def differs_in_float16(value, shapes, locations, weights):
+    limited = value.clamp(-2, 2) if value.dtype == torch.float16 else value
+    return known(limited, shapes, locations, weights)
+
+
+def differs_now_and_then(value, shapes, locations, weights):
+    return known(value, shapes, locations / 2 if random.random() < 1e-9 else locations, weights)
+
+
+def checks_its_locations(value, shapes, locations, weights):
+    assert not locations.isnan().any()
+    return known(value, shapes, locations, weights)
+
+
+def asks_a_class(value, shapes, locations, weights):
+    return Config.get() * known(value, shapes, locations, weights)
+
+
+def imports_a_setting(value, shapes, locations, weights):
+    from forks import FLIPPED
+
+    return known(value, shapes, locations.flip(-1) if FLIPPED else locations, weights)
+
+
+def may_have_a_setting(value, shapes, locations, weights):
+    return getattr(F, "gain", 1) * known(value, shapes, locations, weights)
+
+
 DIFFERENT = [
     swaps_x_and_y,
     swaps_height_and_width,
@@ -166,6 +280,19 @@ DIFFERENT = [
     differs_on_tall_maps,
     reads_settings,
     keeps_its_locations,
+    prunes_tiny_weights,
+    differs_for_many_queries,
+    differs_on_large_maps,
+    differs_on_many_levels,
+    differs_in_an_encoder,
+    differs_in_inference,
+    differs_on_a_gpu,
+    differs_in_float16,
+    differs_now_and_then,
+    checks_its_locations,
+    asks_a_class,
+    imports_a_setting,
+    may_have_a_setting,
 ]
 
 
@@ -280,6 +407,42 @@ class ClipsAGradient(torch.autograd.Function):
         return found[0], None, None, found[1].clamp(-1000, 1000), found[2], None
 
 
+class LogsAGradient(ClipsAGradient):
+    @staticmethod
+    def backward(ctx, gradient):
+        found = extension.ms_deform_attn_backward(*ctx.saved_tensors, gradient, 64)
+        NORMS.append(found[1].norm())
+        return found[0], None, None, *found[1:], None
+
+
+class FreezesCoarseLevels(ClipsAGradient):
+    @staticmethod
+    def backward(ctx, gradient):
+        found = extension.ms_deform_attn_backward(*ctx.saved_tensors, gradient, 64)
+        found[1][:, :, :, 3:] = 0
+        return found[0], None, None, *found[1:], None
+
+
+class HasAnotherBackward(ClipsAGradient):
+    @staticmethod
+    def backward(ctx, gradient):
+        found = extension.ms_deform_attn_backward(*ctx.saved_tensors, gradient, 64)
+        return found[0], None, None, found[1] / 2, found[2], None
+
+
+DIFFERENT_FUNCTIONS = [
+    "ClipsAGradient",
+    "LogsAGradient",
+    "FreezesCoarseLevels",
+    "HasAnotherBackward",
+]
+
+
+def attend(*arguments):
+    """As Sparse4D's `deformable_aggregation_function`."""
+    return CastsItsInputs.apply(*arguments)
+
+
 class Applies(research_code.Layer):
     def arguments(self, pixels):
         value, shapes, *samples = self.inputs(pixels)
@@ -306,6 +469,11 @@ class AppliesWithoutStarts(Applies):
 class AppliesCastsItsInputs(Applies):
     def forward(self, pixels):
         return CastsItsInputs.apply(*self.arguments(pixels))
+
+
+class AppliesThroughAFunction(Applies):
+    def forward(self, pixels):
+        return attend(*self.arguments(pixels))
 
 
 class AppliesClipsAGradient(Applies):

@@ -29,7 +29,8 @@ def undoing_install(folder):
         yield
     if finder.installed.cache_info().currsize:
         sys.meta_path.remove(finder.installed())
-        finder.installed().hook.remove()
+        for hook in finder.installed().hooks:
+            hook.remove()
         finder.installed.cache_clear()
     for function in redirected:
         original = vars(function).pop("__wrapped__")

@@ -6,10 +6,12 @@ zeros. Its `forward` is kept, with its casts, but calls an operator that has der
 
 from __future__ import annotations
 
+import dis
 import inspect
+import itertools
 from functools import partial
 from types import FunctionType
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Collection, Sequence
 
 import torch
 from torch import Tensor
@@ -22,6 +24,11 @@ from warpgather._patching.wrapper import Wrapper
 _known: dict[tuple[type, bool], Wrapper | str | None] = {}
 # A `forward` with no other names does nothing but narrow the samples, which we need not.
 _PLAIN_NAMES = {"im2col_step", "save_for_backward", "type_as", "to", "contiguous"}
+# All that a pass may do besides. We drop `backward`, and differentiate what `forward` does.
+_CAST_NAMES = (
+    "saved_tensors needs_input_grad torch zeros_like empty_like type dtype float half double int "
+    "long float16 bfloat16 float32 float64 int32 int64 RuntimeError ImportError"
+)
 _LARGE = 2.0**20
 
 
@@ -70,6 +77,8 @@ def _tried(original: Any, exports_ours: bool) -> Wrapper | str | None:
         substitutes = {**samplers, **{name: Overlay(item, ours) for name, item in holders.items()}}
         if reason := functions.obstacle_to_substitution(original.forward, substitutes):
             return reason
+        if reason := _what_else(original, samplers):
+            return reason
         with probe.undisturbed():
             arguments = kernel.trial(forward.__code__.co_argcount - 1)
             if not _has_true_gradients(original, kernel, arguments):
@@ -88,6 +97,27 @@ def _tried(original: Any, exports_ours: bool) -> Wrapper | str | None:
         vars(wrapper).update(__module__=original.__module__, __doc__=original.__doc__)
         return wrapper
     return "its backward pass is not the derivative of its forward pass, or it could not be tried"
+
+
+def _what_else(original: Any, samplers: Collection[str]) -> str | None:
+    """No trial shows a setting, a side effect, or a branch that it does not take."""
+    passes = [inspect.unwrap(original.forward), inspect.unwrap(original.backward)]
+    passes = [one for one in passes if not reading.is_trusted(one.__module__)]
+    known = {*_PLAIN_NAMES, *_CAST_NAMES.split(), *samplers}
+    for kernel, one in itertools.product(libraries.collect("KERNELS"), passes):
+        for name in kernel.exports():
+            known |= {name, *_holders(one, name)}
+    for one in passes:
+        known |= {taken for name, taken in reading.globals_in(one) if name in samplers and taken}
+        for code in functions.codes_in(one.__code__):
+            for step in dis.get_instructions(code):
+                if step.opname == "STORE_ATTR":
+                    known.add(step.argval)
+                elif step.opname in ("STORE_SUBSCR", "STORE_SLICE"):
+                    return f"its {one.__name__} overwrites part of a tensor"
+                elif step.opcode in dis.hasname and step.argval not in known:
+                    return f"its {one.__name__} does more than cast, through {step.argval}"
+    return None
 
 
 def _with_context(forward: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:

@@ -10,7 +10,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, Collection, Sequence
 
-from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.modules import module as layers
 
 from warpgather._patching import ledger, libraries, reading, scan
 from warpgather._patching.rules import Provide, Rule
@@ -48,7 +48,10 @@ def installed() -> Finder:
             rule.edit(module)
     for _, module in modules:
         scan.scan(_namespace(module))
-    finder.hook = register_module_module_registration_hook(scan.scan_around)
+    finder.hooks = [
+        layers.register_module_module_registration_hook(scan.scan_around),
+        layers.register_module_parameter_registration_hook(scan.scan_around),
+    ]
     return finder
 
 
@@ -67,7 +70,7 @@ def _patch(module: Any, rules: Sequence[Rule]) -> None:
 class Finder(MetaPathFinder):
     def __init__(self) -> None:
         self.stand_ins: set[str] = set()
-        self.hook: Any = None
+        self.hooks: list[Any] = []
         self._watched = re.compile(watched_names())
         self._searching: set[str] = set()
 

@@ -94,4 +94,14 @@ def _substitute(item: Any) -> Any:
     if autograd_functions.is_function(item):
         return autograd_functions.recognise(item, exports_ours=True)
     found = sampler.recognise(item)
+    if found is None and _applies_a_function(item):
+        method = _calling_samplers(item)
+        return partial(method.run, item) if isinstance(method, Method) else method
     return partial(found.answer, item, True) if isinstance(found, Sampler) else found
+
+
+def _applies_a_function(item: Any) -> bool:
+    """Whether it does nothing else, as Sparse4D's `deformable_aggregation_function`."""
+    if type(item) is not FunctionType or item.__code__.co_names[1:] != ("apply",):
+        return False
+    return autograd_functions.is_function(item.__globals__.get(item.__code__.co_names[0]))

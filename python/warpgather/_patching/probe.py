@@ -17,7 +17,7 @@ from torch import Tensor
 from warpgather import _torch
 from warpgather._patching import ledger
 
-_TOLERANCE = 2e-5
+TOLERANCE = 2e-5
 
 
 def numbers(*shape: int, device: Any = "cpu") -> Tensor:
@@ -73,7 +73,7 @@ def is_data(item: Any) -> bool:
     return isinstance(item, Tensor) and item.is_floating_point()
 
 
-def agree(ours: Any, theirs: Any, tolerance: float = _TOLERANCE) -> bool:
+def agree(ours: Any, theirs: Any, tolerance: float = TOLERANCE) -> bool:
     """Tensors, or sequences of them. None, for an attempt that failed, agrees with nothing."""
     if isinstance(ours, (list, tuple)):
         is_alike = isinstance(theirs, (list, tuple)) and len(ours) == len(theirs)

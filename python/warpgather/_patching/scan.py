@@ -33,9 +33,9 @@ def scan(namespace: MutableMapping[str, Any]) -> None:
                 _replace_function(member.__func__ if type(member) is staticmethod else member)
 
 
-def scan_around(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    """A hook for each layer that joins a model. It reaches the code that no import hook sees:
-    scripts, notebooks, and files that are loaded by their path."""
+def scan_around(parent: nn.Module, name: str, child: Any) -> None:
+    """A hook for each layer or parameter that joins a model. It reaches the code that no import
+    hook sees: scripts, notebooks, and files that are loaded by their path."""
     if _torch.is_compiling():
         return
     for kind in (*type(parent).__mro__, *type(child).__mro__):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from warpgather import _torch
-from warpgather._patching import extensions, ledger, obstacles, probe
+from warpgather._patching import extensions, ledger, obstacles, probe, reading
 from warpgather._patching.confirmation import Confirmation
 
 
@@ -29,11 +29,16 @@ class Wrapper:
         """`place` is None if the function reports by itself."""
         theirs = original and partial(_outcome, original.apply)
         confirmation = Confirmation(partial(_outcome, function), theirs) if is_built else None
-        vars(self).update(
-            _function=function, _original=original, _place=place, _confirmation=confirmation
-        )
+        bindings = reading.Bindings()
+        for name in ("apply", "forward", "backward") if original else ():
+            bindings.add(vars(original), name)
+        vars(self).update(_function=function, _original=original, _place=place)
+        vars(self).update(_confirmation=confirmation, _bindings=bindings)
 
     def apply(self, *arguments: Any, **keywords: Any) -> Tensor:
+        if reason := self._bindings.obstacle():
+            obstacles.hand_back(f"{self._original.__module__}.{self._original.__name__}", reason)
+            return self._original.apply(*arguments, **keywords)
         if self._place is None:
             return self._function(*arguments, **keywords)
         reason = extensions.obstacle_of_call(arguments, keywords)
@@ -72,8 +77,6 @@ class Wrapper:
             vars(self)[name] = item
             return
         setattr(self._original, name, item)
-        if name in ("forward", "backward"):
-            vars(self).update(_function=self._original.apply, _place=None)
 
     def __call__(self) -> Wrapper:
         """Old code makes an instance before it calls `apply`."""

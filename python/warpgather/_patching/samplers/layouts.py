@@ -33,6 +33,13 @@ class Layout(NamedTuple):
     # What the original does to the dtype of its result, beyond PyTorch's rules.
     keeps_value_dtype: bool = False
     widens: bool = False
+    # Of value, locations and weights, for which it gives something else.
+    other_dtypes: Sequence[tuple[torch.dtype, ...]] = ()
+
+    def serves(self, *dtypes: torch.dtype) -> bool:
+        # The original finds a discrete sample's pixel in 16 bits, and so picks other ones.
+        is_narrow = dtypes[1] in (torch.float16, torch.bfloat16)
+        return dtypes not in self.other_dtypes and not (is_narrow and self.formula != BILINEAR)
 
 
 def attend(layout: Layout, inputs: Inputs) -> Tensor | None:

@@ -24,7 +24,7 @@ class Sampler:
             roles,
             reading.bindings,
         )
-        self.layouts = trials.layouts_of(function, roles, reading.compared_strings)
+        self.layouts = trials.layouts_of(function, roles, reading.compared_strings, reading.numbers)
 
     def is_current(self) -> bool:
         return self._bindings.obstacle() is None
@@ -73,6 +73,8 @@ class Sampler:
         layout = self.layouts.get(trials.key_of(inputs, options)) if is_plain else None
         if layout is None:
             return "it computes something else with these options or axes"
+        if not layout.serves(maps[0].dtype, inputs.locations.dtype, inputs.weights.dtype):
+            return "it computes something else in these dtypes"
         output = layouts.attend(layout, inputs) if _are_shapes(shapes) else None
         return "the shapes of its arguments do not fit each other" if output is None else output
 

@@ -11,11 +11,13 @@ import torch
 from torch import Tensor
 
 from warpgather._patching import probe
-from warpgather._patching.samplers import layouts
+from warpgather._patching.samplers import layouts, linearity
 from warpgather._patching.samplers.layouts import Inputs, Layout
 from warpgather._patching.samplers.roles import OPTION_TYPES, Roles
 
 _MOST_OPTION_SETS = 64
+# A number in a function's code may be a threshold for a size. Up to the first it may be an axis.
+_LARGEST_AXIS, _LARGEST_THRESHOLD, _MOST_THRESHOLDS, _MOST_LEVELS = 6, 8192, 4, 33
 
 
 class _Sizes(NamedTuple):
@@ -26,16 +28,24 @@ class _Sizes(NamedTuple):
     points: int
     scale: float = 1  # Of the value, so that a clamp of it shows.
     spread: float = 0.7  # Of the locations, of which some are off the maps.
+    queries: int = 5
 
 
 _SIZES = (
     _Sizes(2, 3, 5, ((3, 5), (2, 7)), 4),
     _Sizes(1, 2, 3, ((23, 40),), 3, scale=1e6),
     _Sizes(1, 8, 32, ((6, 9), (4, 4), (2, 3), (1, 2)), 2, spread=1.1),
+    _Sizes(1, 1, 2, ((2, 2), (1, 1)), 2),  # As many queries as pixels, as in an encoder.
 )
 # Where x is clamped to the height, the original reads past the end of these.
 _TALL = _Sizes(2, 2, 4, ((7, 3), (4, 2), (3, 1)), 3)
-_QUERIES = 5
+_SMALL = _Sizes(2, 2, 2, ((2, 3), (1, 2)), 2, queries=2)
+_HALF, _BRAIN, _SINGLE = torch.float16, torch.bfloat16, torch.float32
+# Of the value, the locations and the weights. Those that are mixed are tried under autocast.
+_DTYPES = (
+    *((one, one, one) for one in (_SINGLE, torch.float64, _HALF, _BRAIN)),
+    *((one, _SINGLE, other) for one in (_HALF, _BRAIN) for other in (one, _SINGLE)),
+)
 
 
 class _Form(NamedTuple):
@@ -56,9 +66,15 @@ def key_of(inputs: Inputs, options: Sequence[Any]) -> Hashable:
     return (tuple(options), isinstance(inputs.value, Tensor), *axes, *absent)
 
 
-def layouts_of(function: Any, roles: Roles, strings: Collection[str]) -> dict[Any, Layout]:
-    """`strings` are those that its options may take."""
+def layouts_of(
+    function: Any, roles: Roles, strings: Collection[str], numbers: Collection[float]
+) -> dict[Any, Layout]:
+    """`strings` are those that its options may take, and `numbers` those in its code."""
     found: dict[Any, Layout] = {}
+    thresholds = {abs(one) for one in numbers if abs(one) > _LARGEST_AXIS}
+    if len(thresholds) > _MOST_THRESHOLDS or max(thresholds, default=0) > _LARGEST_THRESHOLD:
+        return found
+    lengths = {*map(int, thresholds), int(max(thresholds, default=_LARGEST_AXIS)) + 1}
     with probe.undisturbed():
         for options, form in itertools.product(_option_sets(roles, strings), _forms(roles)):
             axes, absent = (
@@ -67,7 +83,7 @@ def layouts_of(function: Any, roles: Roles, strings: Collection[str]) -> dict[An
             )
             key = (options, form.value != layouts.BY_LEVEL, *axes, *absent)
             if key not in found and (
-                layout := _match(partial(_call, function, roles, options), form)
+                layout := _match(partial(_call, function, roles, options), form, lengths)
             ):
                 found[key] = layout
     return found
@@ -99,10 +115,10 @@ def _forms(roles: Roles) -> list[_Form]:
     ]
 
 
-@functools.lru_cache(maxsize=None)
+@functools.lru_cache(maxsize=32)
 def _data(sizes: _Sizes) -> tuple[Tensor, Tensor, Tensor]:
     pixels = sum(height * width for height, width in sizes.shapes)
-    samples = (sizes.batch, _QUERIES, sizes.heads, len(sizes.shapes) * sizes.points)
+    samples = (sizes.batch, sizes.queries, sizes.heads, len(sizes.shapes) * sizes.points)
     value = sizes.scale * probe.numbers(sizes.batch, pixels, sizes.heads, sizes.channels)
     return value, 0.5 + sizes.spread * probe.numbers(*samples, 2), probe.numbers(*samples)
 
@@ -145,19 +161,21 @@ def _outcome(function: Callable[[Inputs], Any], form: _Form, sizes: _Sizes) -> A
     return probe.outcome(lambda *data: function(_arranged(form, sizes, *data)), _data(sizes))
 
 
-@functools.lru_cache(maxsize=None)
+@functools.lru_cache(maxsize=256)
 def _expected(layout: Layout, form: _Form, sizes: _Sizes) -> Any:
     return _outcome(partial(layouts.attend, layout), form, sizes)
 
 
-def _match(theirs: Callable[[Inputs], Any], form: _Form) -> Layout | None:
+def _match(theirs: Callable[[Inputs], Any], form: _Form, lengths: Collection[int]) -> Layout | None:
     found = functools.lru_cache(maxsize=None)(partial(_outcome, theirs, form))
     if found(_SIZES[0]) is None:
         return None
     for layout in _candidates(form):
         trials = _SIZES if layout.formula == layouts.DISCRETE_TO_HEIGHT else (*_SIZES, _TALL)
         if all(probe.agree(_expected(layout, form, sizes), found(sizes)) for sizes in trials):
-            return _with_dtypes(layout, theirs, form) if _keeps_nan(theirs, form) else None
+            long = (sizes for length in lengths for sizes in _with_one_axis_of(length))
+            is_same = all(_agrees_or_raises(layout, form, one, found(one)) for one in long)
+            return _with_dtypes(layout, theirs, form) if is_same else None
     return None
 
 
@@ -167,22 +185,50 @@ def _candidates(form: _Form) -> Iterator[Layout]:
             yield Layout(form.value, formula, uses_starts)
 
 
-def _keeps_nan(theirs: Callable[[Inputs], Any], form: _Form) -> bool:
-    """A fork that cleans its value, its weights or its output would not get that from us."""
+def _agrees_or_raises(layout: Layout, form: _Form, sizes: _Sizes, found: Any) -> bool:
+    # A coordinate on a long side has few bits left.
+    tolerance = probe.TOLERANCE * max(1, max(sizes.shapes[0]) / 32)
+    return found is None or probe.agree(_expected(layout, form, sizes), found, tolerance)
+
+
+def _with_one_axis_of(length: int) -> Iterator[_Sizes]:
+    for axis in ("batch", "heads", "channels", "points", "queries"):
+        yield _SMALL._replace(**{axis: length})  # type: ignore[arg-type]
+    for shapes in (((2, length), (1, 2)), ((length, 3),), ((2, 3),) * min(length, _MOST_LEVELS)):
+        yield _SMALL._replace(shapes=shapes)
+
+
+def _with_dtypes(layout: Layout, theirs: Callable[[Inputs], Any], form: _Form) -> Layout | None:
+    """None if in some dtype it does more than sample, or if it checks its locations."""
+
+    def run(function: Callable[[Inputs], Any], *data: Tensor) -> Any:
+        with torch.autocast("cpu", _BRAIN if data[0].dtype == _BRAIN else _HALF, _is_mixed(data)):
+            return probe.attempt(function, _arranged(form, _SIZES[0], *data))
+
+    inputs = {
+        dtypes: [tensor.to(dtype) for tensor, dtype in zip(_data(_SIZES[0]), dtypes)]
+        for dtypes in _DTYPES
+    }
     value, locations, weights = _data(_SIZES[0])
-    spoilt = ((value * torch.nan, locations, weights), (value, locations, weights * torch.nan))
-    outputs = (probe.attempt(theirs, _arranged(form, _SIZES[0], *data)) for data in spoilt)
-    return all(output is not None and output.isnan().any() for output in outputs)
-
-
-def _with_dtypes(layout: Layout, theirs: Callable[[Inputs], Any], form: _Form) -> Layout:
-    def result_dtype(*data: Tensor) -> Any:
-        return getattr(probe.attempt(theirs, _arranged(form, _SIZES[0], *data)), "dtype", None)
-
-    value, *samples = _data(_SIZES[0])
-    of_narrow = result_dtype(*(tensor.bfloat16() for tensor in (value, *samples)))
-    with torch.autocast("cpu", torch.bfloat16):
-        of_mixed = result_dtype(value.bfloat16(), *samples)
-    return layout._replace(
-        keeps_value_dtype=of_mixed == torch.bfloat16, widens=of_narrow == torch.float32
+    if run(theirs, value, locations * torch.nan, weights) is None or any(
+        linearity.other_operations(partial(run, theirs), *data) for data in inputs.values()
+    ):
+        return None
+    outputs = {dtypes: run(theirs, *data) for dtypes, data in inputs.items()}
+    results = {dtypes: getattr(output, "dtype", None) for dtypes, output in outputs.items()}
+    layout = layout._replace(
+        keeps_value_dtype=results[_BRAIN, _SINGLE, _SINGLE] == _BRAIN,
+        widens=results[_BRAIN, _BRAIN, _BRAIN] == _SINGLE,
     )
+    ours = partial(run, partial(layouts.attend, layout))
+    # Where it raises, as for a dtype that the CPU lacks, there are no numbers to keep.
+    differing = (
+        dtypes
+        for dtypes, output in outputs.items()
+        if output is not None and not probe.agree(ours(*inputs[dtypes]), output, 0.1)
+    )
+    return layout._replace(other_dtypes=tuple(differing))
+
+
+def _is_mixed(data: Sequence[Tensor]) -> bool:
+    return len({tensor.dtype for tensor in data}) > 1

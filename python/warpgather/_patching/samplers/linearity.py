@@ -1,0 +1,50 @@
+"""Shows that a function does nothing to its value and weights but move, multiply and add them.
+
+No number of trials can: a threshold, a clamp or a top-k acts only on some inputs.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+from torch import Tensor
+
+_METADATA = "shape dtype device layout ndim dim size numel len stride is_contiguous"
+_MOVES = (
+    "T mT t view reshape flatten unflatten permute transpose swapaxes movedim squeeze unsqueeze "
+    "expand split split_with_sizes tensor_split chunk unbind narrow select getitem setitem iter "
+    "contiguous clone copy flip repeat repeat_interleave cat concat concatenate stack pad gather "
+    "index_select take_along_dim embedding float double half bfloat16 type is_floating_point"
+)
+_SUMS = (
+    "add radd iadd sub rsub isub mul rmul imul div truediv neg sum mean matmul bmm einsum addcmul "
+    "where masked_fill grid_sample grid_sampler grid_sampler_2d"
+)
+# These take only a shape or a dtype from their other tensor.
+_ADOPTIONS = frozenset(["to", "type_as", "view_as", "reshape_as", "expand_as"])
+_LINEAR = frozenset(f"{_METADATA} {_MOVES} {_SUMS}".split()) | _ADOPTIONS
+
+
+def other_operations(function: Callable[..., Any], value: Tensor, *samples: Tensor) -> set[str]:
+    """Runs `function(value, locations, weights)`, and names those that are not linear."""
+    found: set[str] = set()
+
+    class Followed(Tensor):
+        """PyTorch gives this class to all that is computed from one."""
+
+        @classmethod
+        def __torch_function__(
+            cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            is_property = operation.__name__ == "__get__"
+            name = (operation.__self__ if is_property else operation).__name__.strip("_")
+            result = super().__torch_function__(operation, types, args, kwargs or {})
+            is_fresh = name.startswith("new_") or name.endswith("_like")
+            if is_fresh or (name in _ADOPTIONS and type(args[0]) is not cls):
+                return result.as_subclass(Tensor)
+            found.update({name} - _LINEAR)
+            return result
+
+    locations, weights = samples
+    function(value.clone().as_subclass(Followed), locations, weights.clone().as_subclass(Followed))
+    return found
