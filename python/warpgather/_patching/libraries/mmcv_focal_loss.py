@@ -20,6 +20,12 @@ def _losses(logits: Tensor, target: Tensor, weight: Tensor, gamma: float, alpha:
 def sigmoid_focal_loss_forward(
     input: Tensor, target: Tensor, weight: Tensor, output: Tensor, gamma: float, alpha: float
 ) -> None:
+    classes = input.shape[1]
+    if (target > classes).any():
+        raise RuntimeError(
+            f"sigmoid_focal_loss: a target must be at most the number of classes, {classes}, "
+            f"but got {int(target.max())}"
+        )
     with torch.no_grad():
         output.copy_(_losses(input, target, weight, gamma, alpha))
 
