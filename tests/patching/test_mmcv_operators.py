@@ -484,24 +484,29 @@ def test_nms_is_mmcvs(on_both, count, is_whole, offset):
     assert got == want
 
 
-def test_the_buffers_are_written_as_mmcv_writes_them(on_both, monkeypatch):
-    """mmcv's wrappers pass zeros, which would hide whether a gradient is added or copied."""
+# mmcv's wrappers pass zeros, which would hide whether a gradient is added or copied.
+def test_the_convolutions_write_their_buffers_as_mmcvs_do(on_both, monkeypatch):
     case, inputs, grad = convolution("groups")
-    input, offset, _, weight, _ = inputs
-    maps, rois, grad_pooled = regions()
     monkeypatch.setattr(torch, "zeros_like", torch.ones_like)
+
+    def run(operators):
+        def both(input, offset, mask, weight, bias):
+            settings = settings_of(case)
+            first = operators.deform_conv2d(input, offset, weight, *settings, False, 2)
+            second = operators.modulated_deform_conv2d(input, offset, mask, weight, bias, *settings)
+            return first + second
+
+        return output_and_gradients(both, inputs, grad)
+
+    assert_close(*on_both(run), torch.float64)
+
+
+def test_roi_align_writes_its_buffers_as_mmcvs_does(on_both, monkeypatch):
+    input, rois, grad = regions()
     monkeypatch.setattr(torch.Tensor, "new_zeros", torch.Tensor.new_ones)
 
     def run(operators):
-        def through(function, tensors, grad, *settings):
-            return output_and_gradients(lambda *x: function(*x, *settings), tensors, grad)
-
-        return [
-            *through(operators.modulated_deform_conv2d, inputs, grad, *settings_of(case)),
-            *through(
-                operators.deform_conv2d, [input, offset, weight], grad, *settings_of(case), False, 2
-            ),
-            *through(operators.roi_align, [maps], grad_pooled, rois, (2, 3), 0.5, 0, "avg", True),
-        ]
+        layer = operators.RoIAlign((2, 3), 0.5)
+        return output_and_gradients(lambda input: layer(input, rois), [input], grad)
 
     assert_close(*on_both(run), torch.float64)
