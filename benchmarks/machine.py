@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 import warpgather as wg
-from warpgather._backend.libraries import ops
+from warpgather._backend import cpu_isa
 
 
 def parse_with_device(
@@ -38,4 +38,4 @@ def _hardware(device: torch.device) -> str:
     name = fields.get("model name", platform.machine())
     if "cpu family" in fields:
         name += f" (family {fields['cpu family']}, model {fields['model']})"
-    return f"{name}, {ops._cpu_isa()}, {torch.get_num_threads()} threads"
+    return f"{name}, {cpu_isa()}, {torch.get_num_threads()} threads"

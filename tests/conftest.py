@@ -2,10 +2,10 @@ import os
 
 import pytest
 import torch
-import torch._functorch.config
 from backends import CPU_BACKENDS, select_backend
 from hypothesis import HealthCheck, settings
 from installing import undoing_install
+from versions import is_at_least, reason_to_skip
 
 import warpgather
 
@@ -23,10 +23,29 @@ settings.load_profile("warpgather")
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 
 # The cache on disk would answer with the backward graphs of whichever build ran before.
-torch._functorch.config.enable_autograd_cache = False
+os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
 
 # Left alone, small inputs would miss most scatters.
 GPU_BACKENDS = ["cuda", "cuda-atomic", "cuda-bands", "cuda-sorted", "cuda-global"]
+
+
+# What these need of PyTorch, or of the packages that need it.
+_NEEDS = {
+    "2.4": "ops/test_transforms.py ops/test_flops.py",
+    "2.10": "export ops/distributed stored test_benchmarks.py test_docs.py test_examples.py "
+    "test_package.py patching/test_accelerate.py patching/test_accelerate_yoso.py",
+}
+collect_ignore = " ".join(v for k, v in _NEEDS.items() if not is_at_least(k)).split()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except Exception as error:
+        if reason := reason_to_skip(pytest.ExceptionInfo.from_exception(error)):
+            pytest.skip(reason)
+        raise
 
 
 def pytest_addoption(parser):

@@ -1,4 +1,6 @@
-#include "warpgather/c_api.h"
+#include <stdexcept>
+
+#include "call.h"
 
 const char* warpgather_version() {
   return WARPGATHER_VERSION;
@@ -11,4 +13,19 @@ const char* warpgather_cuda_build() {
 #else
   return nullptr;
 #endif
+}
+
+warpgather_status warpgather_check_cuda_build() {
+  return warpgather::c::guarded("check_cuda_build", [](const auto& /*call*/) {
+#ifdef WARPGATHER_HAS_CUDA
+    warpgather::check_cuda_build();
+#else
+    throw std::runtime_error("warpgather: this build is for the CPU only");
+#endif
+  });
+}
+
+warpgather_status warpgather_cpu_isa(const char** name) {
+  return warpgather::c::guarded(
+      "cpu_isa", [&](const auto& call) { call.required("name", name) = warpgather::cpu_isa(); });
 }

@@ -2,14 +2,26 @@
 // a status.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
+#include <cstring>
 #include <optional>
 
 #include "common/check.h"
 #include "warpgather/c_api.h"
 
 namespace warpgather::c {
+
+// The size that a struct had in the first release.
+template <class T>
+inline constexpr size_t kFirstSize = sizeof(T);
+template <>
+inline constexpr size_t kFirstSize<warpgather_ms_deform_attn_args> =
+    offsetof(warpgather_ms_deform_attn_args, reference_points);
+template <>
+inline constexpr size_t kFirstSize<warpgather_max_pool2d_args> =
+    offsetof(warpgather_max_pool2d_args, block_threads);
 
 // Views point into it, so it outlives them.
 class Call {
@@ -22,11 +34,16 @@ class Call {
     return *pointer;
   }
 
-  // For the structs that may grow. None has yet; one that does must be read at its older sizes too.
+  // For the structs that may grow. The fields that the caller's header lacks are zero.
   template <class T>
-  const T& sized(const char* name, const T* pointer) const {
-    check_size(name, pointer, required(name, pointer).struct_size, sizeof(T));
-    return *pointer;
+  T sized(const char* name, const T* pointer) const {
+    // Not through the struct's type, which may be larger than the caller's object.
+    size_t given = 0;
+    std::memcpy(&given, &required(name, reinterpret_cast<const char*>(pointer)), sizeof given);
+    if (given != kFirstSize<T>) check_size(name, pointer, given, sizeof(T));
+    T whole{};
+    std::memcpy(&whole, pointer, std::min(given, sizeof(T)));
+    return whole;
   }
 
   TensorView view(const char* name, const warpgather_tensor& tensor, bool channels_last = false);

@@ -32,7 +32,8 @@ struct MaxPool2d {
                        .padding = std::to_array(args.padding),
                        .dilation = pair_or(args.dilation, {1, 1}),
                        .ceil_mode = args.ceil_mode != 0},
-            .layout = args.channels_last != 0 ? Layout::channels_last : Layout::channels_first};
+            .layout = args.channels_last != 0 ? Layout::channels_last : Layout::channels_first,
+            .launch = {args.block_threads, args.tile_bytes}};
   }
 
   static Outputs outputs(const Call& call, const Args& args, const Inputs& inputs) {
@@ -93,8 +94,9 @@ warpgather_status warpgather_max_pool2d_backward(const warpgather_max_pool2d_arg
                                                  const warpgather_context* context,
                                                  size_t* needed_bytes) {
   return guarded(MaxPool2d::kName, [&](Call& call) {
-    const BackwardInputs inputs = backward_inputs(call, call.sized("args", args));
-    void* gradient = call.result("grad_input", args->grad_input, inputs.grad_output.dtype);
+    const Args given = call.sized("args", args);
+    const BackwardInputs inputs = backward_inputs(call, given);
+    void* gradient = call.result("grad_input", given.grad_input, inputs.grad_output.dtype);
     size_or_run(
         call, inputs.grad_output.device, context, needed_bytes,
         [&](const auto& core) { return backward_workspace_bytes(inputs, core); },

@@ -11,7 +11,7 @@ namespace warpgather::c {
 template <class Size, class Run>
 void size_or_run(const Call& call, Device device, const warpgather_context* pointer,
                  size_t* needed_bytes, const Size& size, const Run& run) {
-  const warpgather_context& given = call.sized("context", pointer);
+  const warpgather_context given = call.sized("context", pointer);
   const auto pass = [&](const auto& context) {
     if (needed_bytes != nullptr) {
       *needed_bytes = size(context);
@@ -34,7 +34,7 @@ template <class Operator, class Args>
 warpgather_status forward_pass(const Args* pointer, const warpgather_context* context,
                                size_t* needed_bytes) {
   return guarded(Operator::kName, [&](Call& call) {
-    const Args& args = call.sized("args", pointer);
+    const Args args = call.sized("args", pointer);
     const auto inputs = Operator::inputs(call, args);
     const auto outputs = Operator::outputs(call, args, inputs);
     size_or_run(
@@ -48,7 +48,7 @@ template <class Operator, class Args>
 warpgather_status backward_pass(const Args* pointer, const warpgather_context* context,
                                 size_t* needed_bytes) {
   return guarded(Operator::kName, [&](Call& call) {
-    const Args& args = call.sized("args", pointer);
+    const Args args = call.sized("args", pointer);
     const auto inputs = Operator::inputs(call, args);
     const auto gradients = Operator::gradients(call, args, inputs);
     size_or_run(

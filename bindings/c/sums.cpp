@@ -37,6 +37,7 @@ struct MsDeformAttn : MapAttention<warpgather_ms_deform_attn_args, ms_deform_att
     }
     if (args.mode == WARPGATHER_DISCRETE) inputs.mode = ms_deform_attn::Mode::discrete;
     inputs.softmax = args.softmax != 0;
+    inputs.reference_points = call.optional_view("reference_points", args.reference_points);
     if (args.points_per_level != nullptr) {
       // The core reads the list only once it has found the count of levels to be valid.
       const int64_t levels = args.spatial_shapes.sizes[0];
@@ -50,7 +51,9 @@ struct MsDeformAttn : MapAttention<warpgather_ms_deform_attn_args, ms_deform_att
                                              const auto& inputs) {
     return {.value = call.result("grad_value", args.grad_value, inputs.value.dtype),
             .locations = call.result("grad_locations", args.grad_locations, inputs.locations.dtype),
-            .weights = call.result("grad_weights", args.grad_weights, inputs.weights.dtype)};
+            .weights = call.result("grad_weights", args.grad_weights, inputs.weights.dtype),
+            .reference_points = call.result("grad_reference_points", args.grad_reference_points,
+                                            inputs.reference_points.value_or(inputs.value).dtype)};
   }
 };
 

@@ -1,6 +1,4 @@
 // The library that every build has: the schemas, and the CPU kernels on PyTorch's threads.
-#include <string>
-
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/ops.h>
 
@@ -37,25 +35,14 @@ class CpuBackend {
   std::optional<Tensor> workspace_;
 };
 
-std::string cpu_isa_name() {
-  return cpu_isa();
-}
-
 }  // namespace
 
 STABLE_TORCH_LIBRARY(warpgather, library) {
-  library.def("_cpu_isa() -> str");
-  library.def("_cuda_build() -> str");
-  library.def("_check_cuda_build(int device) -> ()");
   ms_deform_attn::define(library);
   geometric_kernel_attn::define(library);
   deformable_aggregation::define(library);
   lsh::define(library);
   max_pool2d::define(library);
-}
-
-STABLE_TORCH_LIBRARY_IMPL(warpgather, CompositeExplicitAutograd, library) {
-  library.impl("_cpu_isa", with_runtime_errors<&cpu_isa_name>);
 }
 
 STABLE_TORCH_LIBRARY_IMPL(warpgather, CPU, library) {

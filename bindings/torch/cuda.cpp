@@ -46,17 +46,7 @@ class CudaBackend {
   std::unique_ptr<void, Release> workspace_;
 };
 
-void check_build_on(int64_t device) {
-  const torch::stable::accelerator::DeviceGuard guard(static_cast<int32_t>(device));
-  check_cuda_build();
-}
-
 }  // namespace
-
-STABLE_TORCH_LIBRARY_IMPL(warpgather, CompositeExplicitAutograd, library) {
-  library.impl("_cuda_build", TORCH_BOX(&cuda_build));
-  library.impl("_check_cuda_build", TORCH_BOX(&check_build_on));
-}
 
 STABLE_TORCH_LIBRARY_IMPL(warpgather, CUDA, library) {
   ms_deform_attn::implement<CudaBackend>(library);

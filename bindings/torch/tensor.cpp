@@ -1,12 +1,12 @@
 #include "tensor.h"
 
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <stdexcept>
 #include <string>
 
 #include <torch/csrc/stable/ops.h>
+
+#include "host.h"
 
 namespace warpgather::binding {
 namespace {
@@ -55,17 +55,6 @@ void fill_dense_strides(std::span<const int64_t> sizes, std::array<int64_t, kMos
     strides.at(axis) = stride;
     stride *= std::max<int64_t>(sizes[axis], 1);
   }
-}
-
-// Touching fresh memory 4 KB at a time can take longer than the kernel that fills it.
-void ask_for_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
-#ifdef MADV_HUGEPAGE
-  constexpr size_t kHugePage = size_t{2} << 20;
-  if (bytes < 2 * kHugePage) return;
-  const size_t skipped = -reinterpret_cast<uintptr_t>(data) % kHugePage;
-  madvise(static_cast<std::byte*>(data) + skipped, (bytes - skipped) / kHugePage * kHugePage,
-          MADV_HUGEPAGE);
-#endif
 }
 
 }  // namespace
@@ -138,7 +127,7 @@ Tensor allocate_strided(const char* op, std::span<const int64_t> sizes,
     fail_to_allocate(op, bytes, device);
   }
   Tensor tensor(handle);
-  if (device.is_host()) ask_for_huge_pages(tensor.mutable_data_ptr(), bytes);
+  if (device.is_host()) warpgather_host_ask_for_huge_pages(tensor.mutable_data_ptr(), bytes);
   return tensor;
 }
 

@@ -43,6 +43,12 @@ const char* warpgather_version(void);
 /// As in "CUDA 12.9, architectures 8.0 9.0+PTX". Null if the library was built without CUDA.
 const char* warpgather_cuda_build(void);
 
+/// Fails, with the remedy as its message, if the CUDA kernels cannot run on the current device.
+warpgather_status warpgather_check_cuda_build(void);
+
+/// Gives the instruction set that the CPU kernels use: "baseline", "avx2" or "avx512".
+warpgather_status warpgather_cpu_isa(const char** name);
+
 enum warpgather_dtype {
   WARPGATHER_ABSENT = 0,  ///< An optional tensor that is not given.
   WARPGATHER_FLOAT16 = 1,
@@ -127,6 +133,12 @@ typedef struct warpgather_ms_deform_attn_args {
   void* grad_value;
   void* grad_locations;
   void* grad_weights;
+
+  /// Optional [batch, queries, levels or 1, 2 or 4]; dense; float32, or float64 beside a float64
+  /// value. The locations are then offsets from these points (x, y) or boxes (x, y, width, height),
+  /// as in Deformable DETR. Only for bilinear samples, as many on each level.
+  warpgather_tensor reference_points;
+  void* grad_reference_points;
 } warpgather_ms_deform_attn_args;
 
 warpgather_status warpgather_ms_deform_attn_forward(const warpgather_ms_deform_attn_args* args,
@@ -235,6 +247,51 @@ warpgather_status warpgather_lsh_attention_backward(const warpgather_lsh_attenti
                                                     const warpgather_context* context,
                                                     size_t* needed_bytes);
 
+// The primitives of LSH attention, which have one pass each, and no axis of heads.
+
+typedef struct warpgather_lsh_hash_args {
+  size_t struct_size;
+  /// [batch, queries, width] and [batch, keys, width]. The width is a power of two.
+  warpgather_tensor query;
+  warpgather_tensor key;
+  /// These five are as for the attention, with that width.
+  warpgather_tensor query_mask;
+  warpgather_tensor key_mask;
+  warpgather_tensor signs;
+  int64_t num_hashes;
+  int64_t code_bits;
+
+  /// [batch, queries, num_hashes] and [batch, keys, num_hashes].
+  int32_t* query_codes;
+  int32_t* key_codes;
+} warpgather_lsh_hash_args;
+
+warpgather_status warpgather_lsh_hash(const warpgather_lsh_hash_args* args,
+                                      const warpgather_context* context, size_t* needed_bytes);
+
+typedef struct warpgather_lsh_cumulation_args {
+  size_t struct_size;
+  /// int32 [batch, queries, hashes] and [batch, keys, hashes].
+  warpgather_tensor query_codes;
+  warpgather_tensor key_codes;
+  /// [batch, keys, channels].
+  warpgather_tensor value;
+  /// [batch, queries, weights] and [batch, keys, weights]; both absent for the plain sum.
+  warpgather_tensor query_weight;
+  warpgather_tensor key_weight;
+  warpgather_tensor query_mask;
+  warpgather_tensor key_mask;
+  /// Must be given. A code that is negative, or not below this, collides with nothing.
+  int64_t capacity;
+
+  /// [batch, queries, channels], in the value's dtype.
+  void* output;
+} warpgather_lsh_cumulation_args;
+
+warpgather_status warpgather_lsh_cumulation(const warpgather_lsh_cumulation_args* args,
+                                            const warpgather_context* context,
+                                            size_t* needed_bytes);
+
 // Max pooling. All tensors are dense, and each pair is (height, width).
 
 typedef struct warpgather_max_pool2d_args {
@@ -260,6 +317,12 @@ typedef struct warpgather_max_pool2d_args {
   /// Backward: like the output.
   warpgather_tensor grad_output;
   void* grad_input;  ///< Must be given.
+
+  /// These affect only the speed of the forward pass on CUDA; 0 leaves the choice to the library.
+  /// The threads of a block: a multiple of 32, up to 512.
+  int64_t block_threads;
+  /// The shared memory that a block aims to fill, if the channels are not last. Up to 65536.
+  int64_t tile_bytes;
 } warpgather_max_pool2d_args;
 
 /// Gives the sizes of each result of the forward pass and, if asked, the bytes of one position.

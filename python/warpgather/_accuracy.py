@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Callable, Sequence
 
 import torch
@@ -18,7 +19,7 @@ def relative_error(got: Tensor, want: Tensor) -> float:
     difference = (got.to(want.device).double() - want).norm()
     if difference == 0:
         return 0.0
-    return float((difference / want.norm()).nan_to_num(nan=torch.inf, posinf=torch.inf))
+    return float((difference / want.norm()).nan_to_num(nan=math.inf, posinf=math.inf))
 
 
 def output_and_gradients(

@@ -184,6 +184,7 @@ def check() -> bool:
     _show("warpgather", warpgather.__version__)
     _show("Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}")
     _show("PyTorch", f"{torch.__version__}, CUDA {torch.version.cuda or 'none'}")
+    _show("route", "the stable ABI" if _backend.USES_STABLE_ABI else "the C interface")
     problems: list[str] = []
     devices = _describe_cpu(problems) + _describe_cuda(problems)
     print()

@@ -2,89 +2,47 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
+import functools
+import re
 import sys
-from typing import Any, Callable, TypeVar
+import traceback
+from types import SimpleNamespace
+from typing import Any, Callable, Iterator, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
-from torch.autograd.function import _SingleLevelFunction
 from torch.nn.modules import module as _module
-from torch.utils import _python_dispatch
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-is_compiling = torch.compiler.is_compiling
-# PyTorch is removing torch.jit piece by piece.
-is_jit_tracing = getattr(torch._C, "_is_tracing", lambda: False)
-is_forward_mode_enabled = torch._C._is_fwd_grad_enabled
-forward_mode = forward_ad._set_fwd_grad_enabled
-below_autograd = torch._C._AutoDispatchBelowAutograd
-allowing_single_level_functions = enable_single_level_autograd_function
-_are_transforms_active = torch._C._are_functorch_transforms_active
-_count_dispatch_modes = torch._C._len_torch_dispatch_stack
+# Versions.
 
-OutOfMemoryError = torch.OutOfMemoryError
-# The method with which DataParallel makes its shallow copies.
-REPLICATE = "_replicate_for_data_parallel"
+_VERSION = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
 
 
-class SingleLevelFunction(_SingleLevelFunction):
-    """Records one level of `torch.func`, as the autograd kernels of PyTorch's operators do."""
-
-    _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
+def is_at_least(version: str) -> bool:
+    return tuple(map(int, version.split("."))) <= _VERSION
 
 
-def is_intercepted() -> bool:
-    """Whether a transform, a dispatch mode, forward mode or torch.jit.trace has to see a call."""
-    return (
-        _are_transforms_active()
-        or _count_dispatch_modes() > 0
-        # Also set by the modes that come before the dispatcher.
-        or _python_dispatch._is_in_torch_dispatch_mode
-        or forward_ad._current_level >= 0
-        or is_jit_tracing()
+def too_old(feature: str, version: str) -> RuntimeError:
+    return RuntimeError(
+        f"{feature} needs PyTorch {version} or later, but this is {torch.__version__}"
     )
 
 
-def any_has_tangent(arguments: Any) -> bool:
-    """Also within a graph of torch.compile, which enters forward mode without telling Python."""
-    for one in arguments:
-        can_have_one = type(one) is Tensor and one.is_floating_point() and not one.is_inference()
-        if can_have_one and torch._unpack_dual(one, 0)[1] is not None:
-            return True
+if not is_at_least("1.9"):
+    raise ImportError(str(too_old("warpgather", "1.9")))
+
+HAS_CUSTOM_OPERATORS = is_at_least("2.4")
+HAS_DTENSOR = is_at_least("2.5")
+HAS_STABLE_ABI = is_at_least("2.10")
+
+
+def _never(*_: Any) -> bool:
     return False
-
-
-def is_exporting() -> bool:
-    """Whether torch.export is tracing."""
-    # Some of the versions that have this flag say yes under torch.compile too, whatever it holds.
-    return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
-
-
-def is_counting_flops() -> bool:
-    """Whether a FlopCounterMode is active."""
-    return _count_dispatch_modes() > 0 and any(
-        type(mode).__module__ == "torch.utils.flop_counter"
-        for mode in _python_dispatch._get_current_dispatch_mode_stack()
-    )
-
-
-def has_own_dispatch(tensor: Tensor) -> bool:
-    """Whether its class implements operators itself, unless it stands in for a tracer's tensor."""
-    kind = type(tensor)
-    is_tracers = kind.__name__ in ("FakeTensor", "FunctionalTensor")
-    return not is_tracers and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
-
-
-def inputs_of_node(node: Any) -> list[tuple[Any, torch.dtype]]:
-    """The shape and dtype of each gradient that a node of an autograd graph takes."""
-    return [(tuple(one.shape), one.dtype) for one in node._input_metadata]
-
-
-def without_dispatch_modes() -> Any:
-    return _python_dispatch._disable_current_modes()
 
 
 def constant_when_compiled(function: _Function) -> _Function:
@@ -93,10 +51,131 @@ def constant_when_compiled(function: _Function) -> _Function:
     return function
 
 
+# Transforms and tracers.
+
+if is_at_least("1.13"):
+    from torch.utils import _python_dispatch
+else:
+    _python_dispatch = SimpleNamespace()  # type: ignore[assignment]
+
+is_compiling: Callable[[], bool] = (
+    torch.compiler.is_compiling
+    if is_at_least("2.3")
+    else getattr(torch._utils, "is_compiling", _never)
+)
+# PyTorch is removing torch.jit piece by piece.
+is_jit_tracing = getattr(torch._C, "_is_tracing", _never)
+_are_transforms_active = getattr(torch._C, "_are_functorch_transforms_active", _never)
+_count_dispatch_modes = getattr(torch._C, "_len_torch_dispatch_stack", int)
+_dispatch_state = vars(_python_dispatch)
+without_dispatch_modes = _dispatch_state.get("_disable_current_modes", contextlib.nullcontext)
+
+
+def is_intercepted() -> bool:
+    """Whether a transform, a dispatch mode, forward mode or torch.jit.trace has to see a call."""
+    return (
+        _are_transforms_active()
+        or _count_dispatch_modes() > 0
+        # Also set by the modes that come before the dispatcher.
+        or _dispatch_state.get("_is_in_torch_dispatch_mode", False)
+        or forward_ad._current_level >= 0
+        or is_jit_tracing()
+    )
+
+
+def _has_mode_from(*modules: str) -> bool:
+    return _count_dispatch_modes() > 0 and any(
+        type(mode).__module__.startswith(modules)
+        for mode in _python_dispatch._get_current_dispatch_mode_stack()
+    )
+
+
+def is_counting_flops() -> bool:
+    """Whether a FlopCounterMode is active."""
+    return _has_mode_from("torch.utils.flop_counter")
+
+
+def transform_in_progress() -> str | None:
+    """The name of one that gives a wrong result unless it sees each operator."""
+    if _are_transforms_active():
+        return "torch.func"
+    return "make_fx" if _has_mode_from("torch.fx", "torch._subclasses") else None
+
+
+def is_in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def any_has_tangent(arguments: Any) -> bool:
+    """Also within a graph of torch.compile, which enters forward mode without telling Python."""
+    for one in arguments:
+        can_have_one = type(one) is Tensor and one.is_floating_point() and not _is_inference(one)
+        if can_have_one and torch._unpack_dual(one, 0)[1] is not None:
+            return True
+    return False
+
+
+def is_exporting() -> bool:
+    """Whether torch.export is tracing."""
+    if not _TELLS_OF_EXPORT:
+        return is_compiling() and _is_called_by_export()
+    # Some of the versions that have this flag say yes under torch.compile too, whatever it holds.
+    return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
+
+
+_TELLS_OF_EXPORT = is_at_least("2.7")
+
+
+@constant_when_compiled
+def _is_called_by_export() -> bool:
+    modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+    return any(str(module).startswith(("torch.export", "torch._export")) for module in modules)
+
+
+def outside_compilation(function: _Function) -> _Function:
+    """Only while torch.compile is tracing. The call breaks its graph."""
+    return torch._dynamo.disable(function)
+
+
 def forget_parameters(function: Any) -> None:
     """For one that has got other code. Some versions of torch.compile remember them by function."""
     module = sys.modules.get("torch._dynamo.variables.functions")
     getattr(module, "_spec_cache", {}).pop(function, None)
+
+
+@contextlib.contextmanager
+def without_jit_tracing() -> Iterator[None]:
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
+
+
+def onnx_registry_class() -> Any:
+    """That of the ONNX exporter, if it has been imported."""
+    module = sys.modules.get("torch.onnx._internal.exporter._registration")
+    return getattr(module, "ONNXRegistry", None)
+
+
+# Custom operators.
+
+if HAS_CUSTOM_OPERATORS:
+    from torch._functorch.utils import enable_single_level_autograd_function
+    from torch.autograd.function import _SingleLevelFunction
+
+    is_forward_mode_enabled = torch._C._is_fwd_grad_enabled
+    forward_mode = forward_ad._set_fwd_grad_enabled
+    below_autograd = torch._C._AutoDispatchBelowAutograd
+    allowing_single_level_functions = enable_single_level_autograd_function
+    # Without it, PyTorch maps an operator one element at a time.
+    register_vmap = getattr(torch.library, "register_vmap", lambda *_, **__: None)
+
+    class SingleLevelFunction(_SingleLevelFunction):
+        """Records one level of `torch.func`, as the autograd kernels of PyTorch's operators do."""
+
+        _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
 
 
 def without_python_wrapper(operator: Any) -> Any:
@@ -109,24 +188,180 @@ def redispatch_below_autograd(operator: Any, keys: Any, arguments: Any) -> Any:
         return operator.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
 
 
+# Tensors.
+
+SymInt: Any = getattr(torch, "SymInt", int)
+is_negated: Callable[[Tensor], bool] = getattr(Tensor, "is_neg", _never)
+_is_inference: Callable[[Tensor], bool] = getattr(Tensor, "is_inference", _never)
+_PLAIN_DISPATCH = getattr(Tensor, "__torch_dispatch__", None)
+without_subclass_handlers = torch._C.DisableTorchFunction
+
+
+def has_any_dispatch(tensor: Tensor) -> bool:
+    """Whether its class implements operators itself."""
+    return getattr(type(tensor), "__torch_dispatch__", None) is not _PLAIN_DISPATCH
+
+
+def has_own_dispatch(tensor: Tensor) -> bool:
+    """Likewise, unless it stands in for a tracer's tensor."""
+    is_tracers = type(tensor).__name__ in ("FakeTensor", "FunctionalTensor")
+    return not (is_tracers and HAS_CUSTOM_OPERATORS) and has_any_dispatch(tensor)
+
+
+def is_strided(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not (_HAS_NESTED_TENSORS and tensor.is_nested)
+
+
+_HAS_NESTED_TENSORS = hasattr(Tensor, "is_nested")
+
+
+def is_wrapped(tensor: Tensor) -> bool:
+    """Whether it is a transform's wrapper, which has no memory."""
+    return is_strided(tensor) and not torch._C._has_storage(tensor)
+
+
+def storage_of(tensor: Tensor) -> int:
+    """A number that tensors share if they share their memory."""
+    return _storage(tensor)._cdata
+
+
+_storage: Any = getattr(Tensor, "untyped_storage", Tensor.storage)
+
+
+def _where_with_numbers(condition: Tensor, first: Any, second: Any) -> Tensor:
+    like = first if isinstance(first, Tensor) else second
+    first, second = (x if isinstance(x, Tensor) else like.new_full((), x) for x in (first, second))
+    return torch.where(condition, first, second)
+
+
+where: Callable[..., Tensor] = torch.where if is_at_least("1.13") else _where_with_numbers
+"""One of the two choices may be a number."""
+
+# Autocast.
+
+
+def is_autocast_enabled(kind: str) -> bool:
+    """On that kind of device."""
+    if HAS_CUSTOM_OPERATORS:
+        return kind != "meta" and torch.is_autocast_enabled(kind)
+    if kind == "cpu":
+        return getattr(torch, "is_autocast_cpu_enabled", _never)()
+    return kind == "cuda" and torch.is_autocast_enabled()
+
+
+def without_autocast(kind: str) -> Any:
+    if kind not in ("cpu", "cuda", "mps", "xpu") or not is_autocast_enabled(kind):
+        return contextlib.nullcontext()
+    if _HAS_CPU_AUTOCAST:
+        return torch.autocast(kind, enabled=False)
+    return torch.cuda.amp.autocast(enabled=False)
+
+
+def cpu_autocast(dtype: torch.dtype) -> Any:
+    """It does nothing where PyTorch has none for that dtype."""
+    is_known = _HAS_CPU_AUTOCAST if dtype == torch.bfloat16 else HAS_CUSTOM_OPERATORS
+    return torch.autocast("cpu", dtype=dtype) if is_known else contextlib.nullcontext()
+
+
+_HAS_CPU_AUTOCAST = hasattr(torch, "autocast")
+
+# Autograd.
+
+NODES_KNOW_THEIR_INPUTS = is_at_least("2.5")
+
+
+def inputs_of_node(node: Any) -> list[tuple[Any, torch.dtype]]:
+    """The shape and dtype of each gradient that a node of an autograd graph takes."""
+    return [(tuple(one.shape), one.dtype) for one in node._input_metadata]
+
+
+def without_saved_tensors_hooks() -> Any:
+    if not is_at_least("1.11"):  # Before that, hooks cannot be nested.
+        return contextlib.nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
+
+
+# Layers.
+
+# The method with which DataParallel makes its shallow copies.
+REPLICATE = "_replicate_for_data_parallel"
+_HAS_BACKWARD_PRE_HOOKS = hasattr(_module, "_global_backward_pre_hooks")
+
+
 def has_hooks(layer: nn.Module) -> bool:
     """Whether a call of the layer runs any, its own or global ones."""
     return bool(
         layer._forward_hooks
         or layer._forward_pre_hooks
         or layer._backward_hooks
-        or layer._backward_pre_hooks
         or _module._global_forward_hooks
         or _module._global_forward_pre_hooks
         or _module._global_backward_hooks
-        or _module._global_backward_pre_hooks
+        or (
+            _HAS_BACKWARD_PRE_HOOKS
+            and (layer._backward_pre_hooks or _module._global_backward_pre_hooks)
+        )
     )
 
 
-def onnx_registry_class() -> Any:
-    """That of the ONNX exporter, if it has been imported."""
-    module = sys.modules.get("torch.onnx._internal.exporter._registration")
-    return getattr(module, "ONNXRegistry", None)
+def watch_new_layers(hook: Callable[[Any, str, Any], None]) -> list[Any]:
+    """The hook gets each layer as it is built, and perhaps a name and a child. Returns handles."""
+    if is_at_least("2.0"):
+        return [
+            _module.register_module_module_registration_hook(hook),
+            _module.register_module_parameter_registration_hook(hook),
+        ]
+    initialise = nn.Module.__init__
+
+    @functools.wraps(initialise)
+    def watched(layer: nn.Module) -> None:
+        initialise(layer)
+        hook(layer, "", None)
+
+    nn.Module.__init__ = watched  # type: ignore[method-assign, assignment]
+    return [SimpleNamespace(remove=lambda: setattr(nn.Module, "__init__", initialise))]
+
+
+# Devices.
+
+is_capturing: Callable[[], bool] = getattr(torch.cuda, "is_current_stream_capturing", _never)
+current_stream: Callable[[int], int] = getattr(
+    torch._C, "_cuda_getCurrentRawStream", lambda gpu: torch.cuda.current_stream(gpu).cuda_stream
+)
+"""The `cudaStream_t` of that GPU."""
+only_warns_of_nondeterminism: Callable[[], bool] = getattr(
+    torch, "is_deterministic_algorithms_warn_only_enabled", _never
+)
+OutOfMemoryError: Any = getattr(torch.cuda, "OutOfMemoryError", RuntimeError)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """On a GPU."""
+    return isinstance(error, OutOfMemoryError) and "out of memory" in str(error)
+
+
+@contextlib.contextmanager
+def cpu_by_default() -> Iterator[None]:
+    """For a program that has made a GPU the default device."""
+    if is_at_least("2.0"):
+        with torch.device("cpu"):
+            yield
+        return
+    default = torch.empty(0).type()
+    torch.set_default_tensor_type(default.replace(".cuda", ""))
+    try:
+        yield
+    finally:
+        torch.set_default_tensor_type(default)
+
+
+def openmp_function() -> int:
+    """The address of the `GOMP_parallel` that PyTorch's own operators reach, or 0."""
+    # In the loader's order, since a process may have two runtimes.
+    for library in (None, torch._C.__file__):
+        if function := getattr(ctypes.CDLL(library), "GOMP_parallel", None):
+            return ctypes.cast(function, ctypes.c_void_p).value or 0
+    return 0
 
 
 def keep_gpu_busy(cycles: int) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from warpgather import _torch
 from warpgather._ops import checks
 from warpgather._ops.geometry import Shapes, Starts
 from warpgather._ops.max_pool2d import max_pool2d
@@ -156,7 +157,7 @@ def _attend(
             _attend, value, offsets, logits, points, shapes, starts, mask, samples
         )
     if mask is not None:
-        value = torch.where(mask[..., None], 0, value)
+        value = _torch.where(mask[..., None], 0, value)
     offsets, logits = offsets.unflatten(2, (*samples, 2)), logits.unflatten(2, samples)
     value = value.unflatten(2, (samples[0], -1))
     return around_reference_points(value, shapes, points, offsets, logits, starts)

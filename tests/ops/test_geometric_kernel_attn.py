@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msda_cases import LEVELS, assert_matches_reference, make_geometric_case
 from tensors import DTYPES, NARROW, assert_same_bits, in_memory_order, misaligned
+from versions import zip_equal
 
 import warpgather as wg
 from warpgather._accuracy import relative_error
@@ -116,7 +117,7 @@ def test_the_sizes_of_maptr(device, sizes, deterministic):
             grad_output=case.grad_output[image, None],
         )
         expected = alone.results(lambda *inputs: case.attend(*inputs, package=wg.reference))
-        for got, want in zip(results, expected, strict=True):
+        for got, want in zip_equal(results, expected):
             assert relative_error(got[image, None], want) <= 2e-5
 
 
@@ -205,7 +206,7 @@ def test_the_gradient_of_a_sum(backend):
 @pytest.mark.parametrize("field", ["value", "weights"])
 def test_one_gradient_alone(backend, field):
     case = make_geometric_case(backend, torch.bfloat16, queries=100)
-    expected = dict(zip(case.result_names, case.expected(), strict=True))
+    expected = dict(zip_equal(case.result_names, case.expected()))
     tensor = getattr(case, field).requires_grad_()
     case.forward().backward(case.grad_output)
     assert relative_error(tensor.grad, expected[f"grad_{field}"]) <= 6e-3
@@ -217,7 +218,7 @@ def test_one_gradient_alone(backend, field):
 )
 def test_empty_axes(backend, empty):
     case = make_geometric_case(backend, **empty)
-    for got, like in zip(case.results(), [case.grad_output, case.value, case.weights], strict=True):
+    for got, like in zip_equal(case.results(), [case.grad_output, case.value, case.weights]):
         torch.testing.assert_close(got, torch.zeros_like(like), rtol=0, atol=0)
 
 

@@ -1,16 +1,20 @@
 """`wg.nn.MSDeformAttn`, against transformers' port of Deformable DETR's layer."""
 
 import io
+import math
 
 import pytest
 import torch
 from msda_cases import LEVELS
-from torch._dynamo.testing import CompileCounterWithBackend
 from transformers import DeformableDetrConfig
 from transformers.models.deformable_detr import modeling_deformable_detr
+from versions import later
 
 import warpgather as wg
 from warpgather._accuracy import relative_error
+
+CompileCounterWithBackend = later("torch._dynamo.testing", "CompileCounterWithBackend")
+
 
 SIZES = {"d_model": 48, "n_levels": 3, "n_heads": 3, "n_points": 4}
 
@@ -88,7 +92,7 @@ def test_starts_and_mask_are_optional_and_shapes_may_be_a_list(device):
 
 def test_padding_is_never_read(device):
     layer, (query, points, pixels, *rest) = make_layer(device), make_inputs(device)
-    poisoned = pixels.masked_fill(rest[-1][..., None], torch.nan)
+    poisoned = pixels.masked_fill(rest[-1][..., None], math.nan)
     assert torch.equal(layer(query, points, poisoned, *rest), layer(query, points, pixels, *rest))
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from kernel_calls import KernelCalls
+from versions import zip_equal
 
 import warpgather as wg
 
@@ -69,7 +70,7 @@ class Call:
 
 
 def are_equal(got, want):
-    return all(torch.equal(*pair) for pair in zip(got, want, strict=True))
+    return all(torch.equal(*pair) for pair in zip_equal(got, want))
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """Every operator under PyTorch's transforms and tracers, against its reference."""
 
 import copy
+import math
 import pickle
 from functools import partial
 from typing import NamedTuple
@@ -10,6 +11,7 @@ import torch
 from torch import func, fx
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 from torch.fx.experimental.proxy_tensor import make_fx
+from versions import zip_equal
 
 import warpgather as wg
 from warpgather._accuracy import TOLERANCES, relative_error
@@ -347,7 +349,7 @@ def test_higher_derivatives_of_a_narrow_table(device, name, dtype):
 
     got, want = results(case.ours, inputs), results(case.reference, [x.double() for x in inputs])
     assert [tensor.dtype for tensor in got] == [dtype, *(tensor.dtype for tensor in inputs)]
-    for one, other in zip(got, want, strict=True):
+    for one, other in zip_equal(got, want):
         assert relative_error(one, other) <= 2 * TOLERANCES[dtype]
 
 
@@ -355,7 +357,7 @@ def test_higher_derivatives_of_a_narrow_table(device, name, dtype):
 def test_a_skipped_sample_stays_out_of_higher_derivatives(device, route):
     case = make_case("attention", device)
     value, locations, weights = case.inputs
-    locations[0, 0, 0, 0, 0], weights[0, 0, 0, 0, 0], value[:, 16] = 5, torch.nan, torch.nan
+    locations[0, 0, 0, 0, 0], weights[0, 0, 0, 0, 0], value[:, 16] = 5, math.nan, math.nan
     finite = [tensor.nan_to_num() for tensor in case.inputs]
     torch.testing.assert_close(route(case.ours, case.inputs), route(case.reference, finite))
 

@@ -8,12 +8,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 import transformers
-from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.models.yoso import modeling_yoso
+from versions import later
 
 import warpgather as wg
 from warpgather._accuracy import relative_error
 from warpgather.reference import lsh
+
+TorchDispatchMode = later("torch.utils._python_dispatch", "TorchDispatchMode")
 
 
 def fast_hash(query_mask, query, key_mask, key, hashes, bits, *_):

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from kernel_calls import KernelCalls
+from versions import zip_equal
 
 import warpgather as wg
 from warpgather._accuracy import output_and_gradients
@@ -76,7 +77,7 @@ def test_deformable_detrs_extension(load, device, name):
     extension, (inputs, grad) = load(name), attention(device)
     inputs[0].requires_grad_()
     output = extension.ms_deform_attn_forward(*inputs, 2)
-    keywords = dict(zip(V5, inputs, strict=True))
+    keywords = dict(zip_equal(V5, inputs))
     gradients = extension.ms_deform_attn_backward(**keywords, grad_output=grad, im2col_step=2)
     assert type(gradients) is list
     assert not any(result.requires_grad for result in [output, *gradients])
@@ -85,10 +86,10 @@ def test_deformable_detrs_extension(load, device, name):
 
 def test_mmcv_adds_to_the_values_gradient_and_overwrites_the_others(load, device):
     extension, (inputs, grad) = load("mmcv._ext"), attention(device)
-    keywords = dict(zip(MMCV_V5, inputs, strict=True))
+    keywords = dict(zip_equal(MMCV_V5, inputs))
     want = through(reference_attention, inputs, grad)
     names = ("grad_value", "grad_sampling_loc", "grad_attn_weight")
-    buffers = {name: torch.ones_like(like) for name, like in zip(names, want[1:], strict=True)}
+    buffers = {name: torch.ones_like(like) for name, like in zip_equal(names, want[1:])}
     output = extension.ms_deform_attn_forward(**keywords, im2col_step=2)
     backward = extension.ms_deform_attn_backward
     assert backward(**keywords, grad_output=grad, **buffers, im2col_step=2) is None

@@ -16,6 +16,7 @@ from test_extensions import (
     reference_attention,
     through,
 )
+from versions import zip_equal
 
 import warpgather as wg
 from warpgather._patching import ledger
@@ -296,7 +297,7 @@ AGGREGATION = """
         if isinstance(feature_maps[0], list):
             parts = zip(*map(feature_maps_format, feature_maps))
             return [torch.cat(part, axis) for part, axis in zip(parts, (1, 0, 0))]
-        table = torch.cat([maps.flatten(3) for maps in feature_maps], 3).mT.flatten(1, 2)
+        table = torch.cat([maps.flatten(3) for maps in feature_maps], 3).transpose(-1, -2).flatten(1, 2)
         cameras = feature_maps[0].shape[1]
         shapes = torch.tensor([[maps.shape[3:] for maps in feature_maps]] * cameras)
         areas = shapes.prod(2)
@@ -336,7 +337,7 @@ def test_a_table_for_each_camera_and_no_anchors(sparse4d, device):
     ]
 
     def camera_by_camera(features, shapes, starts, locations, weights):
-        cameras = zip(features.unbind(1), locations.split(1, 2), weights.split(1, 2), strict=True)
+        cameras = zip_equal(features.unbind(1), locations.split(1, 2), weights.split(1, 2))
         return sum(
             reference_aggregation(
                 table, shapes[None], starts[None], *(x[:, :, None] for x in samples)

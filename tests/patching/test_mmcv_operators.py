@@ -40,7 +40,7 @@ CONVOLUTIONS = {
 
 def assert_close(got, want, dtype):
     assert len(got) == len(want)
-    for one, other in zip(got, want):  # noqa: B905 (Python 3.8)
+    for one, other in zip(got, want):
         assert (one.shape, one.dtype) == (other.shape, dtype)
         if one.numel():
             error = (one.double() - other.double()).abs().max()

@@ -7,10 +7,12 @@ import pytest
 import torch
 from pool_cases import LAYOUTS, name
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
+from versions import later
 
 import warpgather as wg
 from warpgather._patching import obstacles
+
+TorchDispatchMode = later("torch.utils._python_dispatch", "TorchDispatchMode")
 
 
 def pooling_calls(model, *inputs):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from tensors import assert_within_tolerance
 from torch import Tensor
+from versions import zip_equal
 
 import warpgather as wg
 from warpgather._accuracy import away_from_camera_borders, output_and_gradients
@@ -86,5 +87,5 @@ def assert_matches_reference(case, results=None, reference_device="cpu"):
     names, likes = ["output", *INPUTS], [case.features, *case.inputs]
     expected = case.expected(reference_device)
     smooth = away_from_camera_borders(case.locations, case.shapes)
-    for name, got, want, like in zip(names, results, expected, likes, strict=True):
+    for name, got, want, like in zip_equal(names, results, expected, likes):
         assert_within_tolerance(name, got, want, like, smooth if name == "locations" else None)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from warpgather._backend.libraries import ops
+from warpgather import _backend
 
 CPU_BACKENDS = ["baseline", "avx2", "avx512"]
 
@@ -17,7 +17,7 @@ def select_backend(request, monkeypatch, name):
     if name != "cpu":
         monkeypatch.setenv("WARPGATHER_CPU_ISA", name)
         try:
-            ops._cpu_isa()
+            _backend.cpu_isa()
         except RuntimeError:
             pytest.skip(f"the processor has no {name}")
     return torch.device("cpu")

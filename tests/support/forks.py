@@ -34,7 +34,7 @@ def _levels(value, shapes):
 
 def _sum(maps, locations, weights, **options):
     grids = (2 * locations - 1).transpose(1, 2).flatten(0, 1).unbind(2)
-    samples = [F.grid_sample(*pair, **options) for pair in zip(maps, grids, strict=True)]
+    samples = [F.grid_sample(*pair, **options) for pair in zip(maps, grids)]
     sums = (torch.stack(samples, 3) * weights.transpose(1, 2).flatten(0, 1)[:, None]).sum((3, 4))
     return sums.reshape(len(weights), -1, weights.shape[1]).transpose(1, 2)
 
@@ -52,7 +52,7 @@ def has_another_order(attention_weights, sampling_locations, value, spatial_shap
 
 def has_nameless_parameters(a, b, c, d):
     grids = (2 * c - 1).transpose(1, 2).flatten(0, 1).unbind(2)
-    pairs = zip(_levels(a, b), grids, strict=True)
+    pairs = zip(_levels(a, b), grids)
     samples = [F.grid_sample(*pair, align_corners=False) for pair in pairs]
     sums = (torch.stack(samples, 3) * d.transpose(1, 2).flatten(0, 1)[:, None]).sum((3, 4))
     return sums.reshape(len(d), -1, d.shape[1]).transpose(1, 2)
@@ -81,7 +81,7 @@ def reads_an_inherited_setting(value, shapes, locations, weights):
 
 
 def takes_queries_in_chunks(value, shapes, locations, weights):
-    chunks = zip(locations.split(300, 1), weights.split(300, 1), strict=True)
+    chunks = zip(locations.split(300, 1), weights.split(300, 1))
     return torch.cat([known(value, shapes, *chunk) for chunk in chunks], 1)
 
 

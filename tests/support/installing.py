@@ -69,7 +69,7 @@ def python(*arguments, cwd, status=0, **environment):
     finished = subprocess.run(
         [sys.executable, *map(str, arguments)],
         cwd=cwd,
-        env=os.environ | {name: str(value) for name, value in environment.items()},
+        env={**os.environ, **{name: str(value) for name, value in environment.items()}},
         capture_output=True,
         text=True,
         timeout=600,

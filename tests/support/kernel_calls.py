@@ -2,7 +2,9 @@
 
 from collections import Counter
 
-from torch.utils._python_dispatch import TorchDispatchMode
+from versions import later
+
+TorchDispatchMode = later("torch.utils._python_dispatch", "TorchDispatchMode")
 
 
 class KernelCalls(TorchDispatchMode):

@@ -13,7 +13,7 @@ launched = set()
 
 
 def compiled_kernels():
-    library = _backend.find("libwarpgather_torch_cuda.so")
+    library = _backend.find("libwarpgather_kernels.so")
     if library is None:
         raise pytest.UsageError(f"kernel_coverage needs CUDA kernels, but {_backend.CUDA_PROBLEM}")
     symbols = subprocess.check_output(["cuobjdump", "--dump-elf-symbols", library], text=True)

@@ -1,11 +1,13 @@
 """Random inputs for LSH attention and its sums, and their comparison with the float64 reference."""
 
+import math
 from dataclasses import dataclass, fields, replace
 
 import torch
 from hypothesis import strategies as st
 from tensors import assert_within_tolerance, in_memory_order, misaligned
 from torch import Tensor
+from versions import zip_equal
 
 import warpgather as wg
 from warpgather._accuracy import output_and_gradients
@@ -86,7 +88,7 @@ class Case(_Tensors):
                 query_mask=None if wide.query_mask is None else wide.query_mask[..., rows],
             )
             parts.append(part.results(lambda *i, part=part: part.attend(*i, package=wg.reference)))
-        output, grad_query, grad_key, grad_value = zip(*parts, strict=True)
+        output, grad_query, grad_key, grad_value = zip_equal(*parts)
         return [torch.cat(output, -2), torch.cat(grad_query, -2), sum(grad_key), sum(grad_value)]
 
     def masked(self):
@@ -141,7 +143,7 @@ def _random_mask(tokens):
 
 
 def _spoilt(case, mask, *names):
-    return {name: torch.where(mask[..., None], getattr(case, name), torch.nan) for name in names}
+    return {name: torch.where(mask[..., None], getattr(case, name), math.nan) for name in names}
 
 
 def _normal(shape, dtype):
@@ -203,7 +205,7 @@ def make_case_with_codes(device, dtype, query_codes, key_codes, *, code_bits, ch
         return (_hadamard(rotated) / channels**0.5).to(dtype)
 
     case = case.but(query=vectors(query_codes), key=vectors(key_codes), signs=case.signs.abs())
-    for found, wanted in zip(case.codes(wg.reference), (query_codes, key_codes), strict=True):
+    for found, wanted in zip_equal(case.codes(wg.reference), (query_codes, key_codes)):
         assert torch.equal(found[..., :hashes], wanted)
     return case.to(device)
 
@@ -240,7 +242,9 @@ def in_any_layout(data, tensor):
     if data.draw(st.booleans()):
         return misaligned(tensor)
     if not tensor.is_floating_point():
-        return tensor.mT.clone(memory_format=torch.contiguous_format).mT
+        return (
+            tensor.transpose(-1, -2).clone(memory_format=torch.contiguous_format).transpose(-1, -2)
+        )
     order = data.draw(st.permutations(range(tensor.dim())))
     return in_memory_order(tensor, order, data.draw(st.integers(0, 3)))
 
@@ -251,8 +255,8 @@ def assert_matches_reference(case, results=None, expected=None):
     if isinstance(case, Sums):
         likes = dict.fromkeys(["plain", "weighted"], case.value)
     else:
-        likes = {"output": case.value} | dict(zip(INPUTS, case.inputs, strict=True))
-    for (name, like), got, want in zip(likes.items(), results, expected, strict=True):
+        likes = {"output": case.value} | dict(zip_equal(INPUTS, case.inputs))
+    for (name, like), got, want in zip_equal(likes.items(), results, expected):
         assert_within_tolerance(name, got, want, like)
         got = got.cpu()
         mask = case.key_mask if name in ("key", "value") else case.query_mask

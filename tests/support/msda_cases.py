@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from tensors import assert_within_tolerance
 from torch import Tensor
+from versions import zip_equal
 
 import warpgather as wg
 from warpgather._accuracy import away_from_borders, output_and_gradients
@@ -112,8 +113,8 @@ def make_geometric_case(device, dtype=torch.float32, *, locations_dtype=torch.in
 
 def assert_matches_reference(case, results=None):
     results = case.results() if results is None else results
-    inputs = dict(zip(RESULTS, [case.value, *case.inputs], strict=True))
-    for name, got, want in zip(case.result_names, results, case.expected(), strict=True):
+    inputs = dict(zip_equal(RESULTS, [case.value, *case.inputs]))
+    for name, got, want in zip_equal(case.result_names, results, case.expected()):
         smooth = _away_from_borders(case) if name == "grad_locations" else None
         assert_within_tolerance(name, got, want, inputs[name], smooth)
 

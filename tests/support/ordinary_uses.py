@@ -11,7 +11,10 @@ import torch
 from exporting import open_session, run
 from kernel_calls import KernelCalls
 from torch import func, fx, nn
-from torch.utils.flop_counter import FlopCounterMode
+from versions import later
+
+FlopCounterMode = later("torch.utils.flop_counter", "FlopCounterMode")
+
 
 USES = {}
 # These must also be seen to run our kernels.

@@ -1,5 +1,7 @@
 """Inputs for max pooling, and the comparison of its results."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 
@@ -21,9 +23,9 @@ def awkward(shape, dtype=torch.float32, layout=torch.contiguous_format, device="
     chance = torch.rand(shape)
     kind = torch.randint(6, (*shape[:-2], 1, 1))
     values = torch.where((kind == 1) & (values > 0), values * 0, values)
-    values = torch.where((kind == 2) & (chance < 0.9), -torch.inf, values)
-    values = torch.where((kind == 3) & (chance < 0.2), torch.nan, values)
-    values = torch.where((kind == 3) & (chance > 0.9), torch.inf, values)
+    values = torch.where((kind == 2) & (chance < 0.9), -math.inf, values)
+    values = torch.where((kind == 3) & (chance < 0.2), math.nan, values)
+    values = torch.where((kind == 3) & (chance > 0.9), math.inf, values)
     values = torch.where(kind == 4, torch.randn(shape) * 1e-5, values)
     return values.to(device, dtype).contiguous(memory_format=layout)
 

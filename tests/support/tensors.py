@@ -1,10 +1,12 @@
 """What the tests of all operators share: dtypes, layouts, comparisons and memory."""
 
 import ctypes
+import math
 import os
 
 import pytest
 import torch
+from versions import zip_equal
 
 from warpgather._accuracy import TOLERANCES, relative_error
 
@@ -21,7 +23,7 @@ def assert_within_tolerance(name, got, want, like, mask=None):
 
 
 def assert_same_bits(first, second):
-    for one, other in zip(first, second, strict=True):
+    for one, other in zip_equal(first, second):
         assert torch.equal(one.view(torch.uint8), other.view(torch.uint8))
 
 
@@ -33,7 +35,7 @@ def misaligned(tensor):
 def in_memory_order(tensor, order, padding=0):
     """A copy whose axes lie in memory in this order, each with unused NaNs after it."""
     sizes = [tensor.shape[axis] for axis in order]
-    storage = tensor.new_full([size + padding for size in sizes], torch.nan)
+    storage = tensor.new_full([size + padding for size in sizes], math.nan)
     view = storage[tuple(slice(size) for size in sizes)]
     return view.permute([order.index(axis) for axis in range(len(order))]).copy_(tensor)
 

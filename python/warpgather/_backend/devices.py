@@ -13,7 +13,7 @@ from warpgather._backend import libraries
 
 def has_kernels(tensor: Tensor) -> bool:
     """Whether kernels are written for its kind of device. Under ROCm tensors say `is_cuda` too."""
-    return tensor.is_cpu or (tensor.is_cuda and torch.version.hip is None) or tensor.is_meta
+    return torch.version.hip is None if tensor.is_cuda else tensor.device.type in ("cpu", "meta")
 
 
 @_torch.constant_when_compiled
@@ -26,9 +26,5 @@ def cuda_problem_on(index: int) -> str | None:
 def _ask_driver(index: int) -> str | None:
     if not torch.cuda.is_available():  # Then the tensors are fakes.
         return None
-    try:
-        with _torch.without_dispatch_modes():
-            libraries.ops._check_cuda_build(index)
-    except RuntimeError as error:
-        return str(error)
-    return None
+    with torch.cuda.device(index):
+        return str(libraries.last_error()) if libraries.core.warpgather_check_cuda_build() else None

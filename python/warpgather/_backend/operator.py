@@ -11,6 +11,9 @@ from torch import Tensor
 ByName = Mapping[str, Tensor]
 Gradients = Tuple[Optional[Tensor], ...]
 
+# Called whenever one of our operators is traced on fake tensors.
+TRACE_LISTENERS: list[Callable[[], None]] = []
+
 
 def tensor_slots(fields: Any) -> list[int]:
     """The positions of a NamedTuple's tensors, by its annotations."""
@@ -32,6 +35,8 @@ class Operator:
     """A NamedTuple with the names and defaults of the schema, and annotations."""
     fake: Callable[[Any], Any]
     """From a call, empty results. It checks only what decides them; the kernel checks the rest."""
+    results: int = 1
+    """How many tensors it returns. Several come as a tuple."""
     bare_name: str | None = None
     """Another name for the kernel, on which nothing is registered but its shapes."""
 

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any, Callable, NoReturn, Sequence
+from typing import Any, Callable, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import Parameter
 
 from warpgather import _torch
-from warpgather._backend import autograd, batching, flops, libraries
-from warpgather._backend.operator import Operator, tensor_slots
-
-# Called whenever one of our operators is traced on fake tensors.
-TRACE_LISTENERS: list[Callable[[], None]] = []
+from warpgather._backend import autograd, batching, c_interface, flops, libraries, schemas
+from warpgather._backend.operator import TRACE_LISTENERS, Operator, tensor_slots
 
 _library = torch.library.Library("warpgather", "FRAGMENT")
 _PLAIN, _RECORDED, _INTERCEPTED = range(3)
@@ -26,13 +23,17 @@ def register(operator: Operator) -> Callable[..., Any]:
     The dispatcher's route serves every transform and tracer, but costs more host time than a
     decoder's kernel runs for. So a call that nothing intercepts goes straight to the kernel.
     """
+    if not libraries.USES_STABLE_ABI:
+        schemas.define(_library, operator)
     target = getattr(libraries.ops, operator.name).default
     bare = getattr(libraries.ops, operator.bare_name).default if operator.bare_name else None
     kernel, route_of = _direct_kernel(target, bare), _router(operator)
+    if not libraries.USES_STABLE_ABI:
+        kernel = _around_dispatcher(c_interface.KERNELS[operator.name], kernel)
     for one in filter(None, (target, bare)):
         _register_fake(operator, one)
         if libraries.CUDA_PROBLEM is not None:
-            _library.impl(one, _refuse_cuda, "CUDA")
+            _library.impl(one, libraries.refuse_cuda, "CUDA")
     _register_vmap(operator, target)
     if operator.multiply_adds is not None:
         flops.register(operator, target)
@@ -94,6 +95,17 @@ def _direct_kernel(target: Any, bare: Any) -> Callable[..., Any]:
     return kernel
 
 
+def _around_dispatcher(in_memory: Callable[..., Any], dispatched: Any) -> Callable[..., Any]:
+    def kernel(*inputs: Any) -> Any:
+        try:
+            return in_memory(*inputs)
+        except c_interface.NotInMemory:
+            pass  # The dispatcher has rules for such tensors.
+        return dispatched(*inputs)
+
+    return kernel
+
+
 def _register_fake(operator: Operator, target: Any) -> None:
     def fake(*inputs: Any) -> Any:
         for listener in TRACE_LISTENERS:
@@ -110,7 +122,7 @@ def _register_vmap(operator: Operator, target: Any) -> None:
         call = operator.arguments(*inputs)
         return batching.run_mapped(operator, target, call, axes, info.batch_size)
 
-    torch.library.register_vmap(target, rule, lib=_library)
+    _torch.register_vmap(target, rule, lib=_library)
 
 
 def _register_autograd(
@@ -151,8 +163,3 @@ def _raise_if_out_of_memory(error: RuntimeError) -> None:
     """The stable ABI has no way to throw PyTorch's type, which tools that shrink a batch catch."""
     if type(error) is RuntimeError and ": CUDA out of memory." in str(error):
         raise _torch.OutOfMemoryError(str(error)) from None
-
-
-def _refuse_cuda(*_: Any) -> NoReturn:
-    """In place of the dispatcher's long error."""
-    raise RuntimeError(f"warpgather got a CUDA tensor, but {libraries.CUDA_PROBLEM}")

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from warpgather import _torch
 from warpgather._backend.operator import ByName
 from warpgather._ops import geometric_kernel_attn as rows
 from warpgather._ops.gradients import total, widened
@@ -29,7 +30,7 @@ class _Dual:
         return _Dual(linear(self.primal), linear(self.tangent))
 
     def where(self, condition: Tensor) -> _Dual:
-        return self.map(lambda tensor: torch.where(condition, tensor, 0))
+        return self.map(lambda tensor: _torch.where(condition, tensor, 0))
 
     def __add__(self, other: Any) -> _Dual:
         if isinstance(other, _Dual):
@@ -187,7 +188,7 @@ def _samples(call: Any, tangents: ByName) -> _Samples:
     pixels = pixels.where(counts[..., None])
     first = pixels.primal.detach().floor()
     corner = torch.arange(4, device=first.device)
-    steps = (corner % 2, corner // 2)
+    steps = (corner % 2, corner.div(2, rounding_mode="floor"))
     shares_along, slopes_along, places = [], [], []
     for axis, step in enumerate(steps):
         fraction = (pixels + -first).map(partial(torch.narrow, dim=-1, start=axis, length=1))
@@ -197,6 +198,6 @@ def _samples(call: Any, tangents: ByName) -> _Samples:
     x, y = places
     width, height = levels.width[:, None], levels.height[:, None]
     is_inside = counts[..., None] & (x >= 0) & (x < width) & (y >= 0) & (y < height)
-    indices = torch.where(is_inside, levels.start[:, None] + y * width + x, spare_row)
+    indices = _torch.where(is_inside, levels.start[:, None] + y * width + x, spare_row)
     slopes = (shares_along[1] * slopes_along[0], shares_along[0] * slopes_along[1])
     return _Samples(weights, counts, indices.int(), shares_along[0] * shares_along[1], slopes)

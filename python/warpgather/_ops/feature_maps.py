@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from contextlib import nullcontext
 from typing import Any, Sequence
 
 import torch
 from torch import Tensor
 
+from warpgather import _torch
 from warpgather._ops import checks
 
 _OP = "feature_maps_format"
@@ -43,8 +43,7 @@ def feature_maps_format(feature_maps: Sequence[Any], inverse: bool = False) -> l
     groups = feature_maps if is_nested else [feature_maps]
     _check_groups(groups, is_nested)
     # On the CPU, autocast would refuse to join tensors of the other 16-bit dtype.
-    is_autocast = torch.is_autocast_enabled("cpu")
-    with torch.autocast("cpu", enabled=False) if is_autocast else nullcontext():
+    with _torch.without_autocast("cpu"):
         tables = [
             torch.cat([maps.flatten(3).transpose(2, 3) for maps in group], 2).flatten(1, 2)
             for group in groups

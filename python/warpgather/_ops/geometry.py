@@ -8,6 +8,7 @@ from typing import Any, List, Optional, Sequence, Tuple, Union
 import torch
 from torch import Tensor
 
+from warpgather import _torch
 from warpgather._ops.checks import can_read_sizes
 
 Shapes = Union[Tensor, Sequence[Sequence[int]]]
@@ -133,7 +134,7 @@ def _split(op: str, name: str, numbers: list[Any]) -> TensorOrList:
 
 
 def _as_integer(op: str, name: str, number: Any) -> Any:
-    if isinstance(number, (int, torch.SymInt)):
+    if isinstance(number, (int, _torch.SymInt)):
         return number
     try:
         return operator.index(number)

@@ -107,6 +107,7 @@ def register_passes(
             f"_{forward.name}_gradients",
             backward_type,
             fake,
+            results=len(flags),
             backward=second_backward,
             tangent=second_tangent,
             constants=lambda one, results: [

@@ -35,7 +35,7 @@ def draw_signs(
 
 def integer(op: str, name: str, argument: Any) -> Any:
     """NumPy's count too."""
-    if type(argument) is not int and not isinstance(argument, torch.SymInt):
+    if type(argument) is not int and not isinstance(argument, _torch.SymInt):
         if isinstance(argument, (bool, Tensor)) or not hasattr(argument, "__index__"):
             raise TypeError(f"{op}: {name} must be an int, but got {type(argument).__name__}")
         argument = operator.index(argument)

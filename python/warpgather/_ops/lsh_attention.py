@@ -8,7 +8,7 @@ from typing import Any, Collection, NamedTuple
 import torch
 from torch import Tensor
 
-from warpgather import _backend, reference
+from warpgather import _backend, _torch, reference
 from warpgather._backend.operator import ByName, Gradients, Operator
 from warpgather._ops import checks, lsh_arguments, sharding
 from warpgather._ops.gradients import record, register_passes, widened
@@ -115,6 +115,7 @@ def _sharded(
     vectors: dict[str, Tensor], masks: tuple[Any, Any], signs: Tensor, options: dict[str, Any]
 ) -> Tensor:
     """By batch or heads. Masks and signs are small, so each process takes its part of the whole."""
+    sharding.require_dtensor(_OP)
     query = vectors["query"]
     like = next(tensor for tensor in vectors.values() if sharding.has_dtensor(tensor))
     entries = query.shape[:-2]
@@ -203,7 +204,7 @@ def _sums_for_queries(call: _Call, rows: Tensor) -> Tensor:
 def _polar(sums: Tensor) -> tuple[Tensor, Tensor]:
     squares = _dot(sums, sums)
     length = squares.clamp(min=_LEAST_LENGTH**2).sqrt()
-    return torch.where(squares > _LEAST_LENGTH**2, sums / length, 0), length
+    return _torch.where(squares > _LEAST_LENGTH**2, sums / length, 0), length
 
 
 def _dot(first: Tensor, second: Tensor) -> Tensor:
@@ -239,6 +240,7 @@ _passes = register_passes(
         _OP,
         _Forward,
         _fake,
+        results=2,
         bare_name=f"_{_OP}_forward",
         backward=_backward,
         tangent=lambda kept, tangents: (_tangent(_call_in(kept), tangents), None),

@@ -95,7 +95,7 @@ def _tangent(call: Any, tangents: ByName) -> Tensor:
     return total(terms, call.value)
 
 
-hash_codes = _backend.register(Operator("lsh_hash", _Hash, _fake_hash))
+hash_codes = _backend.register(Operator("lsh_hash", _Hash, _fake_hash, results=2))
 cumulate = _backend.register(
     Operator(
         "lsh_cumulation",

@@ -7,7 +7,7 @@ from typing import Any, Collection, Literal, NamedTuple, Sequence, overload
 import torch
 from torch import Tensor
 
-from warpgather import _backend, reference
+from warpgather import _backend, _torch, reference
 from warpgather._backend.operator import ByName, Gradients, Operator
 from warpgather._ops import checks, pool_window, sharding
 from warpgather._ops.pool_window import OP, IntOrPair, Window
@@ -16,10 +16,10 @@ from warpgather.reference._sampling import flattened
 
 class _Call(NamedTuple):
     input: Tensor
-    kernel_size: Any
-    stride: Any
-    padding: Any
-    dilation: Any
+    kernel_size: Sequence[int]
+    stride: Sequence[int]
+    padding: Sequence[int]
+    dilation: Sequence[int]
     ceil_mode: bool
     channels_last: bool
     wants_indices: bool
@@ -33,10 +33,10 @@ class _Backward(NamedTuple):
     positions: Tensor
     height: int
     width: int
-    kernel_size: Any
-    stride: Any
-    padding: Any
-    dilation: Any
+    kernel_size: Sequence[int]
+    stride: Sequence[int]
+    padding: Sequence[int]
+    dilation: Sequence[int]
     ceil_mode: bool
     channels_last: bool
 
@@ -144,7 +144,8 @@ def run_kernels(
 
 
 def _window_of(call: _Call | _Backward) -> Window:
-    return Window(call.kernel_size, call.stride, call.padding, call.dilation, call.ceil_mode)
+    pairs: Any = (call.kernel_size, call.stride, call.padding, call.dilation)
+    return Window._make((*pairs, call.ceil_mode))
 
 
 def _keep(call: _Call, results: Sequence[Tensor]) -> tuple[Any, ...]:
@@ -179,7 +180,7 @@ def _second_tangent(call: _Backward, tangents: ByName) -> Tensor:
 def _at_maxima(images: Tensor, positions: Tensor, window: Window) -> Tensor:
     """The transpose of the backward pass. A position is `row tap << bits | column tap`."""
     columns = 1 << (window.kernel_size[1] - 1).bit_length()
-    taps = (positions.long() // columns, positions.long() % columns)
+    taps = (positions.long().div(columns, rounding_mode="floor"), positions.long() % columns)
     tops, lefts = (
         torch.arange(count, device=images.device) * step - padding
         for count, step, padding in zip(positions.shape[2:], window.stride, window.padding)
@@ -187,9 +188,9 @@ def _at_maxima(images: Tensor, positions: Tensor, window: Window) -> Tensor:
     y, x = tops[:, None] + taps[0] * window.dilation[0], lefts + taps[1] * window.dilation[1]
     height, width = images.shape[2:]
     is_inside = (y >= 0) & (y < height) & (x >= 0) & (x < width)
-    indices = torch.where(is_inside, y * width + x, 0)
+    indices = _torch.where(is_inside, y * width + x, 0)
     picked = flattened(images, 2).gather(2, indices.flatten(2)).view(indices.shape)
-    return torch.where(is_inside, picked, 0)
+    return _torch.where(is_inside, picked, 0)
 
 
 def _empty(like: Tensor, size: Sequence[int], channels_last: bool, dtype: torch.dtype) -> Tensor:
@@ -225,6 +226,7 @@ _forward = _backend.register(
         OP,
         _Call,
         _fake_forward,
+        results=3,
         bare_name=f"_{OP}_forward",
         backward=_first_backward,
         tangent=_first_tangent,

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from typing import Any, Callable, NamedTuple, NoReturn, Sequence, Tuple, Union
 
 import torch
 from torch import Tensor
+
+from warpgather import _torch
 
 OP = "max_pool2d"
 Pair = Tuple[int, int]
@@ -95,7 +98,7 @@ def of_integers(pool: Callable[..., Any], input: Tensor, window: Window) -> tupl
         floats = input.to(torch.float64 if input.dtype == torch.int32 else torch.float32)
     maxima, indices = pool(floats, *window, True)
     picked = planes.gather(-1, indices.flatten(-2)).view(indices.shape)
-    return torch.where(maxima > -torch.inf, picked, torch.iinfo(input.dtype).min), indices
+    return _torch.where(maxima > -math.inf, picked, torch.iinfo(input.dtype).min), indices
 
 
 def has_channels_last(input: Tensor) -> bool:

@@ -18,7 +18,7 @@ def fake_output(op: str, call: Any, ranks: Sequence[int], geometry: Collection[s
     tensors = {
         name: tensor
         for name, tensor in call._asdict().items()
-        if isinstance(tensor, Tensor) and not (name in geometry and tensor.is_cpu)
+        if isinstance(tensor, Tensor) and not (name in geometry and tensor.device.type == "cpu")
     }
     checks.check_devices(op, **tensors)
     table = call[0]

@@ -12,6 +12,8 @@ from typing import Any, Callable, Mapping, NamedTuple, Sequence
 import torch
 from torch import Tensor
 
+from warpgather import _torch
+
 
 class Split(NamedTuple):
     """One way in which an operator's work can be shared."""
@@ -26,6 +28,11 @@ class Split(NamedTuple):
 def has_dtensor(*arguments: Any) -> bool:
     """Without importing torch.distributed, which some builds lack."""
     return any(isinstance(item, Tensor) and hasattr(item, "device_mesh") for item in arguments)
+
+
+def require_dtensor(op: str) -> None:
+    if not _torch.HAS_DTENSOR:
+        raise _torch.too_old(f"{op}: a DTensor", "2.5")
 
 
 def whole(geometry: Any) -> Any:
@@ -44,6 +51,7 @@ def run(
     op: str, local: Callable[..., Any], splits: Sequence[Split], tensors: Mapping[str, Any]
 ) -> Any:
     """`local` takes this process's parts of the tensors, and returns a tensor or a tuple."""
+    require_dtensor(op)
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
     mesh = _common_mesh(op, tensors)

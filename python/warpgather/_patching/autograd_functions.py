@@ -9,6 +9,7 @@ from __future__ import annotations
 import dis
 import inspect
 import itertools
+import math
 from functools import partial
 from types import FunctionType
 from typing import Any, Callable, Collection, Sequence
@@ -164,7 +165,7 @@ def _has_true_gradients(original: Any, kernel: Kernel, inputs: Sequence[Any]) ->
         return wanted is not None
     # A large gradient shows a clamp, and NaN shows a pass that cleans its results.
     large, spoilt = (
-        probe.attempt(_passes, original, kernel, inputs, x) for x in (_LARGE, torch.nan)
+        probe.attempt(_passes, original, kernel, inputs, x) for x in (_LARGE, math.nan)
     )
     is_true = probe.agree(large, [_LARGE * gradient for gradient in wanted[1:]])
     return is_true and spoilt is not None and all(gradient.isnan().any() for gradient in spoilt)

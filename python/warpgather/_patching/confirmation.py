@@ -36,13 +36,13 @@ class Confirmation:
         # The extension itself could not be exported, and would break the graph as this does.
         if _torch.is_exporting():
             return None
-        return torch.compiler.disable(self._decide)(key, arguments, keywords)
+        return _torch.outside_compilation(self._decide)(key, arguments, keywords)
 
     def _decide(
         self, key: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]
     ) -> str | None:
         if key[0] == "cuda":
-            if torch.cuda.is_current_stream_capturing():
+            if _torch.is_capturing():
                 return "a CUDA graph was being captured at its first call"
             torch.cuda.synchronize()
         # A new thread has none of the caller's modes, transforms or tracers.
@@ -59,9 +59,9 @@ class Confirmation:
             try:
                 given = {name: _like(item) for name, item in keywords.items()}
                 return function(*map(_like, arguments), **given)
-            except _torch.OutOfMemoryError:
-                raise
-            except Exception:
+            except Exception as error:
+                if _torch.is_out_of_memory(error):
+                    raise
                 return None
 
         ledger.thread.is_probing = True

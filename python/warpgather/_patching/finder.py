@@ -10,8 +10,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, Collection, Sequence
 
-from torch.nn.modules import module as layers
-
+from warpgather import _torch
 from warpgather._patching import ledger, libraries, reading, scan
 from warpgather._patching.rules import Provide, Rule
 from warpgather._patching.run.startup.warpgather_sources import may_sample
@@ -48,10 +47,7 @@ def installed() -> Finder:
             rule.edit(module)
     for _, module in modules:
         scan.scan(_namespace(module))
-    finder.hooks = [
-        layers.register_module_module_registration_hook(scan.scan_around),
-        layers.register_module_parameter_registration_hook(scan.scan_around),
-    ]
+    finder.hooks = _torch.watch_new_layers(scan.scan_around)
     return finder
 
 

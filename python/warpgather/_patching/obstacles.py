@@ -21,6 +21,7 @@ PROBE = "it was being tried"
 SLOWER = "PyTorch's own kernel is faster on such windows"
 HOOK = "its inner layer has a hook or a forward of its own, so it ran unfused"
 EXPECTATION = "it computes the quadratic expectation"
+OLD = "torch.compile, a transform or forward mode was running, which needs PyTorch 2.4"
 # These need no warning.
 _ROUTINE = frozenset([TRACE, FX, EXPORT, FLOPS, PROBE, SLOWER, HOOK, EXPECTATION])
 
@@ -32,6 +33,10 @@ def hand_back(place: str, reason: str) -> None:
 
 
 def of_context(exports_ours: bool) -> str | None:
+    if not _torch.HAS_CUSTOM_OPERATORS and (
+        _torch.is_compiling() or _torch.transform_in_progress() or _torch.is_in_forward_mode()
+    ):
+        return OLD
     if _torch.is_compiling():
         return EXPORT if not exports_ours and _torch.is_exporting() else None
     if _torch.is_jit_tracing():
@@ -48,7 +53,7 @@ def of_tensors(*tensors: Any) -> str | None:
             return reason
         if tensor.dtype not in FLOATS:
             return f"it got a tensor of {tensor.dtype}"
-        if tensor.layout != torch.strided or tensor.is_nested:
+        if not _torch.is_strided(tensor):
             return "it got a tensor that is not strided"
     first = tensors[0]
     for tensor in tensors[1:]:
@@ -67,7 +72,7 @@ def _of_type(item: Any) -> str | None:
     if isinstance(item, Proxy):
         return FX
     if isinstance(item, Tensor) and (
-        not _torch.has_own_dispatch(item) or sharding.has_dtensor(item)
+        not _torch.has_own_dispatch(item) or (_torch.HAS_DTENSOR and sharding.has_dtensor(item))
     ):
         return None
     return f"it got a {type(item).__name__} for a tensor"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Callable, Literal
 
-from warpgather import _backend
+from warpgather import _backend, _torch
 from warpgather.onnx._defaults import offer_translations
 
 __all__ = ["runtime_library", "translations"]
@@ -22,6 +22,8 @@ def translations(target: Literal["fused", "tensorrt"]) -> dict[Any, Callable[...
     """
     if target not in ("fused", "tensorrt"):
         raise ValueError(f"translations: target must be 'fused' or 'tensorrt', but got {target!r}")
+    if not _torch.HAS_STABLE_ABI:
+        raise _torch.too_old("translations: export to ONNX", "2.10")
     try:
         from warpgather.onnx import _tables
     except ModuleNotFoundError as error:

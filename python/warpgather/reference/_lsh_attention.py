@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from warpgather import _torch
 from warpgather.reference import lsh
 
 
@@ -56,7 +57,7 @@ def lsh_expectation(
     """
 
     def chances(queries: Tensor, keys: Tensor) -> Tensor:
-        angles = lsh._product(queries, keys.mT).clamp(-1, 1).acos()
+        angles = lsh._product(queries, keys.transpose(-1, -2)).clamp(-1, 1).acos()
         return (1 - angles / math.pi) ** code_bits
 
     masks = (query_mask, key_mask)
@@ -79,14 +80,16 @@ def _attend(
     lsh._require_shape(op, "value", value, (*key.shape[:-1], value.shape[-1]))
     asks = lsh._present(op, "query_mask", masks[0], query)
     answers = lsh._present(op, "key_mask", masks[1], key)
-    queries = torch.where(asks, lsh._widened(query), 0)
-    keys, values = (torch.where(answers, lsh._widened(tensor), 0) for tensor in (key, value))
+    queries = _torch.where(asks, lsh._widened(query), 0)
+    keys, values = (_torch.where(answers, lsh._widened(tensor), 0) for tensor in (key, value))
     if normalize:
         queries, keys = F.normalize(queries, dim=-1), F.normalize(keys, dim=-1)
-    matrix = torch.where(asks & answers.mT, affinity(queries.detach(), keys.detach()), 0)
+    matrix = _torch.where(
+        asks & answers.transpose(-1, -2), affinity(queries.detach(), keys.detach()), 0
+    )
     output = _Surrogate.apply(matrix, queries, keys, values, code_bits / 2)
     output = F.normalize(output, dim=-1) if normalize else output
-    return torch.where(asks, output, 0).to(value.dtype)
+    return _torch.where(asks, output, 0).to(value.dtype)
 
 
 class _Surrogate(torch.autograd.Function):
@@ -104,11 +107,11 @@ class _Surrogate(torch.autograd.Function):
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         matrix, query, key, value = ctx.saved_tensors
         linked = matrix != 0
-        pulls = torch.where(linked, matrix * lsh._product(grad_output, value.mT), 0)
+        pulls = _torch.where(linked, matrix * lsh._product(grad_output, value.transpose(-1, -2)), 0)
         return (
             None,
             ctx.slope * lsh._sum_of_rows(pulls, linked, key),
-            ctx.slope * lsh._sum_of_rows(pulls.mT, linked.mT, query),
-            lsh._sum_of_rows(matrix.mT, linked.mT, grad_output),
+            ctx.slope * lsh._sum_of_rows(pulls.transpose(-1, -2), linked.transpose(-1, -2), query),
+            lsh._sum_of_rows(matrix.transpose(-1, -2), linked.transpose(-1, -2), grad_output),
             None,
         )

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import itertools
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from warpgather import _torch
 from warpgather._ops import checks, pool_window
 from warpgather._ops.pool_window import IntOrPair
 
@@ -37,20 +39,20 @@ def max_pool2d(
     )
 
     planes, data = input.flatten(-2), input.detach()
-    maxima = data.new_full(shape, -torch.inf)
+    maxima = data.new_full(shape, -math.inf)
     indices = torch.full(shape, -1, device=input.device)
     for i, j in itertools.product(*map(range, window.kernel_size)):
         y, x = tops[:, None] + i * window.dilation[0], lefts + j * window.dilation[1]
         is_inside = (y >= 0) & (y < height) & (x >= 0) & (x < width)
         values = data[..., y.clamp(0, height - 1), x.clamp(0, width - 1)]
         wins = is_inside & ((indices < 0) | (values > maxima) | values.isnan())
-        maxima = torch.where(wins, values, maxima)
-        indices = torch.where(wins, y * width + x, indices)
+        maxima = _torch.where(wins, values, maxima)
+        indices = _torch.where(wins, y * width + x, indices)
 
     # Dilation can leave a window with no position inside.
     is_empty, indices = indices < 0, indices.clamp(min=0)
     winners = planes.gather(-1, indices.flatten(-2)).view(shape)
-    output = torch.where(is_empty, -torch.inf, winners)
+    output = _torch.where(is_empty, -math.inf, winners)
     if pool_window.has_channels_last(input):
         # torch.vmap has no `contiguous` with a memory format.
         output, indices = (

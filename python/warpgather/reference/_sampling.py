@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple, Sequence
 import torch
 from torch import Tensor
 
+from warpgather import _torch
 from warpgather._ops.geometry import CameraShapes, CameraStarts, Shapes, Starts
 
 
@@ -48,7 +49,7 @@ def ms_deform_attn(
 
     x, y = u.to(weight.dtype) * width - 0.5, v.to(weight.dtype) * height - 0.5
     counts = fits & (x > -1) & (x < width) & (y > -1) & (y < height)
-    x, y, weight = (torch.where(counts, tensor, 0) for tensor in (x, y, weight))
+    x, y, weight = (_torch.where(counts, tensor, 0) for tensor in (x, y, weight))
     left, top = x.detach().floor(), y.detach().floor()
     corners = [
         (
@@ -115,7 +116,7 @@ def deformable_aggregation(
 def in_view_or_nan(locations: Tensor) -> Tensor:
     in_view = ((locations > 0) & (locations < 1)).all(-1, keepdim=True)
     locations = locations.to(torch.promote_types(locations.dtype, torch.float32))
-    return torch.where(in_view, locations, torch.nan)
+    return _torch.where(in_view, locations, math.nan)
 
 
 def by_group(
@@ -231,8 +232,8 @@ def _weighted_sum(
     table = torch.nn.functional.pad(value.to(terms[0][1].dtype).transpose(1, 2), (0, 0, 0, 1))
     sums = []
     for row, factor, counts in terms:
-        index = torch.where(counts, row, pixels).transpose(1, 2)
+        index = _torch.where(counts, row, pixels).transpose(1, 2)
         picked = table.gather(2, index.flatten(2)[..., None].expand(-1, -1, -1, channels))
         picked = picked.unflatten(2, index.shape[2:]).transpose(1, 2)
-        sums.append((torch.where(counts, factor, 0)[..., None] * picked).sum(3))
-    return torch.where(fits, sum(sums[1:], sums[0]), torch.nan).flatten(2).to(value.dtype)
+        sums.append((_torch.where(counts, factor, 0)[..., None] * picked).sum(3))
+    return _torch.where(fits, sum(sums[1:], sums[0]), math.nan).flatten(2).to(value.dtype)

@@ -5,10 +5,12 @@ Where a sum is infinite, they may give NaN.
 
 from __future__ import annotations
 
-from contextlib import nullcontext
+import math
 
 import torch
 from torch import Tensor
+
+from warpgather import _torch
 
 __all__ = ["cumulation", "fast_hash", "weighted_cumulation"]
 
@@ -45,7 +47,7 @@ def fast_hash(
             rotated = _hadamard(rotated * factors[:, step])
         bits = (rotated[..., : per_part * code_bits] > 0).flatten(2)[..., : num_hashes * code_bits]
         numbers = (bits.unflatten(2, (num_hashes, code_bits)) * places).sum(3)
-        return torch.where(present, numbers, 0).int()
+        return _torch.where(present, numbers, 0).int()
 
     return (
         codes(query, _present("fast_hash", "query_mask", query_mask, query)),
@@ -87,11 +89,11 @@ def weighted_cumulation(
     _require_shape(op, "query_weight", query_weight, (*query_codes.shape[:2], channels))
     _require_shape(op, "key_weight", key_weight, (*key_codes.shape[:2], channels))
     # The weights of an absent token must not reach a gradient, even if they are NaN.
-    asks = torch.where(_present(op, "query_mask", query_mask, query_codes), query_weight, 0)
-    answers = torch.where(_present(op, "key_mask", key_mask, key_codes), key_weight, 0)
-    dots = _product(asks.to(rows.dtype), answers.to(rows.dtype).mT)
+    asks = _torch.where(_present(op, "query_mask", query_mask, query_codes), query_weight, 0)
+    answers = _torch.where(_present(op, "key_mask", key_mask, key_codes), key_weight, 0)
+    dots = _product(asks.to(rows.dtype), answers.to(rows.dtype).transpose(-1, -2))
     linked = shares != 0
-    return _sum_of_rows(torch.where(linked, shares * dots, 0), linked, rows).to(value.dtype)
+    return _sum_of_rows(_torch.where(linked, shares * dots, 0), linked, rows).to(value.dtype)
 
 
 def _hadamard(vectors: Tensor) -> Tensor:
@@ -123,7 +125,7 @@ def _collisions(
 
     def by_hash(codes: Tensor, present: Tensor, unmatched: int) -> Tensor:
         counts = present & (codes >= 0) & (codes <= largest)
-        return torch.where(counts, codes, unmatched).permute(2, 0, 1).contiguous()
+        return _torch.where(counts, codes, unmatched).permute(2, 0, 1).contiguous()
 
     rows = by_hash(query_codes, _present(op, "query_mask", query_mask, query_codes), -1)
     columns = by_hash(key_codes, _present(op, "key_mask", key_mask, key_codes), -2)
@@ -138,14 +140,12 @@ def _sum_of_rows(factors: Tensor, linked: Tensor, rows: Tensor) -> Tensor:
     """`factors @ rows`, but an element that is not finite reaches only the sums linked to it."""
     finite = rows.isfinite()
     spoilt = _product(linked.float(), (~finite).float()) > 0
-    return torch.where(spoilt, torch.nan, _product(factors, torch.where(finite, rows, 0)))
+    return _torch.where(spoilt, math.nan, _product(factors, _torch.where(finite, rows, 0)))
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
     """In the operands' own dtype, even under autocast."""
-    kind = left.device.type
-    can_narrow = torch.amp.is_autocast_available(kind)
-    with torch.autocast(kind, enabled=False) if can_narrow else nullcontext():
+    with _torch.without_autocast(left.device.type):
         return left @ right
 
 

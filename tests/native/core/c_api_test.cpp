@@ -18,13 +18,15 @@ namespace warpgather::testing {
 namespace {
 
 // Built programs rely on these. A struct may grow only at its end, by whole multiples of 8 bytes
-// without padding, and `Call::sized` must then still accept the size that is here.
+// without padding, and `Call::sized` must then still accept each size that it has had.
 static_assert(sizeof(warpgather_tensor) == 96 && sizeof(warpgather_context) == 56);
-static_assert(sizeof(warpgather_ms_deform_attn_args) == 632);
+static_assert(sizeof(warpgather_ms_deform_attn_args) == 736);
 static_assert(sizeof(warpgather_geometric_kernel_attn_args) == 608);
 static_assert(sizeof(warpgather_deformable_aggregation_args) == 616);
 static_assert(sizeof(warpgather_lsh_attention_args) == 736);
-static_assert(sizeof(warpgather_max_pool2d_args) == 304);
+static_assert(sizeof(warpgather_lsh_hash_args) == 520);
+static_assert(sizeof(warpgather_lsh_cumulation_args) == 696);
+static_assert(sizeof(warpgather_max_pool2d_args) == 320);
 
 template <class Inputs, class Outputs, class Gradients>
 void run_in_cpp(const Inputs& inputs, const Outputs& outputs, const DenseTensor& grad_output,
@@ -37,14 +39,16 @@ void run_in_cpp(const Inputs& inputs, const Outputs& outputs, const DenseTensor&
 }
 
 TEST(CApi, MsDeformAttn) {
-  for (const int variant : {0, 1, 2, 3}) {
+  for (const int variant : {0, 1, 2, 3, 4}) {
     MsDeformAttnCall call;
     const std::array<int64_t, 2> points{3, 5};
     if (variant == 3) {
       call.locations = call.draw.tensor(DType::float32, {2, 90, 3, 8, 2});
       call.weights = call.draw.tensor(DType::float16, {2, 90, 3, 8});
     }
+    const DenseTensor boxes = call.draw.tensor(DType::float32, {2, 90, 2, 4});
     Tensors want = call.results();
+    want.push_back(boxes);
     Tensors got = want;
     auto args = call.args(got);
     ms_deform_attn::Inputs inputs{call.value.view(), call.shapes.view(), call.starts.view(),
@@ -57,6 +61,12 @@ TEST(CApi, MsDeformAttn) {
       args.grad_locations = gradients.locations = nullptr;
     }
     if (variant == 3) args.points_per_level = inputs.points_per_level.emplace(points).data();
+    if (variant == 4) {
+      args.reference_points = in_c(boxes);
+      args.grad_reference_points = got[4].data();
+      inputs.reference_points = boxes.view();
+      gradients.reference_points = want[4].data();
+    }
     run_in_cpp(inputs, want[0].data(), call.grad, gradients);
     for (const auto pass : MsDeformAttnCall::kPasses) run_on_threads(bound(pass, args));
     EXPECT_TRUE(got == want) << "variant " << variant;
@@ -100,6 +110,75 @@ TEST(CApi, LshAttention) {
                lsh_attention::Gradients{want[2].data(), want[3].data(), want[4].data()});
     EXPECT_TRUE(results_of(call) == want) << "normalize " << normalize;
   }
+}
+
+TEST(CApi, LshPrimitives) {
+  Drawing draw{5};
+  const DenseTensor query = draw.tensor(DType::float32, {2, 70, 32});
+  const DenseTensor key = draw.tensor(DType::float16, {2, 90, 32});
+  const DenseTensor value = draw.tensor(DType::bfloat16, {2, 90, 12});
+  const DenseTensor key_mask = integers<int32_t>({2, 90}, {1, 0, 1, 1, 1});
+  const DenseTensor signs = integers<int32_t>({2, 3, 2, 32}, {1, -1, -1, 1, 1, 1, -1});
+  Tensors want{DenseTensor(DType::int32, {2, 70, 9}), DenseTensor(DType::int32, {2, 90, 9}),
+               DenseTensor(DType::bfloat16, {2, 70, 12})};
+  Tensors got = filled(want, std::byte{1});
+
+  std::vector<std::byte> workspace(1 << 22);
+  const lsh::Masks masks{std::nullopt, key_mask.view()};
+  lsh::forward(lsh::HashInputs{query.view(), key.view(), masks, {9, 4, signs.view()}},
+               {static_cast<int32_t*>(want[0].data()), static_cast<int32_t*>(want[1].data())},
+               workspace, CpuContext{});
+  lsh::forward(lsh::CumulationInputs{want[0].view(), want[1].view(), value.view(), query.view(),
+                                     key.view(), masks, 12},
+               want[2].data(), workspace, CpuContext{});
+
+  auto hash = blank<warpgather_lsh_hash_args>();
+  auto sum = blank<warpgather_lsh_cumulation_args>();
+  hash.query = sum.query_weight = in_c(query);
+  hash.key = sum.key_weight = in_c(key);
+  hash.key_mask = sum.key_mask = in_c(key_mask);
+  hash.signs = in_c(signs);
+  hash.num_hashes = 9;
+  hash.code_bits = 4;
+  hash.query_codes = static_cast<int32_t*>(got[0].data());
+  hash.key_codes = static_cast<int32_t*>(got[1].data());
+  run_on_threads(bound(warpgather_lsh_hash, hash));
+  sum.query_codes = in_c(got[0]);
+  sum.key_codes = in_c(got[1]);
+  sum.value = in_c(value);
+  sum.capacity = 12;
+  sum.output = got[2].data();
+  run_on_threads(bound(warpgather_lsh_cumulation, sum));
+  EXPECT_TRUE(got == want);
+}
+
+// The struct is on the heap, so that AddressSanitizer sees a read past its end.
+template <class Call>
+void expect_the_same_from_a_struct_of(size_t bytes) {
+  const Call call;
+  Tensors results = filled(call.results(), std::byte{1});
+  auto args = call.args(results);
+  args.struct_size = bytes;
+  const auto* first = reinterpret_cast<const std::byte*>(&args);
+  const std::vector<std::byte> older(first, first + bytes);
+  for (const auto pass : Call::kPasses) {
+    run_on_threads([&](const warpgather_context* context, size_t* needed_bytes) {
+      return pass(reinterpret_cast<const decltype(args)*>(older.data()), context, needed_bytes);
+    });
+  }
+  EXPECT_TRUE(results == results_of(call));
+}
+
+TEST(CApi, AProgramOfTheFirstReleaseStillRuns) {
+  expect_the_same_from_a_struct_of<MsDeformAttnCall>(632);
+  expect_the_same_from_a_struct_of<MaxPool2dCall>(304);
+}
+
+TEST(CApi, NamesTheInstructionSet) {
+  const char* name = nullptr;
+  ASSERT_EQ(warpgather_cpu_isa(&name), WARPGATHER_OK);
+  EXPECT_STREQ(name, cpu_isa());
+  EXPECT_EQ(warpgather_cpu_isa(nullptr), WARPGATHER_INVALID_ARGUMENT);
 }
 
 TEST(CApi, MaxPool2d) {
@@ -186,7 +265,7 @@ TEST(CApi, ARefusalNamesTheArgumentAndWritesNothing) {
   expect_refusals<MsDeformAttnCall, warpgather_ms_deform_attn_args>(
       kForward,
       {{[](auto& args, auto&) { args.struct_size = 0; },
-        "args.struct_size must be the struct's sizeof, 632, but got 0"},
+        "args.struct_size must be the struct's sizeof, 736, but got 0"},
        {[](auto& args, auto&) { args.struct_size = -1; }, "args.struct_size must be"},
        {[](auto&, auto& context) { context.struct_size = 8; }, "context.struct_size must be"},
        {[](auto& args, auto&) { args.weights = {}; }, "weights must have a dtype"},
@@ -274,7 +353,7 @@ TEST(CApi, AStructOfALaterVersionWorksUnlessItSetsAnUnknownField) {
   size_t bytes = 0;
   EXPECT_EQ(warpgather_ms_deform_attn_forward(&later.known, &context, &bytes),
             WARPGATHER_INVALID_ARGUMENT);
-  EXPECT_PRED_FORMAT2(::testing::IsSubstring, "byte 632 is set", warpgather_last_error());
+  EXPECT_PRED_FORMAT2(::testing::IsSubstring, "byte 736 is set", warpgather_last_error());
 }
 
 TEST(CApi, EachThreadHasItsOwnLastError) {

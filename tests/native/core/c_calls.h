@@ -187,7 +187,9 @@ struct MaxPool2dCall {
             .indices = static_cast<int64_t*>(results[1].data()),
             .positions = results[2].data(),
             .grad_output = in_c(grad),
-            .grad_input = results[3].data()};
+            .grad_input = results[3].data(),
+            .block_threads = 0,
+            .tile_bytes = 0};
   }
 };
 

@@ -12,7 +12,7 @@ mkdir -p "$folder"
 nvcc -Xcompiler=-fPIC,-fvisibility=hidden -DPRETENDED="${architecture/./}" \
   -c tests/native/other_gpus/pretend.cpp -o "$folder/pretend.o"
 # The build does not know that the library depends on an object in LDFLAGS.
-rm -f "$folder/objects/bindings/torch/libwarpgather_torch_cuda.so"
+rm -f "$folder/objects/bindings/torch/libwarpgather_kernels.so"
 TORCH_CUDA_ARCH_LIST=$code \
   CUDAFLAGS="-gencode=arch=compute_${code/./},code=sm_90" \
   LDFLAGS="$folder/pretend.o -Wl,--wrap=cudaDeviceGetAttribute,--wrap=cudaFuncSetAttribute" \

@@ -7,10 +7,12 @@ import pytest
 import torch
 from aggregation_cases import CAMERAS, INPUTS, assert_matches_reference, make_case
 from tensors import assert_same_bits
-from torch._dynamo.testing import CompileCounterWithBackend
+from versions import later, zip_equal
 
 import warpgather as wg
 from warpgather._backend.libraries import ops
+
+CompileCounterWithBackend = later("torch._dynamo.testing", "CompileCounterWithBackend")
 
 
 def test_gradcheck(backend):
@@ -83,7 +85,9 @@ class Formatted(torch.nn.Module):
 
 class FromSizes(torch.nn.Module):
     def forward(self, locations, weights, fine, coarse):
-        features = torch.cat([fine.flatten(3), coarse.flatten(3)], 3).mT.flatten(1, 2)
+        features = (
+            torch.cat([fine.flatten(3), coarse.flatten(3)], 3).transpose(-1, -2).flatten(1, 2)
+        )
         shapes = [[fine.shape[3:], coarse.shape[3:]]] * 3
         return wg.deformable_aggregation(features, shapes, locations, weights)
 
@@ -160,7 +164,7 @@ def test_work_is_queued_on_the_current_stream(gpu_backend):
     with torch.cuda.stream(torch.cuda.Stream()):
         # A kernel on any other stream would run during the wait, and read zeros.
         torch.cuda._sleep(200_000_000)
-        for target, source in zip(late.inputs, case.inputs, strict=True):
+        for target, source in zip_equal(late.inputs, case.inputs):
             target.copy_(source)
         results = late.results()
     torch.cuda.synchronize()

@@ -8,6 +8,7 @@ from aggregation_cases import CAMERAS, INPUTS, assert_matches_reference, make_ca
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tensors import DTYPES, NARROW, in_memory_order, misaligned
+from versions import zip_equal
 
 
 @pytest.mark.sanitize
@@ -54,7 +55,9 @@ FORMS = {
     "list": lambda numbers, device: numbers,
     "int64 on the host": lambda numbers, device: torch.tensor(numbers),
     "int32": lambda numbers, device: torch.tensor(numbers, dtype=torch.int32, device=device),
-    "strided": lambda numbers, device: torch.tensor(numbers, device=device).mT.contiguous().mT,
+    "strided": lambda numbers, device: (
+        torch.tensor(numbers, device=device).transpose(-1, -2).contiguous().transpose(-1, -2)
+    ),
     "tensors in a list": lambda numbers, device: list(torch.tensor(numbers, device=device)),
 }
 
@@ -94,7 +97,7 @@ def test_a_misaligned_pointer(backend, dtype, field):
 )
 def test_empty_axes(backend, empty):
     case = make_case(backend, **empty)
-    for got, like in zip(case.results(), [case.grad_output, *case.inputs], strict=True):
+    for got, like in zip_equal(case.results(), [case.grad_output, *case.inputs]):
         torch.testing.assert_close(got, torch.zeros_like(like), rtol=0, atol=0)
 
 
@@ -128,6 +131,6 @@ def test_drawn_shapes_dtypes_and_strides(backend, seed, dtype, orders, padding, 
     case = make_case(backend, dtype, **sizes)
     strided = {
         field: in_memory_order(getattr(case, field), order, padding)
-        for field, order in zip([*INPUTS, "grad_output"], orders, strict=True)
+        for field, order in zip_equal([*INPUTS, "grad_output"], orders)
     }
     assert_matches_reference(case.but(**strided))

@@ -2,6 +2,7 @@ import itertools
 
 import pytest
 import torch
+from versions import zip_equal
 
 import warpgather as wg
 
@@ -38,7 +39,7 @@ def test_the_inverse_joins_only_consecutive_cameras_of_equal_sizes_and_ignores_t
     wide, tall = [(2, 6), (1, 3)], [(6, 2), (3, 1)]
     groups = [maps(1, wide), maps(2, wide), maps(1, tall), maps(2, wide)]
     features, shapes, starts = wg.feature_maps_format(groups)
-    joined = [torch.cat(pair, 1) for pair in zip(*groups[:2], strict=True)]
+    joined = [torch.cat(pair, 1) for pair in zip_equal(*groups[:2])]
     found = wg.feature_maps_format([features, shapes.int(), starts * 0], inverse=True)
     torch.testing.assert_close(found, [joined, *groups[2:]], rtol=0, atol=0)
 

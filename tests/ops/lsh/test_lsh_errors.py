@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 from lsh_cases import make_case, make_sums, random_codes
+from versions import zip_equal
 
 import warpgather as wg
 
@@ -57,7 +58,7 @@ BAD_ARGUMENTS = {
         ("value", lambda t: t.double(), "float64"),
     ],
 }
-METHODS = dict(zip(BAD_ARGUMENTS, ["codes", "plain", "weighted", "forward"], strict=True))
+METHODS = dict(zip_equal(BAD_ARGUMENTS, ["codes", "plain", "weighted", "forward"]))
 ARGUMENTS = [
     (op, name) for op, rows in BAD_ARGUMENTS.items() for name in dict.fromkeys(r[0] for r in rows)
 ]

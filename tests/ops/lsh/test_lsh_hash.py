@@ -1,6 +1,7 @@
 """The codes, bit for bit, and the random numbers behind them."""
 
 import itertools
+import math
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from lsh_cases import make_case, signs_shape
 from tensors import DTYPES, NARROW, assert_same_bits, in_memory_order, misaligned
+from versions import zip_equal
 
 import warpgather as wg
 from warpgather.reference.lsh import _hadamard
@@ -19,7 +21,7 @@ def hash_case(device, dtype=torch.float32, width=32, **options):
 
 def assert_same_codes(case, found=None):
     found = case.codes() if found is None else found
-    for got, want in zip(found, case.to("cpu").codes(wg.reference), strict=True):
+    for got, want in zip_equal(found, case.to("cpu").codes(wg.reference)):
         assert (got.dtype, got.device) == (torch.int32, case.query.device)
         assert torch.equal(got.cpu(), want)
 
@@ -73,7 +75,7 @@ def test_dtypes(backend, dtypes):
     assert_same_codes(hash_case(backend, (*dtypes, dtypes[0]), width=64))
 
 
-@pytest.mark.parametrize("special", [0.0, -0.0, torch.nan, torch.inf, 3e38, 1e-42])
+@pytest.mark.parametrize("special", [0.0, -0.0, math.nan, math.inf, 3e38, 1e-42])
 def test_special_values(backend, special):
     case = hash_case(backend)
     case.query[:, 3], case.key[:, 5, 7] = special, special
@@ -94,7 +96,7 @@ def test_many_tokens_of_every_kind(backend, width, code_bits, num_hashes, dtype)
     query[:, 130:160] = query[:, 130:160].sign()
     query[:, 160:] *= torch.logspace(-44, 38, 741)[:, None]
     key[:, :60] *= torch.logspace(-12, 4, width)
-    for index, special in enumerate([0.0, -0.0, torch.nan, torch.inf, 3e38, 1e-42]):
+    for index, special in enumerate([0.0, -0.0, math.nan, math.inf, 3e38, 1e-42]):
         key[:, 60 + index], key[:, 70 + index, 7] = special, special
     assert_same_codes(case.but(query=query.to(dtype), key=key.to(dtype)).to(backend))
 
@@ -105,14 +107,14 @@ def test_millions_of_bits(gpu, width, dtype):
     """Some of them are within rounding of zero."""
     case = hash_case(gpu, dtype, width, queries=20000, keys=99, num_hashes=64, code_bits=9)
     moved = case.but(query=in_memory_order(case.query, (1, 0, 2), 4))
-    for got, again, want in zip(case.codes(), moved.codes(), case.codes(wg.reference), strict=True):
+    for got, again, want in zip_equal(case.codes(), moved.codes(), case.codes(wg.reference)):
         assert torch.equal(got, want)
         assert torch.equal(again, want)
 
 
 def test_zero_nan_and_absent_tokens_get_code_zero(backend):
     case = hash_case(backend).but(query_mask=(torch.arange(37, device=backend) != 2).repeat(2, 1))
-    case.query[:, 0], case.query[:, 1, 9] = 0, torch.nan
+    case.query[:, 0], case.query[:, 1, 9] = 0, math.nan
     codes = case.codes()[0]
     assert not codes[:, :3].any()
     assert codes[:, 3:].any(-1).all()
@@ -187,6 +189,6 @@ def test_any_shape_dtype_and_layout(backend, data):
     moved = case.but(
         query=in_memory_order(case.query, order, padding),
         key=misaligned(case.key),
-        signs=case.signs.mT.contiguous().mT,
+        signs=case.signs.transpose(-1, -2).contiguous().transpose(-1, -2),
     )
     assert_same_codes(case, moved.codes())

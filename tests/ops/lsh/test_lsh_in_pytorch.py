@@ -7,13 +7,15 @@ import pytest
 import torch
 from lsh_cases import Sums, assert_matches_reference, make_case, make_sums, random_codes
 from tensors import assert_same_bits
-from torch._dynamo.testing import CompileCounterWithBackend
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
+from versions import later, zip_equal
 
 import warpgather as wg
 from benchmarks.memory import peak_bytes
 from warpgather._backend.libraries import ops
+
+CompileCounterWithBackend = later("torch._dynamo.testing", "CompileCounterWithBackend")
+TorchDispatchMode = later("torch.utils._python_dispatch", "TorchDispatchMode")
 
 
 @pytest.mark.parametrize("normalize", [False, True])
@@ -36,7 +38,7 @@ def test_some_gradients_alone(backend, wanted, dtype):
     results = case.results()
     inputs = [tensor.detach().requires_grad_(i in wanted) for i, tensor in enumerate(case.inputs)]
     found = torch.autograd.grad(case.attend(*inputs), [inputs[i] for i in wanted], case.grad_output)
-    for index, gradient in zip(wanted, found, strict=True):
+    for index, gradient in zip_equal(wanted, found):
         results[1 + index] = gradient
     assert_matches_reference(case, results)
 

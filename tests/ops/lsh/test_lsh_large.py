@@ -28,8 +28,8 @@ def test_20000_tokens_in_one_bucket(backend, dtype, code_bits):
     # Every pair collides on every hash, so the sums factor.
     expected = [
         value.sum(1, keepdim=True).expand_as(grad),
-        code_bits / 2 * grad @ (value.mT @ key),
-        code_bits / 2 * value @ (grad.mT @ query),
+        code_bits / 2 * grad @ (value.transpose(-1, -2) @ key),
+        code_bits / 2 * value @ (grad.transpose(-1, -2) @ query),
         grad.sum(1, keepdim=True).expand_as(value),
     ]
     assert_matches_reference(case, expected=expected)

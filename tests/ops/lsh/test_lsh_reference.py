@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from lsh_cases import make_case, make_sums, random_codes
+from versions import zip_equal
 
 import warpgather as wg
 from warpgather._accuracy import relative_error
@@ -22,7 +23,7 @@ def test_the_sums_follow_their_formulas():
     sums = make_sums("cpu", torch.float64, *codes, capacity=5).masked()
     plain, weighted = torch.zeros(2, 1, 7, 40, dtype=torch.float64)
     for i, j in pairs(sums):
-        both = zip(codes[0][0, i].tolist(), codes[1][0, j].tolist(), strict=True)
+        both = zip_equal(codes[0][0, i].tolist(), codes[1][0, j].tolist())
         term = sum(one == other < 5 for one, other in both) / 8 * sums.value[0, j]
         plain[0, i] += term
         weighted[0, i] += term * (sums.query_weight[0, i] @ sums.key_weight[0, j])
@@ -70,7 +71,7 @@ def test_normalize_is_pytorchs_around_the_bare_operator():
 def test_the_expectation_is_finite_where_query_equals_key(device):
     case = make_case(device, queries=200, keys=200, channels=64)
     units = F.normalize(case.query, dim=-1)
-    assert (units @ units.mT).max() > 1
+    assert (units @ units.transpose(-1, -2)).max() > 1
     assert all(result.isfinite().all() for result in expectation(case.but(key=case.query)))
 
 

@@ -16,6 +16,7 @@ from lsh_cases import (
     random_codes,
 )
 from tensors import DTYPES, NARROW, misaligned
+from versions import zip_equal
 
 WIDTHS = [1, 3, 30, 71, 128, 1025]
 
@@ -100,8 +101,8 @@ def test_heads_as_views_of_one_projection_with_a_mask_in_common(backend, dtype):
     sizes = {"batch": (2, 3), "queries": 45, "channels": 32, "value_channels": 32}
     case = make_case(backend, dtype, **sizes)
     packed = torch.stack(case.inputs).permute(1, 3, 0, 2, 4).contiguous()
-    views = dict(zip(INPUTS, packed.permute(2, 0, 3, 1, 4), strict=True))
-    masks = dict(zip(case.masks, (torch.rand(2, 2, 45) > 0.3).to(backend), strict=True))
+    views = dict(zip_equal(INPUTS, packed.permute(2, 0, 3, 1, 4)))
+    masks = dict(zip_equal(case.masks, (torch.rand(2, 2, 45) > 0.3).to(backend)))
     assert_matches_reference(case.but(**views, **masks))
 
 

@@ -1,6 +1,7 @@
 """The plain and the weighted sum, on given codes."""
 
 import itertools
+import math
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from lsh_cases import (
     random_codes,
 )
 from tensors import DTYPES, NARROW
+from versions import zip_equal
 
 import warpgather as wg
 from warpgather._accuracy import TOLERANCES, relative_error
@@ -54,7 +56,7 @@ def test_codes_out_of_range_collide_with_nothing(backend, capacity):
     for codes in (sums.query_codes, sums.key_codes):
         codes[:, : len(outside)] = outside[:, None]
         codes[:, -len(outside) :, 1] = outside
-    sums.value[:, : len(outside)] = torch.nan
+    sums.value[:, : len(outside)] = math.nan
     results = sums.results()
     assert not any(result[:, : len(outside)].any() for result in results)
     assert_matches_reference(sums, results)
@@ -95,7 +97,7 @@ def test_gradients_have_the_precision_of_their_own_dtypes(device, narrow):
     given = {name: torch.randn(*like.shape[:2], 24, device=device) for name, like in tokens.items()}
     given[narrow] = given[narrow].bfloat16()
     present = torch.rand(codes[1].shape[:2], device=device) < 0.8
-    given["key_weight"][~present] = given["value"][~present] = torch.nan
+    given["key_weight"][~present] = given["value"][~present] = math.nan
     gradient = torch.randn_like(given["query_weight"], dtype=torch.bfloat16)
 
     def gradients(package, tensors):
@@ -104,7 +106,7 @@ def test_gradients_have_the_precision_of_their_own_dtypes(device, narrow):
         return torch.autograd.grad(sums, leaves, gradient.to(sums.dtype))
 
     wanted = gradients(wg.reference.lsh, [tensor.double() for tensor in given.values()])
-    for got, want in zip(gradients(wg.lsh, given.values()), wanted, strict=True):
+    for got, want in zip_equal(gradients(wg.lsh, given.values()), wanted):
         assert relative_error(got, want) <= TOLERANCES[got.dtype]
 
 

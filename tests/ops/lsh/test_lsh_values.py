@@ -1,5 +1,7 @@
 """Values that are not finite, or at the edges of normalisation."""
 
+import math
+
 import pytest
 import torch
 from lsh_cases import (
@@ -9,10 +11,11 @@ from lsh_cases import (
     make_case_with_codes,
     make_sums,
 )
+from versions import zip_equal
 
 from warpgather._accuracy import TOLERANCES, relative_error
 
-SPECIALS = [torch.nan, torch.inf]
+SPECIALS = [math.nan, math.inf]
 # A bucket for each way to take a product, each beside others that must stay clean.
 BUCKETS = [(size, size) for size in (1, 3, 8, 17, 70, 300) for _ in range(3)]
 
@@ -26,7 +29,7 @@ def spoil_one_bucket_of_each_size(tensor, codes, special):
 
 def assert_the_same_rows_are_spoilt(case):
     spoilt = []
-    for got, want in zip(case.results(), case.expected(), strict=True):
+    for got, want in zip_equal(case.results(), case.expected()):
         got, clean = got.cpu(), want.isfinite().all(-1)
         assert torch.equal(got.isfinite().all(-1), clean)
         assert relative_error(got[clean], want[clean]) <= TOLERANCES[got.dtype]
@@ -45,7 +48,7 @@ def test_a_bad_row_reaches_only_the_sums_that_it_collides_with(backend, name, sp
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize(("special", "normalize"), [(torch.nan, True), (torch.inf, False)])
+@pytest.mark.parametrize(("special", "normalize"), [(math.nan, True), (math.inf, False)])
 @pytest.mark.parametrize("name", ["value", "grad_output"])
 def test_a_bad_row_reaches_only_its_buckets_gradients(backend, name, special, normalize, dtype):
     codes = codes_of_buckets(BUCKETS, hashes=1)
@@ -58,7 +61,7 @@ def test_a_bad_row_reaches_only_its_buckets_gradients(backend, name, special, no
 @pytest.mark.parametrize("name", ["query", "key"])
 def test_a_nan_vector_falls_in_bucket_zero_and_spoils_only_gradients(backend, name, normalize):
     case = make_case(backend, queries=150, keys=150, num_hashes=2, normalize=normalize)
-    getattr(case, name)[0, 5, 2] = torch.nan
+    getattr(case, name)[0, 5, 2] = math.nan
     assert case.forward().isfinite().all()
     assert_the_same_rows_are_spoilt(case)
 
@@ -118,7 +121,7 @@ def test_every_row_is_accurate_among_rows_of_any_size(backend, name, bucket):
 def test_an_infinite_value_leaves_the_other_channels_right(backend, bucket):
     case = make_sums(backend, torch.float32, *codes_of_buckets([bucket]), 512)
     expected = case.expected()
-    case.value[0, 3, 0] = torch.inf
-    for got, want in zip(case.results(), expected, strict=True):
+    case.value[0, 3, 0] = math.inf
+    for got, want in zip_equal(case.results(), expected):
         assert not got[..., 0].isfinite().any()
         assert _row_errors(got[..., 1:], want[..., 1:]).max() < 2e-5

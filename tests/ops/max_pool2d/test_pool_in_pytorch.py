@@ -6,10 +6,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from pool_cases import LAYOUTS, assert_identical, awkward, exact_gradient, name
-from torch._dynamo.testing import CompileCounterWithBackend
+from versions import later, zip_equal
 
 import warpgather as wg
 from warpgather._backend.libraries import ops
+
+CompileCounterWithBackend = later("torch._dynamo.testing", "CompileCounterWithBackend")
+
 
 each_layout = pytest.mark.parametrize("layout", LAYOUTS, ids=name)
 
@@ -25,7 +28,7 @@ def assert_trains_like(ours, theirs, input):
         grad_output = exact_gradient(output.cpu().contiguous()).to(device)
         [gradient] = torch.autograd.grad(output, leaf, grad_output)
         results.append([output, gradient, *indices])
-    for got, want in zip(*results, strict=True):
+    for got, want in zip_equal(*results):
         assert_identical(got, want)
     assert results[0][0].stride() == results[1][0].stride()
 
@@ -67,7 +70,7 @@ def test_any_gradient_in_either_layout(device, layout):
     input = torch.randn(2, 8, 9, 9, device=device).contiguous(memory_format=layout)
     ours, theirs = (pool(input.requires_grad_(), 3, 2) for pool in (wg.max_pool2d, F.max_pool2d))
     dense = exact_gradient(ours)
-    for given in (dense[0, 0, 0, 0].expand_as(ours), dense.contiguous(), dense.mT):
+    for given in (dense[0, 0, 0, 0].expand_as(ours), dense.contiguous(), dense.transpose(-1, -2)):
         assert_identical(*(torch.autograd.grad(x, input, given, True)[0] for x in (ours, theirs)))
 
 
@@ -166,5 +169,5 @@ def test_a_graph_captured_on_a_side_stream(gpu, layout):
         results = step(wg.max_pool2d, input)
     input.detach().normal_()
     graph.replay()
-    for got, want in zip(results, step(F.max_pool2d, input.detach().requires_grad_()), strict=True):
+    for got, want in zip_equal(results, step(F.max_pool2d, input.detach().requires_grad_())):
         assert_identical(got, want)

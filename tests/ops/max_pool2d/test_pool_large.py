@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from pool_cases import LAYOUTS, exact_gradient, name
+from versions import zip_equal
 
 import warpgather as wg
 
@@ -39,7 +40,7 @@ def test_a_batch(roomy_gpu, kernel, stride, layout):
         _, wanted = results_of(
             F.max_pool2d, input[part].float(), kernel, grad_output[part].float(), stride
         )
-        for got, want in zip(results, wanted, strict=True):
+        for got, want in zip_equal(results, wanted):
             assert torch.equal(got[part], want.to(got.dtype))
 
 
@@ -57,5 +58,5 @@ def test_one_plane(roomy_gpu, width):
         gradient[:, :, -190:],
     )
     assert indices[0, 0, -1, 0] > 2**31
-    for got, want in zip(found, wanted, strict=True):
+    for got, want in zip_equal(found, wanted):
         assert torch.equal(got, want[:, :, -190:].to(got.dtype))

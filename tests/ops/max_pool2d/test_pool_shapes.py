@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from pool_cases import DTYPES, LAYOUTS, WALKED, assert_identical, assert_matches, awkward, name
+from versions import zip_equal
 
 import warpgather as wg
 
@@ -31,7 +32,7 @@ def sides(draw):
     layout=st.sampled_from(LAYOUTS),
 )
 def test_any_window(backend, y, x, channels, ceil_mode, dtype, layout):
-    size, *window = zip(y, x, strict=True)
+    size, *window = zip_equal(y, x)
     input = awkward((2, channels, *size), dtype, layout, backend)
     assert_matches(input, *window, ceil_mode, oracle=wg.reference.max_pool2d)
 
@@ -39,7 +40,7 @@ def test_any_window(backend, y, x, channels, ceil_mode, dtype, layout):
 @settings(max_examples=200)
 @given(y=sides(), x=sides(), ceil_mode=st.booleans(), layout=st.sampled_from(LAYOUTS))
 def test_the_reference_is_pytorch_where_no_window_is_empty(y, x, ceil_mode, layout):
-    size, *window = zip(y, x, strict=True)
+    size, *window = zip_equal(y, x)
     assume(wg.reference.max_pool2d(torch.ones(1, *size), *window, ceil_mode).isfinite().all())
     input = awkward((2, 5, *size), layout=layout)
     assert_matches(input, *window, ceil_mode, pool=wg.reference.max_pool2d)
@@ -194,7 +195,11 @@ def test_results_keep_the_layout_of_the_input_or_of_what_it_is_cut_from(device, 
 
 @pytest.mark.parametrize(
     "view",
-    [lambda x: x.mT, lambda x: x.permute(3, 1, 0, 2), lambda x: x[:, :1].expand(-1, 5, -1, -1)],
+    [
+        lambda x: x.transpose(-1, -2),
+        lambda x: x.permute(3, 1, 0, 2),
+        lambda x: x[:, :1].expand(-1, 5, -1, -1),
+    ],
 )
 def test_other_strides(device, view):
     assert_matches(view(awkward((4, 8, 12, 14), device=device)), (2, 3), (1, 2), 1)

@@ -1,5 +1,7 @@
 """Ties, infinities, NaN and empty windows, with the right results written out."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,7 +10,7 @@ from pool_cases import DTYPES, LAYOUTS, WALKED, assert_identical, name
 import warpgather as wg
 from warpgather._accuracy import TOLERANCES, relative_error
 
-INF, NAN = torch.inf, torch.nan
+INF, NAN = math.inf, math.nan
 
 pytestmark = [
     pytest.mark.parametrize("dtype", DTYPES, ids=name),

@@ -4,11 +4,13 @@ import pytest
 import torch
 from msda_cases import RESULTS, assert_matches_reference, make_case
 from tensors import assert_same_bits
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
+from versions import later, zip_equal
 
 from warpgather._accuracy import TOLERANCES, output_and_gradients, relative_error
 from warpgather._backend.libraries import ops
+
+TorchDispatchMode = later("torch.utils._python_dispatch", "TorchDispatchMode")
 
 
 @pytest.mark.parametrize("channels", [1, 5])
@@ -33,11 +35,11 @@ class BackwardSizes(TorchDispatchMode):
 def test_only_the_wanted_gradients_are_computed(backend, dtype, wanted):
     case = make_case(backend, dtype)
     expected = case.expected()[1:]
-    inputs = [tensor.requires_grad_(flag) for tensor, flag in zip(case.inputs, wanted, strict=True)]
+    inputs = [tensor.requires_grad_(flag) for tensor, flag in zip_equal(case.inputs, wanted)]
     with BackwardSizes() as seen:
         case.forward().backward(case.grad_output)
     assert seen.sizes == [tensor.numel() * tensor.requires_grad for tensor in inputs] + [0]
-    for name, tensor, want in zip(RESULTS[1:], inputs, expected, strict=True):
+    for name, tensor, want in zip_equal(RESULTS[1:], inputs, expected):
         if tensor.requires_grad:
             assert relative_error(tensor.grad, want) <= TOLERANCES[tensor.dtype], name
 

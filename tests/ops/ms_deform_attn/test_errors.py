@@ -4,7 +4,7 @@ import pytest
 import torch
 from msda_cases import assert_matches_reference, make_case
 
-from warpgather._backend.libraries import ops
+from warpgather._backend.libraries import cpu_isa, ops
 
 BAD_ARGUMENTS = [
     (
@@ -115,4 +115,4 @@ def test_an_unknown_instruction_set(monkeypatch):
 
 
 def test_the_instruction_set_can_be_forced(cpu_backend, request):
-    assert ops._cpu_isa() == request.node.callspec.params["cpu_backend"]
+    assert cpu_isa() == request.node.callspec.params["cpu_backend"]

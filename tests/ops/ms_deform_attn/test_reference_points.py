@@ -6,6 +6,7 @@ import pytest
 import torch
 from msda_cases import make_case
 from tensors import DTYPES, assert_same_bits
+from versions import zip_equal
 
 import warpgather as wg
 from warpgather._accuracy import TOLERANCES, away_from_borders, output_and_gradients, relative_error
@@ -49,8 +50,8 @@ def expected(case, inputs):
 
 def assert_matches_unfused(case, inputs):
     results = output_and_gradients(fused(case), inputs, case.grad_output)
-    for name, got, want, like in zip(
-        NAMES, results, expected(case, inputs), [inputs[0], *inputs], strict=True
+    for name, got, want, like in zip_equal(
+        NAMES, results, expected(case, inputs), [inputs[0], *inputs]
     ):
         assert (got.shape, got.dtype) == (want.shape, like.dtype), name
         assert relative_error(got, want) <= TOLERANCES[got.dtype], name

@@ -4,6 +4,7 @@ import pytest
 import torch
 from msda_cases import assert_matches_reference, make_case
 from tensors import assert_same_bits
+from versions import zip_equal
 
 from warpgather._accuracy import output_and_gradients
 
@@ -124,5 +125,5 @@ def test_calls_from_several_threads_at_once(device):
     cases = [make_case(device, queries=50 + 40 * index) for index in range(6)]
     with ThreadPoolExecutor(len(cases)) as pool:
         results = list(pool.map(lambda case: case.results(), cases))
-    for case, found in zip(cases, results, strict=True):
+    for case, found in zip_equal(cases, results):
         assert_matches_reference(case, found)

@@ -1,6 +1,7 @@
 """Every valid size, dtype and layout matches the reference."""
 
 import itertools
+import math
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msda_cases import assert_matches_reference, make_case
 from tensors import DTYPES, NARROW, assert_same_bits, in_memory_order, misaligned
+from versions import zip_equal
 
 from warpgather._accuracy import output_and_gradients
 
@@ -64,7 +66,7 @@ def test_drawn_shapes_dtypes_and_strides(backend, seed, dtype, sample_dtypes, si
     torch.manual_seed(seed)
     sample_dtypes = None if dtype == torch.float64 else sample_dtypes
     case = make_case(backend, dtype, sample_dtypes=sample_dtypes, **sizes)
-    fields = zip(["value", "locations", "weights", "grad_output"], arrange, strict=True)
+    fields = zip_equal(["value", "locations", "weights", "grad_output"], arrange)
     assert_matches_reference(case.but(**{name: to(getattr(case, name)) for name, to in fields}))
 
 
@@ -97,7 +99,7 @@ def test_an_encoder_whose_blocks_take_several_steps_and_levels(gpu, dtype):
 def test_queries_that_are_sorted_by_where_they_sample(gpu, pattern):
     case = make_case(gpu, queries=11_001, heads=8, channels=4)
     if pattern != "uniform":
-        case.locations[:, ::2] = 0.4 if pattern == "one pixel" else torch.nan
+        case.locations[:, ::2] = 0.4 if pattern == "one pixel" else math.nan
     assert_matches_reference(case)
 
 
@@ -158,7 +160,7 @@ def test_the_gradient_of_a_sum(backend):
 )
 def test_empty_axes(backend, dtype, empty):
     case = make_case(backend, dtype, **empty)
-    for got, like in zip(case.results(), [case.grad_output, *case.inputs], strict=True):
+    for got, like in zip_equal(case.results(), [case.grad_output, *case.inputs]):
         torch.testing.assert_close(got, torch.zeros_like(like), rtol=0, atol=0)
 
 

@@ -9,11 +9,13 @@ import pytest
 import torch
 from msda_cases import LEVELS, assert_matches_reference, make_case, make_geometric_case
 from tensors import assert_same_bits
-from torch._dynamo.testing import CompileCounterWithBackend
+from versions import later
 
 import warpgather as wg
 from warpgather._accuracy import output_and_gradients
 from warpgather._backend.libraries import ops
+
+CompileCounterWithBackend = later("torch._dynamo.testing", "CompileCounterWithBackend")
 
 
 @pytest.fixture(autouse=True)

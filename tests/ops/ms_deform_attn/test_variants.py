@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msda_cases import assert_matches_reference, make_case
 from tensors import DTYPES, NARROW, assert_same_bits, in_memory_order, misaligned
+from versions import zip_equal
 
 from warpgather._accuracy import TOLERANCES, relative_error
 
@@ -238,9 +239,9 @@ def test_some_gradients_under_a_softmax_of_a_channel_first_value(backend, wanted
     case = make_case(backend, softmax=True)
     case = case.but(value=in_memory_order(case.value, CHANNEL_FIRST))
     expected = case.expected()[1:]
-    inputs = [tensor.requires_grad_(flag) for tensor, flag in zip(case.inputs, wanted, strict=True)]
+    inputs = [tensor.requires_grad_(flag) for tensor, flag in zip_equal(case.inputs, wanted)]
     case.forward().backward(case.grad_output)
-    for tensor, want in zip(inputs, expected, strict=True):
+    for tensor, want in zip_equal(inputs, expected):
         if tensor.requires_grad:
             assert relative_error(tensor.grad, want) <= TOLERANCES[tensor.dtype]
 

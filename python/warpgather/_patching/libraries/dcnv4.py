@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warpgather import nn
+from warpgather import _torch, nn
 from warpgather._ops import checks
 from warpgather._ops.ms_deform_attn import Call, ms_deform_attn, passes
 from warpgather._patching import extensions, ledger
@@ -79,7 +79,7 @@ def flash_deform_attn_backward(
         call = Call(value, *samples, *geometry, None, None, softmax=True)
         names = ("value", "locations", "weights")
         of_value, *of_samples = passes.gradients(call, grad_output, names).values()
-        with torch.autocast(value.device.type, enabled=False):
+        with _torch.without_autocast(value.device.type):
             return [of_value, torch.cat([gradient.flatten(3) for gradient in of_samples], 3)]
 
     return extensions.gradients(

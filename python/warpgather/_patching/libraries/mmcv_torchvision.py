@@ -16,6 +16,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from warpgather import _torch
+
 _AVERAGE = 1  # mmcv's number for pool_mode="avg".
 _mode_lock = threading.Lock()  # Deterministic mode is shared by all threads.
 
@@ -31,21 +33,17 @@ def _call(name: str, first: Tensor, *arguments: Any) -> Any:
             f"pip install torchvision torch=={torch.__version__.partition('+')[0]}"
         ) from error
     # Autocast would narrow the matrix products inside the operator.
-    with _without_autocast(first):
+    with _torch.without_autocast(first.device.type):
         return getattr(torch.ops.torchvision, name)(first, *arguments)
-
-
-def _without_autocast(tensor: Tensor) -> Any:
-    if not hasattr(torch, "autocast"):  # PyTorch 1.9
-        return torch.cuda.amp.autocast(enabled=False)
-    return torch.autocast("cuda" if tensor.is_cuda else "cpu", enabled=False)
 
 
 def _call_backward(name: str, grad_output: Tensor, *arguments: Any) -> Any:
     """On a GPU both libraries add atomically. In deterministic mode only torchvision refuses to."""
     with _mode_lock:
-        is_warn_only = getattr(torch, "is_deterministic_algorithms_warn_only_enabled", bool)()
-        if is_warn_only or not torch.are_deterministic_algorithms_enabled():
+        if (
+            _torch.only_warns_of_nondeterminism()
+            or not torch.are_deterministic_algorithms_enabled()
+        ):
             return _call(name, grad_output, *arguments)
         if grad_output.is_cuda:
             warnings.warn(

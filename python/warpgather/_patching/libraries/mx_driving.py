@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from warpgather import _torch
 from warpgather._ops.geometric_kernel_attn import geometric_kernel_attn
 from warpgather._patching.libraries.deformable_detr import attend
 from warpgather._patching.libraries.sparse4d import aggregate
@@ -19,7 +20,7 @@ def multi_scale_deformable_attn(
     sampling_locations: Tensor,
     attention_weights: Tensor,
 ) -> Tensor:
-    if torch.is_autocast_enabled(value.device.type) and value.dtype != torch.float64:
+    if _torch.is_autocast_enabled(value.device.type) and value.dtype != torch.float64:
         value = value.float()
     geometry = (value_spatial_shapes, value_level_start_index)
     return attend(value, *geometry, sampling_locations, attention_weights)

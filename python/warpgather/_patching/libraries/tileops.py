@@ -6,9 +6,9 @@ from functools import partial
 from types import ModuleType
 from typing import Any, ClassVar, Mapping
 
-import torch
 from torch import Tensor
 
+from warpgather import _torch
 from warpgather._ops import checks, max_pool2d, pool_window
 from warpgather._ops.pool_window import IntOrPair
 from warpgather._patching.rules import Edit, Provide
@@ -58,7 +58,7 @@ class _Operator:
                 f"but got {[*input.shape]}"
             )
         input = input.contiguous()  # As the results are, in TileOPs.
-        if torch.compiler.is_compiling() and self.kernel_map[self._slot] is self._default_kernel:
+        if _torch.is_compiling() and self.kernel_map[self._slot] is self._default_kernel:
             indices = self._default_kernel is MaxPool2dWithIndicesKernel
             return max_pool2d.max_pool2d(input, *self._window, indices)
         key = (input.shape, input.dtype, input.device)

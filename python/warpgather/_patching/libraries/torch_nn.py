@@ -40,7 +40,7 @@ def _is_slower(input: Tensor, window: Window) -> bool:
     (height, width), (down, across) = window.kernel_size, window.stride
     is_apart = (rows == 1 or down >= height) and (columns == 1 or across >= width)
     has_channels_last = pool_window.has_channels_last(input)
-    if not input.is_cpu:
+    if input.device.type != "cpu":
         # The backward pass makes up for any loss.
         trains = input.requires_grad and torch.is_grad_enabled()
         are_few = rows == 1 or columns == 1 or (columns <= 4 and width >= 7)

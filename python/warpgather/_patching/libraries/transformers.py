@@ -64,7 +64,7 @@ def _fused(
     queries = queries if positions is None else queries + positions
     value = layer.value_proj(pixels)
     if mask is not None:
-        value = torch.where(mask[..., None], value, 0)
+        value = _torch.where(mask[..., None], value, 0)
     samples = (layer.n_heads, layer.n_levels, layer.n_points)
     offsets = layer.sampling_offsets(queries).unflatten(2, (*samples, 2))
     logits = layer.attention_weights(queries).unflatten(2, samples)

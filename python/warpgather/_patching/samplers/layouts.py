@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Sequence
 import torch
 from torch import Tensor
 
+from warpgather import _torch
 from warpgather._ops.geometry import miscounts
 from warpgather._ops.ms_deform_attn import ms_deform_attn
 from warpgather._patching.samplers.levels import joined
@@ -113,7 +114,7 @@ def _result_dtype(layout: Layout, value: Tensor, locations: Tensor, weights: Ten
     if layout.formula == BILINEAR:
         dtype = torch.promote_types(dtype, locations.dtype)
     # Autocast widens a sum on a GPU, and grid_sample on the CPU.
-    is_autocast = not value.is_meta and torch.is_autocast_enabled(value.device.type)
+    is_autocast = _torch.is_autocast_enabled(value.device.type)
     if layout.widens or (is_autocast and (value.is_cuda or layout.formula == BILINEAR)):
         dtype = torch.promote_types(dtype, torch.float32)
     return dtype

@@ -19,11 +19,11 @@ def joined(levels: Sequence[Tensor]) -> Tensor:
 
 def _follow_each_other(levels: Sequence[Tensor]) -> bool:
     first = levels[0]
-    offset = first.storage_offset()
+    offset, storage = first.storage_offset(), type(first) is Tensor and _torch.storage_of(first)
     for level in levels:
         if (
             type(level) is not Tensor
-            or level.untyped_storage() is not first.untyped_storage()
+            or _torch.storage_of(level) != storage
             or (level.dtype, level.shape[:-1]) != (first.dtype, first.shape[:-1])
             or (level.storage_offset(), level.stride()) != (offset, first.stride())
         ):

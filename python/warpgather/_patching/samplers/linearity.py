@@ -7,9 +7,11 @@ from __future__ import annotations
 
 from typing import Any, Callable
 
+import torch
 from torch import Tensor
 
-_METADATA = "shape dtype device layout ndim dim size numel len stride is_contiguous"
+_NARROW = (torch.float16, torch.bfloat16)
+_METADATA = "as_subclass shape dtype device layout ndim dim size numel len stride is_contiguous"
 _MOVES = (
     "T mT t view reshape flatten unflatten permute transpose swapaxes movedim squeeze unsqueeze "
     "expand split split_with_sizes tensor_split chunk unbind narrow select getitem setitem iter "
@@ -25,8 +27,12 @@ _ADOPTIONS = frozenset(["to", "type_as", "view_as", "reshape_as", "expand_as"])
 _LINEAR = frozenset(f"{_METADATA} {_MOVES} {_SUMS}".split()) | _ADOPTIONS
 
 
-def other_operations(function: Callable[..., Any], value: Tensor, *samples: Tensor) -> set[str]:
-    """Runs `function(value, locations, weights)`, and names those that are not linear."""
+def follow(function: Callable[..., Any], value: Tensor, *samples: Tensor) -> tuple[Any, set[str]]:
+    """The result of `function(value, locations, weights)`, and its steps that are not linear.
+
+    Inputs of several dtypes are taken to be under autocast.
+    """
+    is_mixed = any(tensor.dtype != value.dtype for tensor in samples)
     found: set[str] = set()
 
     class Followed(Tensor):
@@ -38,6 +44,10 @@ def other_operations(function: Callable[..., Any], value: Tensor, *samples: Tens
         ) -> Any:
             is_property = operation.__name__ == "__get__"
             name = (operation.__self__ if is_property else operation).__name__.strip("_")
+            if name == "grid_sample" and len(args) > 1 and args[0].dtype in _NARROW:
+                # As on a GPU. Older versions of PyTorch cannot do it on the CPU.
+                wide = operation(args[0].float(), args[1].float(), *args[2:], **(kwargs or {}))
+                return wide if is_mixed else wide.to(args[0].dtype)
             result = super().__torch_function__(operation, types, args, kwargs or {})
             is_fresh = name.startswith("new_") or name.endswith("_like")
             if is_fresh or (name in _ADOPTIONS and type(args[0]) is not cls):
@@ -45,6 +55,6 @@ def other_operations(function: Callable[..., Any], value: Tensor, *samples: Tens
             found.update({name} - _LINEAR)
             return result
 
-    locations, weights = samples
-    function(value.clone().as_subclass(Followed), locations, weights.clone().as_subclass(Followed))
-    return found
+    value, weights = (tensor.clone().as_subclass(Followed) for tensor in (value, samples[1]))
+    output = function(value, samples[0], weights)
+    return output.as_subclass(Tensor) if isinstance(output, Tensor) else output, found

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, Callable, Collection, Hashable, Iterator, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
 
+from warpgather import _torch
 from warpgather._patching import probe
 from warpgather._patching.samplers import layouts, linearity
 from warpgather._patching.samplers.layouts import Inputs, Layout
@@ -202,7 +205,7 @@ def _with_dtypes(layout: Layout, theirs: Callable[[Inputs], Any], form: _Form) -
     """None if in some dtype it does more than sample, or if it checks its locations."""
 
     def run(function: Callable[[Inputs], Any], *data: Tensor) -> Any:
-        with torch.autocast("cpu", _BRAIN if data[0].dtype == _BRAIN else _HALF, _is_mixed(data)):
+        with _torch.cpu_autocast(data[0].dtype) if _is_mixed(data) else nullcontext():
             return probe.attempt(function, _arranged(form, _SIZES[0], *data))
 
     inputs = {
@@ -210,11 +213,11 @@ def _with_dtypes(layout: Layout, theirs: Callable[[Inputs], Any], form: _Form) -
         for dtypes in _DTYPES
     }
     value, locations, weights = _data(_SIZES[0])
-    if run(theirs, value, locations * torch.nan, weights) is None or any(
-        linearity.other_operations(partial(run, theirs), *data) for data in inputs.values()
-    ):
+    trials = {key: linearity.follow(partial(run, theirs), *data) for key, data in inputs.items()}
+    outputs = {dtypes: output for dtypes, (output, _) in trials.items()}
+    is_linear = outputs[_DTYPES[0]] is not None and not any(steps for _, steps in trials.values())
+    if not is_linear or run(theirs, value, locations * math.nan, weights) is None:
         return None
-    outputs = {dtypes: run(theirs, *data) for dtypes, data in inputs.items()}
     results = {dtypes: getattr(output, "dtype", None) for dtypes, output in outputs.items()}
     layout = layout._replace(
         keeps_value_dtype=results[_BRAIN, _SINGLE, _SINGLE] == _BRAIN,

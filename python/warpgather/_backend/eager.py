@@ -1,0 +1,69 @@
+"""Runs an operator on PyTorch before 2.4, whose dispatcher cannot be given all of its rules.
+
+No transform or tracer sees a call of the C interface. So whatever would have to is refused.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Callable, NoReturn
+
+import torch
+from torch import Tensor
+
+from warpgather import _torch
+from warpgather._backend import autograd, c_interface
+from warpgather._backend.operator import Operator
+
+
+def register(operator: Operator) -> Callable[..., Any]:
+    """Returns the function that runs it, which takes the schema's arguments in their order."""
+    in_memory = c_interface.KERNELS[operator.name]
+    op = operator.name.strip("_").partition("_gradient")[0]
+
+    def refuse(feature: str) -> NoReturn:
+        raise _torch.too_old(f"{op}: {feature}", "2.4") from None
+
+    def kernel(*inputs: Any) -> Any:
+        if _torch.is_jit_tracing():
+            with _torch.without_jit_tracing():
+                return kernel(*(_as_numbers(one) for one in inputs))
+        try:
+            return in_memory(*inputs)
+        except c_interface.NotInMemory:
+            tensors = [one for one in inputs if isinstance(one, Tensor)]
+        if any(tensor.is_meta for tensor in tensors):
+            return operator.fake(operator.arguments(*inputs))
+        if any(map(_torch.is_wrapped, tensors)):
+            refuse("a transform, or a batch of gradients,")
+        # A copy has the numbers of a view that is negated, or known to be zero, without data.
+        return in_memory(*(one.clone() if isinstance(one, Tensor) else one for one in inputs))
+
+    function = autograd.direct_function(operator, kernel)
+    function.symbolic = staticmethod(lambda *_: refuse("export to ONNX"))
+
+    def call(*inputs: Any) -> Any:
+        if _torch.is_compiling():
+            return _torch.outside_compilation(compiling_this_needs_pytorch_2_4)(*inputs)
+        return compiling_this_needs_pytorch_2_4(*inputs)
+
+    # torch.compile shows the name where it breaks the graph.
+    def compiling_this_needs_pytorch_2_4(*inputs: Any) -> Any:
+        records = _torch.is_jit_tracing()
+        for one in inputs:
+            if isinstance(one, Tensor):
+                records = records or (one.requires_grad and torch.is_grad_enabled())
+                if type(one) is not Tensor and _torch.has_any_dispatch(one):
+                    refuse(f"a {type(one).__name__}")
+        if _torch.is_intercepted():
+            if transform := _torch.transform_in_progress():
+                refuse(transform)
+            if _torch.any_has_tangent(inputs):
+                refuse("forward mode")
+        return function.apply(*inputs) if records else kernel(*inputs)
+
+    return call
+
+
+def _as_numbers(item: Any) -> Any:
+    """Under torch.jit.trace a size is a tensor."""
+    return [int(one) for one in item] if isinstance(item, (list, tuple)) else item
