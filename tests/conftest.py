@@ -1,3 +1,4 @@
+import importlib
 import os
 
 import pytest
@@ -23,7 +24,8 @@ settings.load_profile("warpgather")
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 
 # The cache on disk would answer with the backward graphs of whichever build ran before.
-os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
+if is_at_least("2.4"):
+    importlib.import_module("torch._functorch.config").enable_autograd_cache = False
 
 # Left alone, small inputs would miss most scatters.
 GPU_BACKENDS = ["cuda", "cuda-atomic", "cuda-bands", "cuda-sorted", "cuda-global"]
@@ -38,14 +40,18 @@ _NEEDS = {
 collect_ignore = " ".join(v for k, v in _NEEDS.items() if not is_at_least(k)).split()
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_call():
+def _skipping_what_pytorch_lacks():
     try:
         return (yield)
     except Exception as error:
         if reason := reason_to_skip(pytest.ExceptionInfo.from_exception(error)):
             pytest.skip(reason)
         raise
+
+
+pytest_runtest_setup = pytest_runtest_call = pytest.hookimpl(wrapper=True)(
+    _skipping_what_pytorch_lacks
+)
 
 
 def pytest_addoption(parser):

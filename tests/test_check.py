@@ -16,7 +16,9 @@ from warpgather._cli import main
 
 def python(*arguments, **environment):
     command = [sys.executable, *arguments]
-    return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+    return subprocess.run(
+        command, env={**os.environ, **environment}, capture_output=True, text=True
+    )
 
 
 def test_a_good_install_passes(capsys):
@@ -57,10 +59,11 @@ def install_without(tmp_path):
     return run
 
 
-needs_cuda_pytorch = pytest.mark.skipif(torch.version.cuda is None, reason="PyTorch has no CUDA")
+stable_abi = pytest.mark.skipif(not _backend.USES_STABLE_ABI, reason="it has no binding for CUDA")
 
 
-@needs_cuda_pytorch
+@stable_abi
+@pytest.mark.skipif(torch.version.cuda is None, reason="PyTorch has no CUDA")
 def test_a_build_without_cuda_says_how_to_rebuild(install_without):
     result = install_without(
         "libwarpgather_torch_cuda.so",
@@ -74,6 +77,7 @@ def test_a_build_without_cuda_says_how_to_rebuild(install_without):
     assert "pip install" in result.stderr
 
 
+@stable_abi
 def test_a_build_without_cuda_on_a_gpu(gpu, install_without):
     result = install_without(
         "libwarpgather_torch_cuda.so",
@@ -87,8 +91,15 @@ def test_a_build_without_cuda_on_a_gpu(gpu, install_without):
     assert "got a CUDA tensor, but this warpgather was built without CUDA" in result.stderr
 
 
+def test_a_build_beside_an_older_pytorch_uses_the_c_interface(install_without):
+    program = "import warpgather._cli; warpgather._cli.main(['check'])"
+    output = install_without("libwarpgather_torch.so", program).stdout
+    assert "the C interface" in output
+    assert "All checks passed" in output
+
+
 def test_a_missing_library_says_how_to_rebuild(install_without):
-    result = install_without("libwarpgather_torch.so", "import warpgather")
+    result = install_without("libwarpgather_kernels.so", "import warpgather")
     assert (
         "ImportError: warpgather's compiled library is missing. Run `pip install" in result.stderr
     )

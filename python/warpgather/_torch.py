@@ -237,6 +237,14 @@ def _where_with_numbers(condition: Tensor, first: Any, second: Any) -> Tensor:
 where: Callable[..., Tensor] = torch.where if is_at_least("1.13") else _where_with_numbers
 """One of the two choices may be a number."""
 
+
+def _unflatten_by_shape(tensor: Tensor, axis: int, sizes: Any) -> Tensor:
+    return tensor.view(*tensor.shape[:axis], *sizes, *tensor.shape[axis + 1 :])
+
+
+unflatten: Callable[..., Tensor] = getattr(torch, "unflatten", _unflatten_by_shape)
+"""At first, the method could not be traced."""
+
 # Autocast.
 
 

@@ -158,6 +158,9 @@ def _attend(
         )
     if mask is not None:
         value = _torch.where(mask[..., None], 0, value)
-    offsets, logits = offsets.unflatten(2, (*samples, 2)), logits.unflatten(2, samples)
-    value = value.unflatten(2, (samples[0], -1))
+    offsets, logits = (
+        _torch.unflatten(offsets, 2, (*samples, 2)),
+        _torch.unflatten(logits, 2, samples),
+    )
+    value = _torch.unflatten(value, 2, (samples[0], -1))
     return around_reference_points(value, shapes, points, offsets, logits, starts)

@@ -251,7 +251,10 @@ def test_bad_geometry_on_the_gpu_gives_nan_and_stays_in_bounds(gpu_backend):
             lambda c: c.but(locations=c.locations.double()),
             "locations must be int32, .* got float64",
         ),
-        (lambda c: c.but(locations=c.locations.short()), "locations must be .* got Short"),
+        (
+            lambda c: c.but(locations=c.locations.short()),
+            "locations must be .* got (Short|torch.int16)",
+        ),
         (lambda c: c.but(weights=c.weights.long()), "weights must be float16, .* got int64"),
     ],
 )

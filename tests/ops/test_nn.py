@@ -6,8 +6,6 @@ import math
 import pytest
 import torch
 from msda_cases import LEVELS
-from transformers import DeformableDetrConfig
-from transformers.models.deformable_detr import modeling_deformable_detr
 from versions import later
 
 import warpgather as wg
@@ -38,6 +36,9 @@ def make_inputs(device, dtype=torch.float32, numbers=2, batch=2, queries=11, sha
 
 def ported(layer):
     """transformers' layer with the same weights, called like ours."""
+    from transformers import DeformableDetrConfig
+    from transformers.models.deformable_detr import modeling_deformable_detr
+
     config = DeformableDetrConfig(d_model=48, num_feature_levels=3)
     theirs = modeling_deformable_detr.DeformableDetrMultiscaleDeformableAttention(config, 3, 4)
     theirs.to(layer.value_proj.weight).load_state_dict(layer.state_dict())
@@ -77,10 +78,8 @@ def test_16_bits(device, how):
 
 def test_no_float32_samples_are_kept_under_autocast(device):
     layer, saved = make_layer(device), []
-    with (
-        torch.autocast(device.type, torch.bfloat16),
-        torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None),
-    ):
+    watching = torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None)
+    with torch.autocast(device.type, torch.bfloat16), watching:
         layer(*make_inputs(device))
     assert [tensor.dtype for tensor in saved if tensor.dim() > 4] == [torch.bfloat16] * 2
 
@@ -150,7 +149,7 @@ def test_a_trace_bakes_nothing_in():
 def test_a_device_without_a_kernel_uses_the_reference(monkeypatch):
     layer, inputs = make_layer("cpu"), make_inputs("cpu", numbers=4)
     expected = layer(*inputs)
-    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    monkeypatch.setattr("warpgather._backend.has_kernels", lambda _: False)
     with pytest.warns(UserWarning, match="no ms_deform_attn kernel for cpu tensors"):
         torch.testing.assert_close(layer(*inputs), expected)
 

@@ -12,6 +12,7 @@ from kernel_calls import KernelCalls
 from versions import zip_equal
 
 import warpgather as wg
+from warpgather import _backend, _torch
 
 OPERATORS = [
     "ms_deform_attn",
@@ -97,7 +98,7 @@ def no_room_for_64_megabytes(device):
     with memory_limit(device, 64 * MEGABYTE):
         with contextlib.suppress(RuntimeError):
             while True:
-                blocks.append(torch.UntypedStorage(16 * MEGABYTE, device=device))
+                blocks.append(torch.empty(16 * MEGABYTE, dtype=torch.uint8, device=device))
         blocks.pop()
         yield
 
@@ -108,7 +109,9 @@ def test_running_out_of_memory_raises_and_the_next_call_works(device, name):
     call = Call(name, device, side=128, channels=1024)
     want = call.results()
     message = f"{name}: {device.type.upper()} out of memory"
-    kind = torch.OutOfMemoryError if device.type == "cuda" else RuntimeError
+    if not _backend.USES_STABLE_ABI:  # PyTorch's allocator raises in its own words.
+        message = "out of memory|can't allocate memory"
+    kind = _torch.OutOfMemoryError if device.type == "cuda" else RuntimeError
     with no_room_for_64_megabytes(device):
         with pytest.raises(kind, match=message):
             call.output()

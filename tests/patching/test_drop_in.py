@@ -1,13 +1,17 @@
 """The rule as a property: whatever is done with a model, warpgather does not change the result."""
 
+from typing import List, Tuple
+
 import ordinary_uses
 import pytest
 import torch
 import torch.nn.functional as F
-from small_models import Scores
 from torch import nn
+from versions import later
 
 import warpgather as wg
+
+Scores = later("small_models", "Scores", "2.10")
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -23,7 +27,7 @@ def convolutional(_):
 
 def typed_sampler(
     value: torch.Tensor,
-    shapes: list[tuple[int, int]],
+    shapes: List[Tuple[int, int]],
     locations: torch.Tensor,
     weights: torch.Tensor,
 ):

@@ -36,7 +36,8 @@ def test_it_does_nothing_until_called_and_imports_nothing_when_called(tmp_path):
         wg.compat.install(), wg.compat.install()
         assert len(sys.meta_path) == len(hooks) + 1
         new = {name.partition(".")[0] for name in sys.modules.keys() - before}
-        assert new - sys.stdlib_module_names == {"warpgather"}, new
+        files = {name: getattr(sys.modules[name], "__file__", "") for name in new - {"warpgather"}}
+        assert not any("site-packages" in file for file in files.values()), files
         import MultiScaleDeformableAttention
     """
     assert python("-c", program, cwd=tmp_path).stderr == ""
@@ -297,7 +298,8 @@ AGGREGATION = """
         if isinstance(feature_maps[0], list):
             parts = zip(*map(feature_maps_format, feature_maps))
             return [torch.cat(part, axis) for part, axis in zip(parts, (1, 0, 0))]
-        table = torch.cat([maps.flatten(3) for maps in feature_maps], 3).transpose(-1, -2).flatten(1, 2)
+        table = torch.cat([maps.flatten(3) for maps in feature_maps], 3)
+        table = table.transpose(-1, -2).flatten(1, 2)
         cameras = feature_maps[0].shape[1]
         shapes = torch.tensor([[maps.shape[3:] for maps in feature_maps]] * cameras)
         areas = shapes.prod(2)

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import research_code
 from installing import TORCHRUN, warpgather, write_files
+from versions import needs
 
 from warpgather import _cli
 from warpgather._patching import obstacles
@@ -73,6 +74,7 @@ def test_a_worker_whose_pythonpath_is_made_from_sys_path(tmp_path):
     assert REPLACED in warpgather("run", "-c", program, cwd=tmp_path).stderr
 
 
+@needs("2.0")
 def test_torchrun_from_a_shell_script(tmp_path):
     files = {
         "train.py": "import os, GeometricKernelAttention; open(os.environ['RANK'], 'w').close()",

@@ -16,12 +16,13 @@ import research_code
 import torch
 from installing import python
 from kernel_calls import KernelCalls, graph_recorder
+from tensors import gradients_or_zeros
+from versions import skip_before
 
 import warpgather as wg
 from warpgather._patching import ledger, probe, scan
 from warpgather._patching.samplers import levels
 
-OPERATOR = torch.ops.warpgather.ms_deform_attn.default
 LAYERS = {
     "global": lambda p: p.research_code.CallsGlobal(),
     "decorated": lambda p: p.research_code.Decorated(),
@@ -35,10 +36,10 @@ LAYERS = {
     "through its module": lambda p: p.forks.CallsThroughItsModule(),
     "in another method": lambda p: p.forks.CallsInAnotherMethod(),
     "a method": lambda p: p.forks.HasAMethodThatSamples(),
-}
-LAYERS |= {
-    one.__name__: lambda p, name=one.__name__: p.forks.Holds(getattr(p.forks, name))
-    for one in forks.SAME
+    **{
+        one.__name__: lambda p, name=one.__name__: p.forks.Holds(getattr(p.forks, name))
+        for one in forks.SAME
+    },
 }
 FUNCTIONS = ["AroundTheSampler", "TrainsOnTheExtension", "WithoutStarts", "CastsItsInputs"]
 
@@ -67,9 +68,7 @@ def results(layer, device="cpu"):
     torch.manual_seed(0)
     with KernelCalls() as calls:
         output = layer(pixels(device))
-    gradients = torch.autograd.grad(
-        output.sin().sum(), [*layer.parameters()], materialize_grads=True
-    )
+    gradients = gradients_or_zeros(output.sin().sum(), [*layer.parameters()])
     return [output, *gradients], calls.ours
 
 
@@ -107,7 +106,7 @@ def test_the_same_outputs_and_gradients_also_in_copies(swapped, device, kind):
     backend, targets = graph_recorder()
     compiled = torch.compile(torch.nn.Sequential(twins[0]), fullgraph=True, backend=backend)
     torch.testing.assert_close(compiled(pixels(device)), want[0])
-    assert targets.count(OPERATOR) == 1
+    assert targets.count(torch.ops.warpgather.ms_deform_attn.default) == 1
 
 
 @pytest.mark.parametrize("how", ["accelerate", "install"])
@@ -125,7 +124,7 @@ def test_a_fork_that_computes_anything_else_is_left_alone_and_reported(
             assert list(wg.accelerate(model).skipped) == names
     else:
         prefix = f"left alone {code.forks.__name__}."
-        told = [line.removeprefix(prefix) for line in caplog.messages if line.startswith(prefix)]
+        told = [line[len(prefix) :] for line in caplog.messages if line.startswith(prefix)]
         assert [line.partition(":")[0] for line in told] == [*names, *forks.DIFFERENT_FUNCTIONS]
     torch.testing.assert_close({name: results(layer)[0] for name, layer in model.items()}, wanted)
 
@@ -138,10 +137,8 @@ def test_arguments_are_known_by_their_names_in_any_order(project, install):
     with KernelCalls() as calls:
         got = function(weights, locations, spatial_shapes=shapes, value=value)
     torch.testing.assert_close((got, calls.ours), (want, 1))
-    with (
-        pytest.warns(UserWarning, match="other arguments"),
-        pytest.raises(TypeError, match="multiple"),
-    ):
+    handed_back = pytest.warns(UserWarning, match="other arguments")
+    with handed_back, pytest.raises(TypeError, match="multiple"):
         function(weights, locations, value, value=value)
 
 
@@ -327,12 +324,10 @@ def test_trying_a_function_draws_no_random_numbers_and_ignores_modes(install, pr
     tried.clear()
     install()
     state = torch.get_rng_state()
-    with (
-        torch.device("meta"),
-        torch.autocast("cpu"),
-        torch.inference_mode(),
-        KernelCalls() as calls,
-    ):
+    skip_before("2.4")
+    with torch.device("meta"), torch.autocast(
+        "cpu"
+    ), torch.inference_mode(), KernelCalls() as calls:
         code = project()
         assert code.research_code
     assert torch.equal(torch.get_rng_state(), state)
@@ -342,18 +337,18 @@ def test_trying_a_function_draws_no_random_numbers_and_ignores_modes(install, pr
 
 def test_trying_a_function_does_not_start_the_autograd_engine(project, monkeypatch, tried):
     tried.clear()
-    monkeypatch.setattr(torch.autograd.variable.Variable, "_execution_engine", None)
+    monkeypatch.setattr(torch.autograd.Variable, "_execution_engine", None)
     assert wg.accelerate(build("global", project())).replaced == [""]
 
 
 def test_the_probes_own_backward_pass_is_pytorchs():
+    def function(column, row, unused):
+        first, _ = (column * row).double().split(2, 1)
+        return (forks._Halve.apply(2, first) + first * column).float()
+
     leaves = [torch.randn(shape, requires_grad=True) for shape in [(3, 1), (4,), (2,)]]
-    first, _ = (leaves[0] * leaves[1]).double().split(2, 1)
-    output = (forks._Halve.apply(2, first) + first * leaves[0]).float()
-    gradient = torch.randn(3, 2)
-    got = probe.gradients(output, leaves, gradient)
-    want = torch.autograd.grad(output, leaves, gradient, materialize_grads=True)
-    torch.testing.assert_close(got, list(want))
+    want = gradients_or_zeros((function(*leaves) * probe.numbers(3, 2)).sum(), leaves)
+    torch.testing.assert_close(probe.output_and_gradients(function, leaves)[1:], want)
 
 
 @pytest.mark.parametrize("function", [*FUNCTIONS, "MSDeformAttnFunction"])
@@ -442,7 +437,8 @@ def test_dtypes_in_which_a_sampler_differs_go_back_to_it(project):
     layer = build(holder("always_returns_float32"), project())
     report, inputs = wg.accelerate(layer), layer.inputs(pixels())
     for dtype, ours in ((torch.float32, 1), (torch.float64, 0)):
-        with KernelCalls() as calls, warnings.catch_warnings(action="ignore"):
+        with KernelCalls() as calls, warnings.catch_warnings():
+            warnings.simplefilter("ignore")
             output = layer.core(*(x.to(dtype) if torch.is_tensor(x) else x for x in inputs))
         assert (output.dtype, calls.ours) == (torch.float32, ours)
     assert report.handed_back == {"": ["it computes something else in these dtypes"]}
@@ -484,7 +480,7 @@ with torch.profiler.profile() as profiler:
 print(*{{event.key for event in profiler.key_averages()}})
 """
     operators = python("-c", program, cwd=tmp_path).stdout
-    assert "warpgather::_ms_deform_attn_forward" in operators
+    assert "MsDeformAttn" in operators
     assert "grid_sampler" not in operators
 
 

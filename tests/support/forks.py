@@ -1,5 +1,6 @@
 """Copies of the known sampler that someone has changed."""
 
+import functools
 import random
 
 import research_code
@@ -96,7 +97,7 @@ def gathers_its_corners(value, shapes, locations, weights):
             column, row = x.detach().floor() + right, y.detach().floor() + down
             is_inside = (column >= 0) & (column < width) & (row >= 0) & (row < height)
             factor = (1 - (x - column).abs()) * (1 - (y - row).abs()) * is_inside
-            index = torch.where(is_inside, row * width + column, 0).long().flatten(2)
+            index = (row * width + column).masked_fill(~is_inside, 0).long().flatten(2)
             picked = maps.gather(3, index[:, :, None].expand(-1, -1, maps.shape[2], -1))
             factor = factor * weights[:, :, :, level].transpose(1, 2)
             output = output + (picked.unflatten(3, x.shape[2:]) * factor[:, :, None]).sum(4)
@@ -340,13 +341,18 @@ class SamplesByItself(research_code.Layer):
 # Autograd functions.
 
 extension = research_code.extension
+if hasattr(getattr(torch, "amp", None), "custom_fwd"):
+    custom_fwd = functools.partial(torch.amp.custom_fwd, device_type="cpu")
+    custom_bwd = torch.amp.custom_bwd(device_type="cpu")
+else:
+    custom_fwd, custom_bwd = torch.cuda.amp.custom_fwd, torch.cuda.amp.custom_bwd
 
 
 class AroundTheSampler(torch.autograd.Function):
     """As in DINOv2, which has no backward pass."""
 
     @staticmethod
-    @torch.amp.custom_fwd(device_type="cpu", cast_inputs=torch.float32)
+    @custom_fwd(cast_inputs=torch.float32)
     def forward(ctx, value, shapes, starts, locations, weights, im2col_step):
         return known(value, shapes, locations, weights)
 
@@ -383,13 +389,13 @@ class CastsItsInputs(torch.autograd.Function):
     """As in BEVFormer."""
 
     @staticmethod
-    @torch.amp.custom_fwd(device_type="cpu", cast_inputs=torch.float32)
+    @custom_fwd(cast_inputs=torch.float32)
     def forward(ctx, value, shapes, starts, locations, weights, im2col_step):
         ctx.save_for_backward(value, shapes, starts, locations, weights)
         return extension.ms_deform_attn_forward(value, shapes, starts, locations, weights, 64)
 
     @staticmethod
-    @torch.amp.custom_bwd(device_type="cpu")
+    @custom_bwd
     def backward(ctx, gradient):
         of_value, *of_samples = extension.ms_deform_attn_backward(*ctx.saved_tensors, gradient, 64)
         return of_value, None, None, *of_samples, None

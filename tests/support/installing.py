@@ -85,5 +85,5 @@ def warpgather(*arguments, **options):
 # For the start of a program that has to do without it.
 WITHOUT_WARPGATHER = "import sys; sys.modules['warpgather'] = None\n"
 # Two processes that meet on the loopback interface.
-TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
-TORCHRUN += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--rdzv-conf=is_host=1"]
+TORCHRUN = ["-m", "torch.distributed.run", "--nproc_per_node=2", "--rdzv_backend=c10d"]
+TORCHRUN += ["--rdzv_endpoint=127.0.0.1:0", "--rdzv_conf=is_host=1", "--local_addr=127.0.0.1"]

@@ -2,25 +2,20 @@
 
 from collections import Counter
 
-from versions import later
+import pytest
+import torch
 
-TorchDispatchMode = later("torch.utils._python_dispatch", "TorchDispatchMode")
+from warpgather._backend.c_interface.call import Call
+from warpgather._torch import HAS_CUSTOM_OPERATORS
 
 
-class KernelCalls(TorchDispatchMode):
-    """Counts operators by name. `ours` and `theirs` are forward passes of deformable attention."""
+class _Counts:
+    """`ours` and `theirs` are forward passes of deformable attention."""
 
     def __init__(self):
         super().__init__()
         self.counts = Counter()
         self.fused = self.of_warpgather = 0
-
-    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
-        name = function.overloadpacket.__name__
-        self.counts[name] += 1
-        self.of_warpgather += function.namespace == "warpgather"
-        self.fused += name == "ms_deform_attn" and len(arguments) == 11
-        return function(*arguments, **(keywords or {}))
 
     @property
     def ours(self):
@@ -29,6 +24,46 @@ class KernelCalls(TorchDispatchMode):
     @property
     def theirs(self):
         return self.counts["grid_sampler_2d"]
+
+
+class _CallsInC(_Counts):
+    """Where no dispatch mode sees our kernels."""
+
+    def __enter__(self):
+        self._patch, run, sample = pytest.MonkeyPatch(), Call.run, torch.grid_sampler
+
+        def ours(call, arguments):
+            is_forward = not call._function.__name__.endswith("backward")
+            gradient = "gradient" if call.op == "max_pool2d" else "gradients"
+            self.counts[call.op if is_forward else f"_{call.op}_{gradient}"] += 1
+            self.of_warpgather += 1
+            run(call, arguments)
+
+        def theirs(*arguments):
+            self.counts["grid_sampler_2d"] += 1
+            return sample(*arguments)
+
+        self._patch.setattr(Call, "run", ours)
+        self._patch.setattr(torch, "grid_sampler", theirs)
+        return self
+
+    def __exit__(self, *_):
+        self._patch.undo()
+
+
+KernelCalls = _CallsInC
+if HAS_CUSTOM_OPERATORS:
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class KernelCalls(_Counts, TorchDispatchMode):
+        """Counts operators by name."""
+
+        def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+            name = function.overloadpacket.__name__
+            self.counts[name] += 1
+            self.of_warpgather += function.namespace == "warpgather"
+            self.fused += name == "ms_deform_attn" and len(arguments) == 11
+            return function(*arguments, **(keywords or {}))
 
 
 def graph_recorder():

@@ -1,5 +1,7 @@
 """Random inputs for LSH attention and its sums, and their comparison with the float64 reference."""
 
+from __future__ import annotations
+
 import math
 from dataclasses import dataclass, fields, replace
 
@@ -11,6 +13,7 @@ from versions import zip_equal
 
 import warpgather as wg
 from warpgather._accuracy import output_and_gradients
+from warpgather._torch import where
 from warpgather.reference.lsh import _hadamard
 
 INPUTS = ["query", "key", "value"]
@@ -143,7 +146,7 @@ def _random_mask(tokens):
 
 
 def _spoilt(case, mask, *names):
-    return {name: torch.where(mask[..., None], getattr(case, name), math.nan) for name in names}
+    return {name: where(mask[..., None], getattr(case, name), math.nan) for name in names}
 
 
 def _normal(shape, dtype):
@@ -195,7 +198,7 @@ def make_case_with_codes(device, dtype, query_codes, key_codes, *, code_bits, ch
     """
     batch, queries, hashes = query_codes.shape
     sizes = {"batch": (batch,), "queries": queries, "keys": key_codes.shape[1]}
-    options = {"num_hashes": hashes, "code_bits": code_bits, "channels": channels} | rest
+    options = {"num_hashes": hashes, "code_bits": code_bits, "channels": channels, **rest}
     case = make_case("cpu", dtype, **sizes, **options)
 
     def vectors(codes):
@@ -255,7 +258,7 @@ def assert_matches_reference(case, results=None, expected=None):
     if isinstance(case, Sums):
         likes = dict.fromkeys(["plain", "weighted"], case.value)
     else:
-        likes = {"output": case.value} | dict(zip_equal(INPUTS, case.inputs))
+        likes = {"output": case.value, **dict(zip_equal(INPUTS, case.inputs))}
     for (name, like), got, want in zip_equal(likes.items(), results, expected):
         assert_within_tolerance(name, got, want, like)
         got = got.cpu()

@@ -8,17 +8,21 @@ import weakref
 from functools import partial
 
 import torch
-from exporting import open_session, run
+import torch.utils.checkpoint
 from kernel_calls import KernelCalls
-from torch import func, fx, nn
-from versions import later
+from tensors import gradients_or_zeros
+from torch import fx, nn
+from versions import later, load_pickled
+
+from warpgather._torch import HAS_CUSTOM_OPERATORS
 
 FlopCounterMode = later("torch.utils.flop_counter", "FlopCounterMode")
 
 
 USES = {}
 # These must also be seen to run our kernels.
-ON_OUR_KERNELS = {"train", "infer", "deepcopy", "shallow_copy", "pickle", "replicate", "ensemble"}
+ON_OUR_KERNELS = {"train", "infer", "deepcopy", "shallow_copy", "pickle", "replicate"}
+ON_OUR_KERNELS |= {"ensemble"} if HAS_CUSTOM_OPERATORS else set()
 
 
 def use(function):
@@ -31,11 +35,11 @@ def _parameters(model):
 
 
 def _gradients(loss, model, **options):
-    return torch.autograd.grad(loss, _parameters(model), materialize_grads=True, **options)
+    return gradients_or_zeros(loss, _parameters(model), **options)
 
 
 def _loss(model, parameters, x):
-    return func.functional_call(model, parameters, x).sin().sum()
+    return torch.func.functional_call(model, parameters, x).sin().sum()
 
 
 @use
@@ -82,7 +86,7 @@ def replicate(model, x):
 @use
 def pickle(model, x):
     torch.save(model, file := io.BytesIO())
-    return train(torch.load(io.BytesIO(file.getvalue()), weights_only=False), x)
+    return train(load_pickled(io.BytesIO(file.getvalue())), x)
 
 
 @use
@@ -157,6 +161,7 @@ def export(model, x):
 @use
 def older_onnx_export(model, x):
     import onnx
+    from exporting import open_session, run
 
     file, x = io.BytesIO(), x.float().cpu()
     torch.onnx.export(model.float().cpu(), (x,), file, dynamo=False, opset_version=18)
@@ -166,7 +171,7 @@ def older_onnx_export(model, x):
 @use
 def compile(model, x):
     torch.compiler.reset()
-    return train(torch.compile(model, backend="aot_eager", fullgraph=True), x)
+    return train(torch.compile(model, backend="aot_eager", fullgraph=HAS_CUSTOM_OPERATORS), x)
 
 
 @use
@@ -180,13 +185,13 @@ def ensemble(model, x):
 
 @use
 def per_sample_gradients(model, x):
-    gradient = func.grad(partial(_loss, model))
+    gradient = torch.func.grad(partial(_loss, model))
     return torch.vmap(gradient, (None, 0))(dict(model.named_parameters()), torch.stack([x, -x]))
 
 
 @use
 def forward_mode(model, x):
-    return func.jvp(model, (x,), (x.cos(),))
+    return torch.func.jvp(model, (x,), (x.cos(),))
 
 
 @use

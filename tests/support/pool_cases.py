@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import warpgather as wg
+from warpgather._torch import where
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 LAYOUTS = [torch.contiguous_format, torch.channels_last]
@@ -14,7 +15,7 @@ WALKED = [(2, 2), (3, 2), (3, 1), (5, 1)]
 
 
 def name(parameter):
-    return str(parameter).removeprefix("torch.").replace(" ", "")
+    return str(parameter).replace("torch.", "").replace(" ", "")
 
 
 def awkward(shape, dtype=torch.float32, layout=torch.contiguous_format, device="cpu"):
@@ -22,11 +23,11 @@ def awkward(shape, dtype=torch.float32, layout=torch.contiguous_format, device="
     values = torch.randn(shape).mul(2).round().div(4)
     chance = torch.rand(shape)
     kind = torch.randint(6, (*shape[:-2], 1, 1))
-    values = torch.where((kind == 1) & (values > 0), values * 0, values)
-    values = torch.where((kind == 2) & (chance < 0.9), -math.inf, values)
-    values = torch.where((kind == 3) & (chance < 0.2), math.nan, values)
-    values = torch.where((kind == 3) & (chance > 0.9), math.inf, values)
-    values = torch.where(kind == 4, torch.randn(shape) * 1e-5, values)
+    values = where((kind == 1) & (values > 0), values * 0, values)
+    values = where((kind == 2) & (chance < 0.9), -math.inf, values)
+    values = where((kind == 3) & (chance < 0.2), math.nan, values)
+    values = where((kind == 3) & (chance > 0.9), math.inf, values)
+    values = where(kind == 4, torch.randn(shape) * 1e-5, values)
     return values.to(device, dtype).contiguous(memory_format=layout)
 
 

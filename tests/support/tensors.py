@@ -12,6 +12,7 @@ from warpgather._accuracy import TOLERANCES, relative_error
 
 NARROW = [torch.float32, torch.float16, torch.bfloat16]
 DTYPES = [*NARROW, torch.float64]
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def assert_within_tolerance(name, got, want, like, mask=None):
@@ -24,7 +25,14 @@ def assert_within_tolerance(name, got, want, like, mask=None):
 
 def assert_same_bits(first, second):
     for one, other in zip_equal(first, second):
-        assert torch.equal(one.view(torch.uint8), other.view(torch.uint8))
+        assert (one.shape, one.dtype) == (other.shape, other.dtype)
+        integers = _INTEGERS[one.element_size()]
+        assert torch.equal(one.view(integers), other.view(integers))
+
+
+def gradients_or_zeros(loss, leaves, **options):
+    found = torch.autograd.grad(loss, leaves, allow_unused=True, **options)
+    return [torch.zeros_like(leaf) if one is None else one for one, leaf in zip(found, leaves)]
 
 
 def misaligned(tensor):

@@ -8,13 +8,15 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 
-from warpgather._torch import HAS_CUSTOM_OPERATORS, HAS_STABLE_ABI, is_at_least
+from warpgather._torch import HAS_STABLE_ABI, is_at_least
 
 _TESTS = Path(__file__).parents[1]
 _LACKS = re.compile(
     r"module 'torch[\w.]*' has no attribute|No module named '(torch\.|transformers)"
     r"|No such operator warpgather|'warpgather' object has no attribute"
+    r"|[Uu]nexpected keyword arguments?:? '?use_reentrant|\"max_pool2d\" not implemented for"
 )
 
 
@@ -31,20 +33,48 @@ def reason_to_skip(failure):
     """For the ExceptionInfo of a test."""
     if HAS_STABLE_ABI:
         return None
-    message = str(failure.value).partition("\n")[0]
+    message = str(failure.value)
     if refusal := re.search(r"needs PyTorch ([\d.]+\d) or later", message):
         return None if is_at_least(refusal[1]) else refusal[0]
     paths = [Path(str(entry.path)) for entry in failure.traceback]
     ours = [path for path in paths if _TESTS in path.parents or "warpgather" in path.parts[-5:]]
     is_the_tests_own = ours and _TESTS in ours[-1].parents
-    return message if is_the_tests_own and _LACKS.search(message) else None
+    lack = is_the_tests_own and _LACKS.search(message)
+    return message[lack.start() :].partition("\n")[0] if lack else None
 
 
-def later(module, name):
+def later(module, name, version="2.4"):
     """That class or function, or else one that skips the test that uses it."""
-    if HAS_CUSTOM_OPERATORS:
+    if is_at_least(version):
         return getattr(importlib.import_module(module), name)
-    return type(name, (), {"__new__": lambda *_, **__: skip_before("2.4")})
+    return type(name, (), {"__new__": lambda *_, **__: skip_before(version)})
+
+
+def load_pickled(file):
+    return torch.load(file, **({"weights_only": False} if is_at_least("1.13") else {}))
+
+
+def _assert_close(got, want, msg=None, **options):
+    """The first versions compare strides too, and take no None and no nested sequences."""
+    if isinstance(want, (list, tuple)):
+        for pair in zip_equal(got, want):
+            _assert_close(*pair, **options)
+    elif isinstance(want, dict):
+        assert got.keys() == want.keys()
+        _assert_close([got[key] for key in want], list(want.values()), **options)
+    elif isinstance(want, (torch.Tensor, float)):
+        got, want = (torch.as_tensor(one).detach().contiguous() for one in (got, want))
+        if options.get("equal_nan"):
+            assert torch.equal(got.isnan(), want.isnan())
+            got, want = (one.masked_fill(one.isnan(), 0) for one in (got, want))
+        _FIRST_ASSERT_CLOSE(got, want, **options)
+    else:
+        assert got == want
+
+
+_FIRST_ASSERT_CLOSE = torch.testing.assert_close
+if not is_at_least("1.13"):
+    torch.testing.assert_close = _assert_close
 
 
 def zip_equal(*sequences):

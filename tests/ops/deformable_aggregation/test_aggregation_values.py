@@ -66,7 +66,8 @@ def test_an_anchor_that_no_camera_sees_gives_zeros(backend, dtype, far):
     case.grad_output[:, 2:4] = math.nan
     results = case.results()
     assert not any(result[:, 2:4].any() for result in (results[0], *results[2:]))
-    harmless = {name: getattr(case, name).nan_to_num(2) for name in ("weights", "grad_output")}
+    spoilt = {name: getattr(case, name) for name in ("weights", "grad_output")}
+    harmless = {name: one.masked_fill(one.isnan(), 2) for name, one in spoilt.items()}
     assert_matches_reference(case.but(**harmless), results)
 
 

@@ -42,7 +42,7 @@ TOKENS = [
 def solved_once(make):
     """The reference takes far longer than the kernels, so the backends share its results."""
 
-    @functools.cache
+    @functools.lru_cache(maxsize=None)
     def solved(*arguments):
         torch.manual_seed(0)
         case = make(*arguments)

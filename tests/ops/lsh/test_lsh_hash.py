@@ -28,7 +28,7 @@ def assert_same_codes(case, found=None):
 
 @pytest.mark.parametrize("package", [wg, wg.reference], ids=["kernel", "reference"])
 def test_the_known_answer(backend, package):
-    step, part, i = torch.meshgrid(*map(torch.arange, (3, 2, 32)), indexing="ij")
+    step, part, i = torch.arange(3).view(3, 1, 1), torch.arange(2).view(2, 1), torch.arange(32)
     signs = torch.where((i * (step + 2) + 3 * part + i // 5) % 7 < 3, -1, 1)[None].to(backend)
     vector = (torch.arange(32.0, device=backend).square() % 11 - 5).view(1, 1, 32)
     found = package.lsh.fast_hash(vector, vector, num_hashes=4, code_bits=9, signs=signs)

@@ -11,8 +11,9 @@ from torch.utils.checkpoint import checkpoint
 from versions import later, zip_equal
 
 import warpgather as wg
-from benchmarks.memory import peak_bytes
 from warpgather._backend.libraries import ops
+
+peak_bytes = later("benchmarks.memory", "peak_bytes", "2.10")
 
 CompileCounterWithBackend = later("torch._dynamo.testing", "CompileCounterWithBackend")
 TorchDispatchMode = later("torch.utils._python_dispatch", "TorchDispatchMode")

@@ -6,8 +6,9 @@ import pytest
 import torch
 from lsh_cases import assert_matches_reference, make_case
 from tensors import require_memory
+from versions import later
 
-from benchmarks.memory import peak_bytes
+peak_bytes = later("benchmarks.memory", "peak_bytes", "2.10")
 
 
 def one_bucket(device, dtype, tokens, code_bits=9):
@@ -81,7 +82,7 @@ def test_memory_is_linear_in_the_tokens(device):
 )
 def test_an_entry_that_starts_past_2_to_the_31(gpu, sizes):
     require_memory(gpu, 60)
-    sizes = {"batch": (1,), "keys": 4096, "num_hashes": 2, "code_bits": 9} | sizes
+    sizes = {"batch": (1,), "keys": 4096, "num_hashes": 2, "code_bits": 9, **sizes}
     small = make_case(gpu, torch.bfloat16, **sizes).masked()
 
     def after_absent_entries(tensor):

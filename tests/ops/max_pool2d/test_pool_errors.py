@@ -48,7 +48,7 @@ def test_wrong_numbers(where, shape, arguments, message):
     pool = wg.reference.max_pool2d if where == "reference" else wg.max_pool2d
     input = torch.zeros(shape, device="meta" if where == "meta" else "cpu")
     with pytest.raises(RuntimeError, match=f"max_pool2d: .*{re.escape(message)}"):
-        pool(input, **({"kernel_size": 3} | arguments))
+        pool(input, **{"kernel_size": 3, **arguments})
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def test_wrong_numbers(where, shape, arguments, message):
 def test_the_limits(device, size, arguments, message):
     input = torch.zeros(1, device=device).expand(1, 1, *size)
     with pytest.raises(RuntimeError, match=re.escape(message)):
-        wg.max_pool2d(input, **({"kernel_size": 3} | arguments))
+        wg.max_pool2d(input, **{"kernel_size": 3, **arguments})
 
 
 @pytest.mark.parametrize(
@@ -79,10 +79,12 @@ def test_the_limits(device, size, arguments, message):
 )
 def test_wrong_types(arguments, message):
     with pytest.raises(TypeError, match=message):
-        wg.max_pool2d(**({"input": torch.zeros(1, 4, 4), "kernel_size": 2} | arguments))
+        wg.max_pool2d(**{"input": torch.zeros(1, 4, 4), "kernel_size": 2, **arguments})
 
 
-@pytest.mark.parametrize("dtype", [torch.bool, torch.uint16, torch.complex64], ids=name)
+@pytest.mark.parametrize(
+    "dtype", [torch.bool, getattr(torch, "uint16", torch.complex128), torch.complex64], ids=name
+)
 def test_wrong_dtypes(dtype):
     with pytest.raises(RuntimeError, match=f"input must be float16, .*, but got {dtype}"):
         wg.max_pool2d(torch.zeros(1, 4, 4, dtype=dtype), 2)

@@ -35,7 +35,7 @@ def square(kind, shape, kernel, stride, dtype=torch.float32, **options):
 
 @pytest.mark.parametrize("dtype", DTYPES[:3], ids=name)
 def test_results_by_keyword_and_by_position(device, dtype, capsys):
-    arguments = ARGUMENTS | {"dtype": dtype}
+    arguments = {**ARGUMENTS, "dtype": dtype}
     x = awkward((2, 3, 11, 14), dtype, device=device)
     want = F.max_pool2d(x.cpu(), (3, 2), (2, 3), (1, 0), (1, 2), True, True)
     assert_identical(MaxPool2dKernel(**arguments)(x), want[0])
@@ -72,7 +72,7 @@ def test_attributes():
 )
 def test_errors(change, message):
     with pytest.raises(ValueError, match=message):
-        MaxPool2dKernel(**(ARGUMENTS | change))(torch.zeros(2, 3, 11, 14, dtype=torch.float16))
+        MaxPool2dKernel(**{**ARGUMENTS, **change})(torch.zeros(2, 3, 11, 14, dtype=torch.float16))
 
 
 @pytest.mark.parametrize(("kernel", "stride"), [*WALKED, (4, 2)])

@@ -25,7 +25,7 @@ BAD_ARGUMENTS = [
         r"but got \[2, 11, 3, 12\]",
     ),
     (lambda c: c.but(value=c.value.long()), "value must be float16, .* or float64, but got int64"),
-    (lambda c: c.but(value=c.value.bool()), "value must be float16.* but got Bool"),
+    (lambda c: c.but(value=c.value.bool()), "value must be float16.* but got (Bool|torch.bool)"),
     (lambda c: c.but(value=c.value.double()), "locations must be float64 beside .* got float32"),
     (lambda c: c.but(weights=c.weights.double()), "weights must be .* or float32 .* got float64"),
     (

@@ -6,9 +6,11 @@ import math
 import pytest
 import torch
 from msda_cases import make_case
+from versions import later
 
-from benchmarks.ms_deform_attn_peers import grid_sample_form
 from warpgather._accuracy import output_and_gradients
+
+grid_sample_form = later("benchmarks.ms_deform_attn_peers", "grid_sample_form", "2.10")
 
 
 def test_equals_grid_sample():

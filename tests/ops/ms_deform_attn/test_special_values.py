@@ -7,6 +7,8 @@ import torch
 from msda_cases import Case, assert_matches_reference, make_case
 from tensors import DTYPES, NARROW
 
+from warpgather._torch import where
+
 CHANNELS = [3, 32]  # The general path, and the one with wide loads.
 
 
@@ -87,7 +89,7 @@ def test_a_bad_pixel_reaches_exactly_the_samples_around_it(backend, dtype, chann
         assert torch.equal(~grad_weights.flatten().isfinite(), near)
         expected = torch.zeros_like(output)
         expected[0, near, 1] = poison
-        got = torch.where(output.isfinite(), 0, output)
+        got = where(output.isfinite(), 0, output)
         torch.testing.assert_close(got, expected, equal_nan=True)
         assert grad_value.isfinite().all()
 

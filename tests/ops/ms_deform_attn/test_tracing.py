@@ -9,7 +9,7 @@ import pytest
 import torch
 from msda_cases import LEVELS, assert_matches_reference, make_case, make_geometric_case
 from tensors import assert_same_bits
-from versions import later
+from versions import is_at_least, later
 
 import warpgather as wg
 from warpgather._accuracy import output_and_gradients
@@ -20,7 +20,8 @@ CompileCounterWithBackend = later("torch._dynamo.testing", "CompileCounterWithBa
 
 @pytest.fixture(autouse=True)
 def fresh_compiler():
-    torch.compiler.reset()
+    if is_at_least("2.1"):
+        torch.compiler.reset()
 
 
 class FromTensors(torch.nn.Module):

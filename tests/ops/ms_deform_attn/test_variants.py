@@ -303,5 +303,5 @@ def test_other_layouts_need_no_copy_by_pytorch(device, dtype, channels, layout):
 def test_bad_options(device, options, error, message):
     case = make_case(device, points=[3, 6, 3])
     with pytest.raises(error, match=f"^ms_deform_attn: {message}"):
-        case.but(options=case.options | options).forward()
+        case.but(options={**case.options, **options}).forward()
     assert_matches_reference(case)
