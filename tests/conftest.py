@@ -33,7 +33,7 @@ GPU_BACKENDS = ["cuda", "cuda-atomic", "cuda-bands", "cuda-sorted", "cuda-global
 
 # What these need of PyTorch, or of the packages that need it.
 _NEEDS = {
-    "2.4": "ops/test_transforms.py ops/test_flops.py",
+    "2.4": "ops/test_flops.py",
     "2.10": "export ops/distributed stored test_benchmarks.py test_docs.py test_examples.py "
     "test_package.py patching/test_accelerate.py patching/test_accelerate_yoso.py",
 }

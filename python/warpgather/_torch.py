@@ -99,7 +99,11 @@ def transform_in_progress() -> str | None:
     """The name of one that gives a wrong result unless it sees each operator."""
     if _are_transforms_active():
         return "torch.func"
-    return "make_fx" if _has_mode_from("torch.fx", "torch._subclasses") else None
+    is_early = _PRE_DISPATCH and torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
+    return "make_fx" if is_early or _has_mode_from("torch.fx", "torch._subclasses") else None
+
+
+_PRE_DISPATCH: Any = getattr(getattr(torch._C, "DispatchKey", None), "PreDispatch", None)
 
 
 def is_in_forward_mode() -> bool:

@@ -114,7 +114,7 @@ def test_initialisation():
     rays = torch.tensor([(1, 0), (1, 1), (0, 1), (-1, 1), (-1, 0), (-1, -1), (0, -1), (1, -1.0)])
     bias = rays.view(8, 1, 1, 2) * torch.arange(1, 5).view(4, 1)
     torch.testing.assert_close(layer.sampling_offsets.bias, bias.expand(8, 4, 4, 2).flatten())
-    nonzero = [name for name, parameter in layer.named_parameters() if parameter.any()]
+    nonzero = [name for name, parameter in layer.named_parameters() if parameter.detach().any()]
     assert nonzero == ["sampling_offsets.bias", "value_proj.weight", "output_proj.weight"]
     for projection in (layer.value_proj, layer.output_proj):
         assert projection.weight.abs().max().item() == pytest.approx((6 / 512) ** 0.5, rel=1e-2)

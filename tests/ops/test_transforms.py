@@ -8,16 +8,17 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from torch import func, fx
+import torch.utils.checkpoint
+from torch import fx
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
-from torch.fx.experimental.proxy_tensor import make_fx
-from versions import zip_equal
+from versions import is_at_least, later, skip_before, zip_equal
 
 import warpgather as wg
 from warpgather._accuracy import TOLERANCES, relative_error
 from warpgather._ops.ms_deform_attn import around_reference_points
 from warpgather.reference._sampling import locations_around
 
+make_fx = later("torch.fx.experimental.proxy_tensor", "make_fx", "2.0")
 SHAPES = [(3, 4), (2, 2)]
 CAMERAS = [SHAPES, [(2, 3), (1, 2)]]
 
@@ -131,7 +132,8 @@ NAMES = [
 
 @pytest.fixture(params=NAMES)
 def case(request, device):
-    torch.compiler.reset()
+    if is_at_least("2.1"):
+        torch.compiler.reset()
     return make_case(request.param, device)
 
 
@@ -154,7 +156,7 @@ def every(inputs):
 
 
 def tangent(function, inputs):
-    return func.jvp(function, tuple(inputs), tuple(tensor.cos() for tensor in inputs))[1]
+    return torch.func.jvp(function, tuple(inputs), tuple(tensor.cos() for tensor in inputs))[1]
 
 
 def stacked(tensor, axis=0):
@@ -227,32 +229,38 @@ ROUTES = {
     "vmap": lambda f, x: trained(torch.vmap(f), [stacked(one) for one in x]),
     "vmap of each": lambda f, x: [mapped_over(slot, f, x) for slot in every(x)],
     "vmap twice": lambda f, x: trained(torch.vmap(torch.vmap(f)), [stacked(stacked(t)) for t in x]),
-    "grad": lambda f, x: func.grad(loss_of(f), every(x))(*x),
-    "per-sample grad": lambda f, x: torch.vmap(func.grad(loss_of(f), every(x)))(*map(stacked, x)),
-    "grad of vmap": lambda f, x: func.grad(loss_of(torch.vmap(f)), every(x))(*map(stacked, x)),
+    "grad": lambda f, x: torch.func.grad(loss_of(f), every(x))(*x),
+    "per-sample grad": lambda f, x: torch.vmap(torch.func.grad(loss_of(f), every(x)))(
+        *map(stacked, x)
+    ),
+    "grad of vmap": lambda f, x: torch.func.grad(loss_of(torch.vmap(f)), every(x))(
+        *map(stacked, x)
+    ),
     "vmap of a recorded backward": mapped_backward,
-    "jacrev": lambda f, x: [func.jacrev(f, slot)(*x) for slot in every(x)],
-    "jacfwd": lambda f, x: [func.jacfwd(f, slot)(*x) for slot in every(x)],
+    "jacrev": lambda f, x: [torch.func.jacrev(f, slot)(*x) for slot in every(x)],
+    "jacfwd": lambda f, x: [torch.func.jacfwd(f, slot)(*x) for slot in every(x)],
     "jvp": tangent,
     "jvp of vmap": lambda f, x: tangent(torch.vmap(f), [stacked(one) for one in x]),
     "jvp twice": lambda f, x: tangent(lambda *y: tangent(loss_of(f), y), x),
     "backward of jvp": lambda f, x: trained(lambda *y: tangent(f, y), x),
-    "hessian": lambda f, x: func.hessian(loss_of(f), every(x))(*x),
-    "grad twice": lambda f, x: func.grad(loss_of(func.grad(loss_of(f))), every(x))(*x),
-    "third derivative": lambda f, x: penalty(func.grad(loss_of(f), len(x) - 1), x),
+    "hessian": lambda f, x: torch.func.hessian(loss_of(f), every(x))(*x),
+    "grad twice": lambda f, x: torch.func.grad(loss_of(torch.func.grad(loss_of(f))), every(x))(*x),
+    "third derivative": lambda f, x: penalty(torch.func.grad(loss_of(f), len(x) - 1), x),
     "gradient penalty": penalty,
     "checkpointed penalty": under_checkpoint,
     "forward over backward": forward_over_backward,
-    "functionalize": lambda f, x: trained(func.functionalize(f), x),
-    "grad of functionalize": lambda f, x: func.grad(loss_of(func.functionalize(f)), every(x))(*x),
+    "functionalize": lambda f, x: trained(torch.func.functionalize(f), x),
+    "grad of functionalize": lambda f, x: torch.func.grad(
+        loss_of(torch.func.functionalize(f)), every(x)
+    )(*x),
     "make_fx": train_graph,
     "make_fx on fakes": partial(train_graph, tracing_mode="fake"),
     "make_fx before dispatch": partial(train_graph, pre_dispatch=True),
-    "make_fx of grad": lambda f, x: train_graph(func.grad(loss_of(f)), x),
+    "make_fx of grad": lambda f, x: train_graph(torch.func.grad(loss_of(f)), x),
     "compiled jvp": lambda f, x: torch.compile(tangent, backend="aot_eager", fullgraph=True)(f, x),
     "compiled dual tensors": compiled_dual,
     "compiled per-sample grad": lambda f, x: torch.compile(
-        torch.vmap(func.grad(loss_of(f))), backend="aot_eager", fullgraph=True
+        torch.vmap(torch.func.grad(loss_of(f))), backend="aot_eager", fullgraph=True
     )(*map(stacked, x)),
     "jvp of an exported program": lambda f, x: tangent(exported(f, x), x),
     "penalty of an exported program": lambda f, x: penalty(exported(f, x), x),
@@ -264,10 +272,12 @@ PLAINLY = {
     "make_fx": trained,
     "make_fx on fakes": trained,
     "make_fx before dispatch": trained,
-    "make_fx of grad": lambda f, x: trained(func.grad(loss_of(f)), x),
+    "make_fx of grad": lambda f, x: trained(torch.func.grad(loss_of(f)), x),
     "compiled jvp": tangent,
     "compiled dual tensors": tangent,
-    "compiled per-sample grad": lambda f, x: torch.vmap(func.grad(loss_of(f)))(*map(stacked, x)),
+    "compiled per-sample grad": lambda f, x: torch.vmap(torch.func.grad(loss_of(f)))(
+        *map(stacked, x)
+    ),
     "jvp of an exported program": tangent,
     "penalty of an exported program": penalty,
 }
@@ -278,12 +288,18 @@ PLAINLY = {
 )
 @pytest.mark.parametrize("route", ROUTES)
 def test_each_route_gives_the_references_numbers(case, route):
+    if "compiled" in route or "exported" in route or "forward" in route:
+        skip_before("1.13" if "forward" in route else "2.4")
     want = PLAINLY.get(route, ROUTES[route])(case.reference, case.inputs)
     torch.testing.assert_close(ROUTES[route](case.ours, case.inputs), want, rtol=1e-7, atol=1e-9)
 
 
 @pytest.mark.filterwarnings("ignore:.*performance drop")
 def test_gradcheck_with_forward_mode_and_batches(case):
+    if not is_at_least("2.4"):
+        for check in (gradcheck, gradgradcheck):
+            assert check(case.ours, leaves(case.inputs), fast_mode=True)
+        return
     options = {"check_batched_grad": True, "nondet_tol": 1e-12, "fast_mode": True}
     assert gradcheck(
         case.ours,
@@ -342,10 +358,10 @@ def test_higher_derivatives_of_a_narrow_table(device, name, dtype):
     def results(function, inputs):
         output = function(*inputs)
         ones = tuple(map(torch.ones_like, inputs))
-        second = func.jvp(
-            lambda *x: func.vjp(function, *x)[1](torch.ones_like(output)), tuple(inputs), ones
+        second = torch.func.jvp(
+            lambda *x: torch.func.vjp(function, *x)[1](torch.ones_like(output)), tuple(inputs), ones
         )
-        return [func.jvp(function, tuple(inputs), ones)[1], *second[1]]
+        return [torch.func.jvp(function, tuple(inputs), ones)[1], *second[1]]
 
     got, want = results(case.ours, inputs), results(case.reference, [x.double() for x in inputs])
     assert [tensor.dtype for tensor in got] == [dtype, *(tensor.dtype for tensor in inputs)]
@@ -390,7 +406,7 @@ def test_vmap_of_lsh_attention_gives_the_surrogates_and_of_its_primitives(device
         codes = wg.lsh.fast_hash(x, x.flip(1), **hashing, signs=signs)
         return wg.lsh.cumulation(*codes, x) + wg.lsh.weighted_cumulation(*codes, x, x, x)
 
-    for function in (func.grad(loss_of(attend)), primitives):
+    for function in (torch.func.grad(loss_of(attend)), primitives):
         want = torch.stack([function(one) for one in tokens])
         torch.testing.assert_close(torch.vmap(function)(tokens), want, rtol=1e-4, atol=1e-4)
 

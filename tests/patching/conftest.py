@@ -22,15 +22,15 @@ class _Project:
         return importlib.import_module(f"{self.__name__}.{module}")
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def tried(monkeypatch):
     """The results of earlier tests' trials. Trying all forks again would take three seconds."""
     layouts_of = trials.layouts_of
 
     def remembering(function, *reading):
-        if not function.__module__.startswith("project"):
+        key = (function.__module__.rpartition(".")[2], function.__qualname__)
+        if key[0] not in ("research_code", "forks"):
             return layouts_of(function, *reading)
-        key = (function.__module__.partition(".")[2], function.__qualname__)
         if key not in _LAYOUTS:
             _LAYOUTS[key] = layouts_of(function, *reading)
         return _LAYOUTS[key]
@@ -40,7 +40,7 @@ def tried(monkeypatch):
 
 
 @pytest.fixture
-def project(install, tmp_path, tried):
+def project(install, tmp_path):
     """Gives new copies of `research_code` and `forks`, under names that mean nothing."""
 
     def load():

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from versions import later
+from versions import is_at_least, later
 
 import warpgather as wg
 
@@ -100,7 +100,7 @@ def test_the_same_result(project, install, device, name):
     uses = [use for use in ordinary_uses.USES if (name, use) not in SLOW]
     wanted = {use: ordinary_uses.without(use, build, x) for use in uses}
     wanted = {use: want for use, want in wanted.items() if want is not None}
-    assert wanted.keys() >= set(MODELS[name][2])
+    assert wanted.keys() >= set(MODELS[name][2] if is_at_least("2.10") else ["train", "hook"])
     for use, want in wanted.items():
         model = build()
         assert not wg.accelerate(model).skipped

@@ -7,7 +7,7 @@ import pytest
 import torch
 from pool_cases import LAYOUTS, name
 from torch import nn
-from versions import later
+from versions import later, needs
 
 import warpgather as wg
 from warpgather._patching import obstacles
@@ -99,6 +99,7 @@ def test_a_layer_with_its_own_forward_is_left_alone():
     assert report.pooling == ["2"]
 
 
+@needs("2.4")
 def test_integers_still_go_to_pytorch_with_a_warning():
     layer, labels = nn.MaxPool2d(2), torch.arange(16).view(1, 4, 4)
     wg.accelerate(layer)

@@ -17,7 +17,7 @@ import torch
 from installing import python
 from kernel_calls import KernelCalls, graph_recorder
 from tensors import gradients_or_zeros
-from versions import skip_before
+from versions import is_at_least, skip_before
 
 import warpgather as wg
 from warpgather._patching import ledger, probe, scan
@@ -102,6 +102,8 @@ def test_the_same_outputs_and_gradients_also_in_copies(swapped, device, kind):
     torch.nn.init.zeros_(layer.value_proj.weight)
     for twin in twins:
         torch.testing.assert_close(results(twin, device), (want, 1))
+    if not is_at_least("2.4"):
+        return
     torch.compiler.reset()
     backend, targets = graph_recorder()
     compiled = torch.compile(torch.nn.Sequential(twins[0]), fullgraph=True, backend=backend)
@@ -364,6 +366,8 @@ def test_an_autograd_function_gains_all_that_the_operator_has(
         assert wg.accelerate(layer).replaced == [""]
     torch.testing.assert_close(results(layer.to(device), device), (want, 1))
 
+    if not is_at_least("2.4"):
+        return
     model, x = torch.nn.Sequential(layer), pixels(device)
     torch.compiler.reset()
     output = torch.compile(model, fullgraph=True, backend="aot_eager")(x)
@@ -441,7 +445,7 @@ def test_dtypes_in_which_a_sampler_differs_go_back_to_it(project):
             warnings.simplefilter("ignore")
             output = layer.core(*(x.to(dtype) if torch.is_tensor(x) else x for x in inputs))
         assert (output.dtype, calls.ours) == (torch.float32, ours)
-    assert report.handed_back == {"": ["it computes something else in these dtypes"]}
+    assert report.handed_back[""][0].startswith("it computes something else in these dtypes")
 
 
 @pytest.mark.filterwarnings("ignore:.*in these dtypes")

@@ -170,7 +170,7 @@ def older_onnx_export(model, x):
 
 @use
 def compile(model, x):
-    torch.compiler.reset()
+    torch._dynamo.reset()
     return train(torch.compile(model, backend="aot_eager", fullgraph=HAS_CUSTOM_OPERATORS), x)
 
 

@@ -137,8 +137,8 @@ class Layer(nn.Module):
         self.value_proj, self.sampling_offsets = nn.Linear(8, 8), nn.Linear(8, 36)
 
     def inputs(self, pixels):
-        samples = (3 * self.sampling_offsets(pixels)).unflatten(2, (2, 2, 3, 3)).sigmoid()
-        value = self.value_proj(pixels).unflatten(2, (2, 4))
+        samples = (3 * self.sampling_offsets(pixels)).view(*pixels.shape[:2], 2, 2, 3, 3).sigmoid()
+        value = self.value_proj(pixels).view(*pixels.shape[:2], 2, 4)
         return value, SHAPES, samples[..., :2], samples[..., 2]
 
     def merged_inputs(self, pixels):

@@ -20,8 +20,8 @@ def register(operator: Operator) -> Callable[..., Any]:
     in_memory = c_interface.KERNELS[operator.name]
     op = operator.name.strip("_").partition("_gradient")[0]
 
-    def refuse(feature: str) -> NoReturn:
-        raise _torch.too_old(f"{op}: {feature}", "2.4") from None
+    def refuse(feature: str, version: str = "2.4") -> NoReturn:
+        raise _torch.too_old(f"{op}: {feature}", version) from None
 
     def kernel(*inputs: Any) -> Any:
         if _torch.is_jit_tracing():
@@ -39,7 +39,7 @@ def register(operator: Operator) -> Callable[..., Any]:
         return in_memory(*(one.clone() if isinstance(one, Tensor) else one for one in inputs))
 
     function = autograd.direct_function(operator, kernel)
-    function.symbolic = staticmethod(lambda *_: refuse("export to ONNX"))
+    function.symbolic = staticmethod(lambda *_: refuse("export to ONNX", "2.10"))
 
     def call(*inputs: Any) -> Any:
         if _torch.is_compiling():
@@ -54,11 +54,10 @@ def register(operator: Operator) -> Callable[..., Any]:
                 records = records or (one.requires_grad and torch.is_grad_enabled())
                 if type(one) is not Tensor and _torch.has_any_dispatch(one):
                     refuse(f"a {type(one).__name__}")
-        if _torch.is_intercepted():
-            if transform := _torch.transform_in_progress():
-                refuse(transform)
-            if _torch.any_has_tangent(inputs):
-                refuse("forward mode")
+        if transform := _torch.transform_in_progress():
+            refuse(transform)
+        if _torch.is_in_forward_mode() and _torch.any_has_tangent(inputs):
+            refuse("forward mode")
         return function.apply(*inputs) if records else kernel(*inputs)
 
     return call

@@ -169,8 +169,9 @@ def test_pointers_off_alignment(backend, dtype, layout):
 
         leaf = input.detach().requires_grad_()
         output = wg.max_pool2d(leaf, 5, 1, 2)
-        [want] = torch.autograd.grad(output, leaf, input.nan_to_num(0, 0, 0).round(), True)
-        [got] = torch.autograd.grad(output, leaf, shifted.nan_to_num_(0, 0, 0).round_())
+        whole = input.float().nan_to_num(0, 0, 0).round().to(input.dtype)
+        [want] = torch.autograd.grad(output, leaf, whole, True)
+        [got] = torch.autograd.grad(output, leaf, shifted.copy_(whole))
         assert_identical(got, want)
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 from msda_cases import LEVELS, assert_matches_reference, make_case, make_geometric_case
 from tensors import assert_same_bits
-from versions import is_at_least, later
+from versions import is_at_least, later, needs
 
 import warpgather as wg
 from warpgather._accuracy import output_and_gradients
@@ -126,6 +126,7 @@ torch.export.save(torch.export.export(Attend(), inputs), sys.argv[1])
 """
 
 
+@needs("2.4")
 def test_a_program_exported_before_the_schema_had_options_loads(tmp_path):
     path = tmp_path / "program.pt2"
     subprocess.run([sys.executable, "-c", _EXPORT_WITH_THE_FIRST_SCHEMA, path], check=True)

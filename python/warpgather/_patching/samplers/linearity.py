@@ -48,12 +48,11 @@ def follow(function: Callable[..., Any], value: Tensor, *samples: Tensor) -> tup
                 # As on a GPU. Older versions of PyTorch cannot do it on the CPU.
                 wide = operation(args[0].float(), args[1].float(), *args[2:], **(kwargs or {}))
                 return wide if is_mixed else wide.to(args[0].dtype)
-            result = super().__torch_function__(operation, types, args, kwargs or {})
             is_fresh = name.startswith("new_") or name.endswith("_like")
-            if is_fresh or (name in _ADOPTIONS and type(args[0]) is not cls):
-                return result.as_subclass(Tensor)
-            found.update({name} - _LINEAR)
-            return result
+            ends = is_fresh or (name in _ADOPTIONS and type(args[0]) is not cls)
+            found.update(() if ends else {name} - _LINEAR)
+            result = super().__torch_function__(operation, types, args, kwargs or {})
+            return result.as_subclass(Tensor) if ends else result
 
     value, weights = (tensor.clone().as_subclass(Followed) for tensor in (value, samples[1]))
     output = function(value, samples[0], weights)

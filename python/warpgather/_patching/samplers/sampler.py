@@ -74,7 +74,7 @@ class Sampler:
         if layout is None:
             return "it computes something else with these options or axes"
         if not layout.serves(maps[0].dtype, inputs.locations.dtype, inputs.weights.dtype):
-            return "it computes something else in these dtypes"
+            return "it computes something else in these dtypes, or could not be tried in them"
         output = layouts.attend(layout, inputs) if _are_shapes(shapes) else None
         return "the shapes of its arguments do not fit each other" if output is None else output
 

@@ -224,11 +224,11 @@ def _with_dtypes(layout: Layout, theirs: Callable[[Inputs], Any], form: _Form) -
         widens=results[_BRAIN, _BRAIN, _BRAIN] == _SINGLE,
     )
     ours = partial(run, partial(layouts.attend, layout))
-    # Where it raises, as for a dtype that the CPU lacks, there are no numbers to keep.
+    # Where it raises, the CPU may only lack a kernel, and what it does on a GPU is unknown.
     differing = (
         dtypes
         for dtypes, output in outputs.items()
-        if output is not None and not probe.agree(ours(*inputs[dtypes]), output, 0.1)
+        if not probe.agree(ours(*inputs[dtypes]), output, 0.1)
     )
     return layout._replace(other_dtypes=tuple(differing))
 
