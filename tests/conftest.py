@@ -24,7 +24,7 @@ settings.load_profile("warpgather")
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 
 # The cache on disk would answer with the backward graphs of whichever build ran before.
-if is_at_least("2.4"):
+if is_at_least("2.5"):
     importlib.import_module("torch._functorch.config").enable_autograd_cache = False
 
 # Left alone, small inputs would miss most scatters.

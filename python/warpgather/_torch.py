@@ -136,6 +136,10 @@ def _is_called_by_export() -> bool:
     return any(str(module).startswith(("torch.export", "torch._export")) for module in modules)
 
 
+# There it cannot follow a layer's method whose `self` is anything else, or `getattr` of a class.
+COMPILES_ONLY_OWN_METHODS = HAS_CUSTOM_OPERATORS and not is_at_least("2.7")
+
+
 def outside_compilation(function: _Function) -> _Function:
     """Only while torch.compile is tracing. The call breaks its graph."""
     return torch._dynamo.disable(function)
@@ -168,6 +172,7 @@ def onnx_registry_class() -> Any:
 if HAS_CUSTOM_OPERATORS:
     from torch._functorch.utils import enable_single_level_autograd_function
     from torch.autograd.function import _SingleLevelFunction
+    from torch.utils import flop_counter
 
     is_forward_mode_enabled = torch._C._is_fwd_grad_enabled
     forward_mode = forward_ad._set_fwd_grad_enabled
@@ -180,6 +185,11 @@ if HAS_CUSTOM_OPERATORS:
         """Records one level of `torch.func`, as the autograd kernels of PyTorch's operators do."""
 
         _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
+
+
+def register_flop_formula(packet: Any, formula: Callable[..., int]) -> None:
+    """The public function of 2.4 enters it under a key that is never looked up."""
+    flop_counter.flop_registry[packet] = flop_counter.shape_wrapper(formula)
 
 
 def without_python_wrapper(operator: Any) -> Any:

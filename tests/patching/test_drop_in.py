@@ -10,6 +10,7 @@ from torch import nn
 from versions import is_at_least, later
 
 import warpgather as wg
+from warpgather import _torch
 
 Scores = later("small_models", "Scores", "2.10")
 
@@ -119,4 +120,6 @@ def test_a_deleted_model_is_freed_at_once_even_while_its_report_is_kept(project,
         model = prepared(name, code, "cpu")
         return model, wg.accelerate(model)
 
+    if _torch.COMPILES_ONLY_OWN_METHODS:
+        pytest.skip("here the garbage collector frees it")
     assert ordinary_uses.is_freed_at_once(build, input_of(name, "cpu"))

@@ -15,7 +15,7 @@ from warpgather._torch import HAS_STABLE_ABI, is_at_least
 _TESTS = Path(__file__).parents[1]
 _LACKS = re.compile(
     r"module 'torch[\w.]*' has no attribute|No module named '(torch\.|transformers)"
-    r"|No such operator warpgather|'warpgather' object has no attribute"
+    r"|has no attribute 'DYNAMIC'|No such operator warpgather|'warpgather' object has no attribute"
     r"|[Uu]nexpected keyword arguments?:? '?use_reentrant|\"max_pool2d\" not implemented for"
 )
 

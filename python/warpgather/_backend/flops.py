@@ -7,8 +7,7 @@ import traceback
 from functools import partial
 from typing import Any, Sequence
 
-from torch.utils.flop_counter import register_flop_formula
-
+from warpgather import _torch
 from warpgather._backend.operator import Operator
 
 _ANALYSES = ("FlopCountAnalysis", "FlopAnalyzer")  # fvcore's and mmengine's
@@ -19,7 +18,7 @@ def register(operator: Operator, target: Any) -> None:
         assert operator.multiply_adds is not None
         return 2 * operator.multiply_adds(operator.arguments(*shapes, **named))
 
-    register_flop_formula(target.overloadpacket)(count)
+    _torch.register_flop_formula(target.overloadpacket, count)
 
 
 def offer_to_analysis(operator: Operator) -> None:

@@ -27,7 +27,11 @@ class Split(NamedTuple):
 
 def has_dtensor(*arguments: Any) -> bool:
     """Without importing torch.distributed, which some builds lack."""
-    return any(isinstance(item, Tensor) and hasattr(item, "device_mesh") for item in arguments)
+    for item in arguments:
+        is_subclass = type(item) is not Tensor and isinstance(item, Tensor)
+        if is_subclass and hasattr(type(item), "device_mesh"):
+            return True
+    return False
 
 
 def require_dtensor(op: str) -> None:

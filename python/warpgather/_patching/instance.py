@@ -55,13 +55,22 @@ class _Dispatch:
     def __init__(self, kind: type, name: str, method: Method) -> None:
         self.name, self.original, self.method = name, getattr(kind, name), method
         self.place = f"{functions.name_of(kind)}.{name}"
+        self.is_current = _torch.constant_when_compiled(
+            lambda: getattr(kind, name) is self.original
+        )
 
     def __call__(self, handle: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        if type(handle) is not Handle:  # Someone has bound the function to a layer of theirs.
+        if type(handle) is Handle:
+            layer = handle.layer()
+        elif _torch.is_compiling() or _COPIERS[0] not in vars(handle):
             return self._run(handle, *arguments, **keywords)
-        return ledger.noting_in(handle.reasons, self._run, handle.layer(), *arguments, **keywords)
+        else:  # The function is bound to a layer.
+            layer, handle = handle, _handle(handle)
+        return ledger.noting_in(handle.reasons, self._run, layer, *arguments, **keywords)
 
     def _run(self, layer: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        if _torch.COMPILES_ONLY_OWN_METHODS and self.is_current():
+            return self.method.run(self.original, layer, *arguments, **keywords)
         current = getattr(type(layer), self.name)
         if current is not self.original:
             obstacles.hand_back(self.place, _PATCHED_CLASS)
@@ -91,7 +100,11 @@ def _bound(handle: Handle, name: str, method: Method) -> MethodType:
         function = functions.lookalike(getattr(kind, name), target)
         function.__name__ = name
         _dispatchers[key] = function
-    return MethodType(_dispatchers[key], handle)
+    return _bind(_dispatchers[key], handle)
+
+
+def _bind(function: Any, handle: Handle) -> MethodType:
+    return MethodType(function, handle.layer() if _torch.COMPILES_ONLY_OWN_METHODS else handle)
 
 
 def method_of(handle: Handle, name: str) -> MethodType:
@@ -225,6 +238,6 @@ def _replicate(handle: Handle) -> nn.Module:
     layer = handle.layer()
     replica = getattr(type(layer), _torch.REPLICATE)(layer)
     for name in _patches_in(vars(replica))[0]:
-        vars(replica)[name] = MethodType(vars(layer)[name].__func__, _handle(replica))
+        vars(replica)[name] = _bind(vars(layer)[name].__func__, _handle(replica))
     _handle(replica).reasons = handle.reasons
     return replica
