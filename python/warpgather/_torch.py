@@ -137,7 +137,7 @@ def _is_called_by_export() -> bool:
 
 
 # There it cannot follow a layer's method whose `self` is anything else, or `getattr` of a class.
-COMPILES_ONLY_OWN_METHODS = HAS_CUSTOM_OPERATORS and not is_at_least("2.7")
+COMPILES_ONLY_OWN_METHODS = HAS_CUSTOM_OPERATORS and not is_at_least("2.8")
 
 
 def outside_compilation(function: _Function) -> _Function:
