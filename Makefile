@@ -11,7 +11,7 @@ GTEST_SOURCE ?= /usr/src/googletest
 CXX_FILES := $(shell find include src bindings tests examples -name '*.[ch]' -o -name '*.cpp' \
                     -o -name '*.cu*')
 BUILD_FILES := $(filter-out tests/% examples/%,$(CXX_FILES)) $(wildcard cmake/*) CMakeLists.txt \
-               bindings/torch/CMakeLists.txt pyproject.toml
+               $(wildcard bindings/*/CMakeLists.txt bindings/*/exports.map) pyproject.toml
 # A new module has to be entered in the editable install.
 MODULES := $(shell find python -name '*.py')
 
@@ -156,3 +156,4 @@ clean:
 
 include bindings/onnxruntime/headers.mk
 include release/release.mk
+include tests/old_pytorch/environments.mk

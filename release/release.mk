@@ -19,10 +19,13 @@ manylinux: .venv/release.stamp toolkit .venv/onnxruntime.stamp
 	$(RUN) -m cibuildwheel --platform linux --output-dir dist
 
 # Takes the wheel in dist/, and the committed sources.
-check-installs: sdist
+OLDEST := build/pytorch-1.9
+check-installs: sdist $(OLDEST)/environment.stamp
 	release/check_install.sh $(PYTHON) dist/*.whl
 	release/check_install.sh $(PYTHON) dist/*.whl 'torch==2.10.*'
+	release/check_install.sh $(OLDEST)/bin/python dist/*.whl 'torch==1.9.1'
 	release/check_install.sh $(PYTHON) dist/*.tar.gz
+	release/check_install.sh $(OLDEST)/bin/python dist/*.tar.gz 'torch==1.9.1'
 	release/check_install.sh $(PYTHON) 'git+file://$(CURDIR)'
 
 .venv/release.stamp: release/requirements.txt $(TOOLS)

@@ -25,6 +25,12 @@ jobs:
           - name: Lint and test
             packages: libgtest-dev
             command: make toolkit && .ci/run
+          - name: The C and C++ package, for the oldest GPU
+            packages: libgtest-dev
+            command: make toolkit check-package
+          - name: PyTorch 1.9 to 2.9
+            packages: g++
+            command: make toolkit test-old
           - name: Arm
             packages: googletest g++-aarch64-linux-gnu qemu-user
             command: make check-arm

@@ -4,8 +4,6 @@ ONNXRUNTIME_PACKAGE := onnxruntime-cpp=1.20.1=*cpu
 SETTINGS += $(WARPGATHER_ONNXRUNTIME) $(ONNXRUNTIME_ROOT)
 
 ifneq ($(VENV),0)
-$(PACKAGE): bindings/onnxruntime/CMakeLists.txt bindings/onnxruntime/exports.map
-
 ifeq ($(ONNXRUNTIME_ROOT)$(filter OFF,$(WARPGATHER_ONNXRUNTIME)),)
 ifneq ($(shell command -v micromamba),)
 export ONNXRUNTIME_ROOT := $(CURDIR)/.venv/onnxruntime

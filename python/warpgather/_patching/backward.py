@@ -48,6 +48,10 @@ class Graph:
                         arrived[edge] = arrived.get(edge, 0) + gradient
         return [found[id(leaf)] for leaf in leaves]
 
+    def close(self) -> None:
+        """The garbage collector cannot see the cycle through the nodes' saved tensors."""
+        self._seen.clear()
+
     def _see(self, tensor: Tensor) -> None:
         self._seen[tensor.grad_fn][tensor.output_nr] = (tuple(tensor.shape), tensor.dtype)
 

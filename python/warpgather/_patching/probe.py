@@ -68,10 +68,12 @@ def outcome(function: Callable[..., Any], inputs: Sequence[Any]) -> list[Tensor]
 def output_and_gradients(function: Callable[..., Any], inputs: Sequence[Any]) -> list[Tensor]:
     """There is a gradient for each input that is a tensor of floats."""
     leaves = [one.detach().clone().requires_grad_() if is_data(one) else one for one in inputs]
-    graph, data = backward.Graph(), [leaf for leaf in leaves if is_data(leaf)]
-    output = function(*(graph.follow(one) if is_data(one) else one for one in leaves))
-    with _torch.without_subclass_handlers():
-        return [output.detach(), *graph.gradients(output, data, numbers(*output.shape).to(output))]
+    data = [leaf for leaf in leaves if is_data(leaf)]
+    with contextlib.closing(backward.Graph()) as graph:
+        output = function(*(graph.follow(one) if is_data(one) else one for one in leaves))
+        with _torch.without_subclass_handlers():
+            grad_output = numbers(*output.shape).to(output)
+            return [output.detach(), *graph.gradients(output, data, grad_output)]
 
 
 def is_data(item: Any) -> bool:

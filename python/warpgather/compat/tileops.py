@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import statistics
+from numbers import Integral
 from typing import Any, ClassVar, Mapping
 
 import torch
@@ -122,7 +123,8 @@ class _Kernel:
         if config.keys() != {"block_m", "threads"}:
             raise self._error(f"config takes the keys block_m and threads, but got {[*config]}")
         block_m, threads = config["block_m"], config["threads"]
-        if block_m not in range(1, 2**31) or threads not in range(32, 1025, 32):
+        is_count = isinstance(block_m, Integral) and 1 <= int(block_m) < 2**31
+        if not is_count or threads not in range(32, 1025, 32):
             raise self._error(
                 "config must have a block_m of at least 1, and threads that are a multiple of 32 "
                 f"up to 1024, but got {config}"
