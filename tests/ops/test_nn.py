@@ -149,6 +149,7 @@ def test_a_trace_bakes_nothing_in():
 def test_a_device_without_a_kernel_uses_the_reference(monkeypatch):
     layer, inputs = make_layer("cpu"), make_inputs("cpu", numbers=4)
     expected = layer(*inputs)
+    monkeypatch.setattr("warpgather._ops.checks._warned_devices", set())
     monkeypatch.setattr("warpgather._backend.has_kernels", lambda _: False)
     with pytest.warns(UserWarning, match="no ms_deform_attn kernel for cpu tensors"):
         torch.testing.assert_close(layer(*inputs), expected)

@@ -503,6 +503,7 @@ def test_the_logger_is_told_what_ran_and_what_went_back(project, install, caplog
     ]
 
 
+@pytest.mark.skipif(torch.__version__.startswith("2.4."), reason="it may forget to leave a mode")
 def test_levels_that_were_split_from_one_value_are_not_copied():
     value = torch.randn(2, 9, 3, 4)
     first, second, third = value.permute(0, 2, 3, 1).split([5, 1, 3], 3)

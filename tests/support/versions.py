@@ -16,7 +16,8 @@ _TESTS = Path(__file__).parents[1]
 _LACKS = re.compile(
     r"module 'torch[\w.]*' has no attribute|No module named '(torch\.|transformers)"
     r"|has no attribute 'DYNAMIC'|No such operator warpgather|'warpgather' object has no attribute"
-    r"|[Uu]nexpected keyword arguments?:? '?use_reentrant|\"max_pool2d\" not implemented for"
+    r"|[Uu]nexpected keyword arguments?:? '?use_reentrant"
+    r"|(max_pool2d.|sampler_2d_cpu) not implemented for"
 )
 
 

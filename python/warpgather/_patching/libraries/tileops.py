@@ -39,6 +39,8 @@ class _Operator:
         self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode = self._window
         self.target, self.tune = target, tune
         self.kernel_map = {self._slot: self._default_kernel, **(kernel_map or {})}
+        self._is_ours = self.kernel_map[self._slot] is self._default_kernel
+        self._has_indices = self._default_kernel is MaxPool2dWithIndicesKernel
         self._kernels: dict[Any, Any] = {}  # Tuning is worth keeping.
 
     def __call__(self, input: Tensor) -> Any:
@@ -58,9 +60,8 @@ class _Operator:
                 f"but got {[*input.shape]}"
             )
         input = input.contiguous()  # As the results are, in TileOPs.
-        if _torch.is_compiling() and self.kernel_map[self._slot] is self._default_kernel:
-            indices = self._default_kernel is MaxPool2dWithIndicesKernel
-            return max_pool2d.max_pool2d(input, *self._window, indices)
+        if _torch.is_compiling() and self._is_ours:
+            return max_pool2d.max_pool2d(input, *self._window, self._has_indices)
         key = (input.shape, input.dtype, input.device)
         if key not in self._kernels:
             self._kernels[key] = self._kernel_for(input)
