@@ -6,7 +6,7 @@ import torch
 from backends import CPU_BACKENDS, select_backend
 from hypothesis import HealthCheck, settings
 from installing import undoing_install
-from versions import is_at_least, reason_to_skip
+from versions import is_at_least, reason_to_skip, skip_before
 
 import warpgather
 
@@ -87,6 +87,7 @@ def gpu(request, monkeypatch):
 @pytest.fixture(scope="session")
 def lazy_device():
     """One that has no kernels of ours. It can be started only once."""
+    skip_before("2.4")
     pytest.importorskip("torch._lazy.ts_backend").init()
     return "lazy"
 

@@ -178,8 +178,10 @@ if HAS_CUSTOM_OPERATORS:
     forward_mode = forward_ad._set_fwd_grad_enabled
     below_autograd = torch._C._AutoDispatchBelowAutograd
     allowing_single_level_functions = enable_single_level_autograd_function
-    # Without it, PyTorch maps an operator one element at a time.
-    register_vmap = getattr(torch.library, "register_vmap", lambda *_, **__: None)
+    # That of 2.5 loses gradients. Without it, PyTorch maps an operator one element at a time.
+    register_vmap: Any = (
+        torch.library.register_vmap if is_at_least("2.6") else lambda *_, **__: None
+    )
 
     class SingleLevelFunction(_SingleLevelFunction):
         """Records one level of `torch.func`, as the autograd kernels of PyTorch's operators do."""

@@ -18,8 +18,8 @@ test-old: $(patsubst CONDA_%,test-pytorch-%,$(sort $(filter CONDA_1.% CONDA_2.%,
 # One instruction set is enough, since the kernels are the same on every route.
 test-pytorch-%: build/pytorch-%/environment.stamp build/wheel.stamp
 	build/pytorch-$*/bin/python -m pip install --quiet --force-reinstall --no-deps build/wheel/*.whl
-	build/pytorch-$*/bin/python -m pytest -q -o cache_dir=build/pytorch-$*/cache \
-	  -k 'not (cuda or baseline or avx512 or large)' $(ARGS)
+	CONDA_PREFIX='$(CURDIR)/build/pytorch-$*' build/pytorch-$*/bin/python -m pytest -q \
+	  -o cache_dir=build/pytorch-$*/cache -k 'not (cuda or baseline or avx512 or large)' $(ARGS)
 
 .PRECIOUS: build/pytorch-%/environment.stamp
 build/pytorch-%/environment.stamp: tests/old_pytorch/environments.mk tests/old_pytorch/requirements.txt

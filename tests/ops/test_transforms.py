@@ -284,7 +284,7 @@ PLAINLY = {
 
 
 @pytest.mark.filterwarnings(
-    f"{'error' if is_at_least('2.5') else 'ignore'}:.*performance drop",
+    f"{'error' if is_at_least('2.6') else 'ignore'}:.*performance drop",
     "error:.*autograd kernel was not registered",
 )
 @pytest.mark.parametrize("route", ROUTES)
@@ -292,7 +292,7 @@ def test_each_route_gives_the_references_numbers(case, route):
     if "compiled" in route or "exported" in route or "forward" in route:
         skip_before("1.13" if "forward" in route else "2.4")
     if route == "compiled per-sample grad":
-        skip_before("2.5")
+        skip_before("2.6")
     want = PLAINLY.get(route, ROUTES[route])(case.reference, case.inputs)
     torch.testing.assert_close(ROUTES[route](case.ours, case.inputs), want, rtol=1e-7, atol=1e-9)
 
