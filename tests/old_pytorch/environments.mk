@@ -4,7 +4,7 @@
 
 CONDA_1.9 := python=3.8.20 pytorch=1.9.1=cpu* torchvision=0.10.1=*cpu numpy=1.24.4
 CONDA_1.13 := python=3.9.18 pytorch=1.13.1=cpu* torchvision=0.14.1=cpu* numpy=1.23.5 mmcv-full=1.7.1=cpu*
-CONDA_2.1 := python=3.10 pytorch=2.1.2=cpu* torchvision=0.16.1=cpu* numpy=1.26.4
+CONDA_2.1 := python=3.10 pytorch=2.1.2=cpu* torchvision=0.16.1=cpu* numpy=1.26.4 setuptools=75
 CONDA_2.4 := python=3.8.20 pytorch=2.4.0=cpu* torchvision=0.19.0=cpu* numpy=1.24.4
 CONDA_2.5 := python=3.11 pytorch=2.5.1=cpu* torchvision=0.20.1=cpu* numpy=2.4.6
 CONDA_2.6 := python=3.11 pytorch=2.6.0=cpu* torchvision=0.21.0=cpu* numpy=2.4.6

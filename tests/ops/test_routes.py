@@ -106,10 +106,10 @@ def test_meta_tensors_give_the_shape(name):
 @pytest.mark.parametrize("name", OPERATORS)
 def test_a_trace_runs_the_kernel_on_new_inputs(name):
     call = Call(name, "cpu", side=5, channels=4)
-    with torch.no_grad():
-        traced = torch.jit._trace.trace(call.forward, tuple(call.tensors), check_trace=False)
-        call.tensors = [0.5 * tensor for tensor in call.tensors]
-        assert torch.equal(traced(*call.tensors), call.output())
+    traced = torch.jit._trace.trace(call.forward, tuple(call.tensors), check_trace=False)
+    call.tensors = [0.5 * tensor for tensor in call.tensors]
+    want, call.forward = call.results(), traced
+    assert_same_bits(call.results(), want)
 
 
 @before_2_4

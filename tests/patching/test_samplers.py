@@ -17,7 +17,7 @@ import torch
 from installing import python
 from kernel_calls import KernelCalls, graph_recorder
 from tensors import gradients_or_zeros
-from versions import is_at_least, skip_before
+from versions import is_at_least, needs, skip_before
 
 import warpgather as wg
 from warpgather._patching import ledger, probe, scan
@@ -285,6 +285,7 @@ def test_shapes_that_do_not_fit_get_the_originals_error_or_broadcasting(swapped)
 
 
 @pytest.mark.parametrize("obstacle", ["device", "build", "ROCm"])
+@needs("2.4")
 def test_a_call_on_a_device_that_we_cannot_serve_goes_back(swapped, monkeypatch, request, obstacle):
     layer = swapped("global").float()
     if obstacle == "device":
@@ -379,6 +380,7 @@ def test_an_autograd_function_gains_all_that_the_operator_has(
     torch.testing.assert_close(loaded(x), want[0])
 
 
+@needs("2.4")
 def test_an_autograd_function_keeps_its_casts(project, install):
     install()
     layer = build(lambda p: p.forks.AppliesCastsItsInputs(), project()).float()

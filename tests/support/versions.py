@@ -16,8 +16,8 @@ _TESTS = Path(__file__).parents[1]
 _LACKS = re.compile(
     r"module 'torch[\w.]*' has no attribute|No module named '(torch\.|transformers)"
     r"|has no attribute 'DYNAMIC'|No such operator warpgather|'warpgather' object has no attribute"
-    r"|[Uu]nexpected keyword arguments?:? '?use_reentrant"
-    r"|(max_pool2d.|sampler_2d_cpu) not implemented for"
+    r"|[Uu]nexpected keyword arguments?:? '?(use_reentrant|strict)"
+    r"|(max_pool2d.|sampler_2d_cpu|addmm_impl_cpu_.) not implemented for|AutocastCPU only support"
 )
 
 
@@ -37,6 +37,8 @@ def reason_to_skip(failure):
     message = str(failure.value)
     if refusal := re.search(r"needs PyTorch ([\d.]+\d) or later", message):
         return None if is_at_least(refusal[1]) else refusal[0]
+    if not is_at_least("2.4") and failure.type.__module__ == "torch._dynamo.exc":
+        return "a whole graph needs PyTorch 2.4"
     paths = [Path(str(entry.path)) for entry in failure.traceback]
     ours = [path for path in paths if _TESTS in path.parents or "warpgather" in path.parts[-5:]]
     is_the_tests_own = ours and _TESTS in ours[-1].parents

@@ -26,7 +26,9 @@ def register(operator: Operator) -> Callable[..., Any]:
     def kernel(*inputs: Any) -> Any:
         if _torch.is_jit_tracing():
             with _torch.without_jit_tracing():
-                return kernel(*(_as_numbers(one) for one in inputs))
+                results = kernel(*map(_as_numbers, inputs))
+            # A trace calls the function again, but must see some operator give its results.
+            return results.clone() if operator.results == 1 else tuple(map(Tensor.clone, results))
         try:
             return in_memory(*inputs)
         except c_interface.NotInMemory:
