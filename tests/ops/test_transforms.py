@@ -11,7 +11,7 @@ import torch
 import torch.utils.checkpoint
 from torch import fx
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
-from versions import is_at_least, later, skip_before, zip_equal
+from versions import is_at_least, later, needs, skip_before, zip_equal
 
 import warpgather as wg
 from warpgather._accuracy import TOLERANCES, relative_error
@@ -435,6 +435,7 @@ def test_a_tangent_of_lsh_refuses_a_gradient_for_the_query():
         change.sum().backward()
 
 
+@needs("2.7")
 def test_compiled_autograd(case):
     inputs = leaves(case.inputs)
     loss = loss_of(torch.vmap(case.ours))(*map(stacked, inputs)) + loss_of(case.ours)(*inputs)

@@ -83,11 +83,19 @@ bool try_ms_deform_attn(Arguments& given) {
   const Result output = draw_attention(given, args, levels, samples, false);
   // The list is promised to have a count for each level.
   if (args.spatial_shapes.sizes[0] != levels) args.points_per_level = nullptr;
+  const bool has_points = given.one_in(4);
+  if (has_points) {
+    const bool is_wide = args.value.dtype == WARPGATHER_FLOAT64;
+    args.reference_points = given.dense(
+        is_wide ? WARPGATHER_FLOAT64 : WARPGATHER_FLOAT32,
+        {output.sizes[0], output.sizes[1], given.one_in(2) ? levels : 1, given.one_in(2) ? 2 : 4});
+  }
   try_pass(given, bound(warpgather_ms_deform_attn_forward, args), {output});
   std::vector gradients{like(args.grad_value, args.value), like(args.grad_weights, args.weights)};
   if (args.mode == WARPGATHER_BILINEAR || given.one_in(16)) {
     gradients.push_back(like(args.grad_locations, args.locations));
   }
+  if (has_points) gradients.push_back(like(args.grad_reference_points, args.reference_points));
   return try_pass(given, bound(warpgather_ms_deform_attn_backward, args), gradients);
 }
 

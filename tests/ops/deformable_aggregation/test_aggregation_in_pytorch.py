@@ -7,7 +7,7 @@ import pytest
 import torch
 from aggregation_cases import CAMERAS, INPUTS, assert_matches_reference, make_case
 from tensors import assert_same_bits
-from versions import later, zip_equal
+from versions import later, skip_before, zip_equal
 
 import warpgather as wg
 from warpgather._backend.libraries import ops
@@ -115,6 +115,8 @@ def test_compiles_once_for_all_sizes(device, module):
     compiled = torch.compile(module(), fullgraph=True, dynamic=True, backend=counter)
     for case in two_cases(device):
         assert_module_matches(compiled, case)
+    if module is Formatted:
+        skip_before("2.7")  # Before that, `torch.full` may fix a size.
     assert counter.frame_count == 1
 
 
