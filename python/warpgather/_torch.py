@@ -140,6 +140,11 @@ def _is_called_by_export() -> bool:
 COMPILES_ONLY_OWN_METHODS = HAS_CUSTOM_OPERATORS and not is_at_least("2.8")
 
 
+def compile_in_its_place(function: Any, other: Any) -> None:
+    """Where torch.compile would trace the function, it traces the other."""
+    function._torchdynamo_inline = other
+
+
 def outside_compilation(function: _Function) -> _Function:
     """Only while torch.compile is tracing. The call breaks its graph."""
     return torch._dynamo.disable(function)
@@ -233,7 +238,18 @@ _HAS_NESTED_TENSORS = hasattr(Tensor, "is_nested")
 
 def is_wrapped(tensor: Tensor) -> bool:
     """Whether it is a transform's wrapper, which has no memory."""
-    return is_strided(tensor) and not torch._C._has_storage(tensor)
+    try:
+        tensor.data_ptr()
+    except RuntimeError:
+        return is_strided(tensor)
+    return False
+
+
+def has_names(tensor: Tensor) -> bool:
+    return _HAS_NAMED_TENSORS and not is_compiling() and tensor.has_names()  # type: ignore[attr-defined, unused-ignore]
+
+
+_HAS_NAMED_TENSORS = hasattr(Tensor, "has_names")
 
 
 def storage_of(tensor: Tensor) -> int:

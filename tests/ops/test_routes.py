@@ -83,7 +83,7 @@ def test_tasks_run_together_on_pytorchs_threads():
     assert sorted(done) == list(range(6))
 
 
-@needs("1.13")
+@needs("1.11")
 @pytest.mark.parametrize("name", OPERATORS)
 def test_tensors_whose_numbers_are_not_in_their_memory(device, name):
     torch.use_deterministic_algorithms(True)
@@ -117,6 +117,20 @@ def test_a_trace_runs_the_kernel_on_new_inputs(name):
 def test_an_export_to_onnx_names_the_version_that_it_needs():
     with pytest.raises(RuntimeError, match=r"export to ONNX needs PyTorch 2\.10 or later"):
         torch.onnx.export(wg.nn.MaxPool2d(2), torch.zeros(1, 1, 4, 4), io.BytesIO())
+
+
+def test_a_subclass_is_kept():
+    class Images(torch.Tensor):
+        pass
+
+    assert type(wg.max_pool2d(torch.zeros(1, 1, 4, 4).as_subclass(Images), 2)) is Images
+
+
+@before_2_4
+def test_a_batch_of_gradients_names_the_version_that_it_needs():
+    pool, images = wg.nn.MaxPool2d(2), torch.rand(1, 1, 4, 4)
+    with pytest.raises(RuntimeError, match=r"a batch of gradients, needs PyTorch 2\.4"):
+        torch.autograd.functional.jacobian(pool, images, vectorize=True)
 
 
 @before_2_4

@@ -99,6 +99,14 @@ def test_a_layer_with_its_own_forward_is_left_alone():
     assert report.pooling == ["2"]
 
 
+@pytest.mark.skipif(not hasattr(torch.Tensor, "has_names"), reason="PyTorch has no named tensors")
+@pytest.mark.filterwarnings("ignore")
+def test_the_names_of_axes_are_kept():
+    layer, names = nn.MaxPool2d(2), ("N", "C", "H", "W")
+    wg.accelerate(layer)
+    assert layer(torch.zeros(1, 2, 4, 4, names=names)).names == names
+
+
 @needs("2.4")
 def test_integers_still_go_to_pytorch_with_a_warning():
     layer, labels = nn.MaxPool2d(2), torch.arange(16).view(1, 4, 4)

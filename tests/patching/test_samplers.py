@@ -388,6 +388,17 @@ def test_an_autograd_function_keeps_its_casts(project, install):
         assert layer(pixels().float()).dtype == torch.float32
 
 
+@needs("2.0")
+def test_a_replaced_sampler_compiles_whole_for_any_sizes(project, install):
+    install()
+    sampler = project().research_code.ms_deform_attn_core_pytorch
+    compiled = torch.compile(lambda *inputs: sampler(*inputs), fullgraph=True, backend="aot_eager")
+    for height in (3, 4, 5):
+        samples = torch.rand(2, 5, 2, 1, 3, 2), torch.rand(2, 5, 2, 1, 3)
+        inputs = (torch.randn(2, 6 * height, 2, 4), [(height, 6)], *samples)
+        torch.testing.assert_close(compiled(*inputs), sampler.__wrapped__(*inputs))
+
+
 def test_an_autograd_function_with_another_backward_pass_keeps_it(project, install):
     install()
     code = project()

@@ -34,6 +34,7 @@ def undoing_install(folder):
         finder.installed.cache_clear()
     for function in redirected:
         original = vars(function).pop("__wrapped__")
+        vars(function).pop("_torchdynamo_inline", None)
         for name in ("__code__", "__defaults__", "__kwdefaults__"):
             setattr(function, name, getattr(original, name))
     for name, module in list(sys.modules.items()):

@@ -9,6 +9,7 @@ from typing import Any, Callable, NoReturn
 
 import torch
 from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function
 
 from warpgather import _torch
 from warpgather._backend import autograd, c_interface
@@ -50,12 +51,18 @@ def register(operator: Operator) -> Callable[..., Any]:
 
     # torch.compile shows the name where it breaks the graph.
     def compiling_this_needs_pytorch_2_4(*inputs: Any) -> Any:
-        records = _torch.is_jit_tracing()
-        for one in inputs:
-            if isinstance(one, Tensor):
-                records = records or (one.requires_grad and torch.is_grad_enabled())
-                if type(one) is not Tensor and _torch.has_any_dispatch(one):
-                    refuse(f"a {type(one).__name__}")
+        tensors = [one for one in inputs if isinstance(one, Tensor)]
+        for tensor in tensors:
+            if type(tensor) is not Tensor and _torch.has_any_dispatch(tensor):
+                refuse(f"a {type(tensor).__name__}")
+        if has_torch_function(tensors):  # So that results keep a subclass.
+            return handle_torch_function(run, tensors, *inputs)
+        return run(*inputs)
+
+    def run(*inputs: Any) -> Any:
+        records = _torch.is_jit_tracing() or (
+            torch.is_grad_enabled() and any(getattr(one, "requires_grad", False) for one in inputs)
+        )
         if transform := _torch.transform_in_progress():
             refuse(transform)
         if _torch.is_in_forward_mode() and _torch.any_has_tangent(inputs):

@@ -98,7 +98,8 @@ def miscounts(shapes: Any, pixels: Any) -> bool:
         if isinstance(height, Tensor) or isinstance(width, Tensor):
             return False
         total += height * width
-    return bool(total != pixels)
+    # Some versions of torch.compile can branch on a symbolic size, but not call `bool` on it.
+    return True if total != pixels else False  # noqa: SIM210
 
 
 def point_counts(op: str, counts: Any) -> list[int] | None:

@@ -8,6 +8,7 @@ from types import CellType, CodeType, FunctionType
 from typing import Any, Callable, Mapping
 
 from warpgather import _torch
+from warpgather._patching import obstacles
 
 _TARGET = "_warpgather_target"
 
@@ -56,6 +57,18 @@ def _aim(function: Any, original: Any, target: Callable[..., Any]) -> None:
     function.__code__ = _trampoline.__code__.replace(co_name=function.__name__)
     function.__defaults__ = None
     function.__wrapped__ = original
+    if not _torch.HAS_CUSTOM_OPERATORS:
+        # There torch.compile cannot follow the call as far as the step that would hand it back.
+        _torch.compile_in_its_place(function, _handing_back(original))
+
+
+def _handing_back(original: Any) -> Any:
+    note = _torch.constant_when_compiled(
+        lambda: obstacles.hand_back(name_of(original), obstacles.OLD)
+    )
+    return FunctionType(
+        _hand_back.__code__.replace(), {"__builtins__": {}, "_note": note, "_relayed": original}
+    )
 
 
 def relay(target: Callable[..., Any]) -> Any:
@@ -69,9 +82,15 @@ def relayed(function: Any) -> Any:
 
 
 _relayed: Any = None
+_note: Any = None
 
 
 def _relay(*arguments: Any, **keywords: Any) -> Any:
+    return _relayed(*arguments, **keywords)
+
+
+def _hand_back(*arguments: Any, **keywords: Any) -> Any:
+    _note()
     return _relayed(*arguments, **keywords)
 
 

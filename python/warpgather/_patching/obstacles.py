@@ -55,6 +55,8 @@ def of_tensors(*tensors: Any) -> str | None:
             return f"it got a tensor of {tensor.dtype}"
         if not _torch.is_strided(tensor):
             return "it got a tensor that is not strided"
+        if not _torch.HAS_CUSTOM_OPERATORS and _torch.is_wrapped(tensor):
+            return OLD
     first = tensors[0]
     for tensor in tensors[1:]:
         if tensor.device != first.device:

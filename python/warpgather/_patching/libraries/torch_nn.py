@@ -20,6 +20,8 @@ _CPU_CACHED_ELEMENTS = 2**22
 
 def forward(original: Any, layer: Any, input: Tensor) -> Any:
     reason = obstacles.of_context(exports_ours=True) or obstacles.of_tensors(input)
+    if reason is None and _torch.has_names(input):
+        reason = "it got a tensor whose axes have names"
     if reason is None:
         sizes = (layer.kernel_size, layer.stride, layer.padding, layer.dilation)
         window = pool_window.window_of(*sizes, bool(layer.ceil_mode))

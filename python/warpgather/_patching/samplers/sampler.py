@@ -13,7 +13,7 @@ from warpgather._patching.samplers import layouts, trials
 from warpgather._patching.samplers.layouts import Inputs
 from warpgather._patching.samplers.roles import OPTION_TYPES, Roles, roles_of
 
-UNKNOWN = "it does not compute any form of deformable attention that is known"
+UNKNOWN = "it raises when it is tried, or computes no known form of deformable attention"
 _known: dict[Any, Sampler | str | None] = {}
 
 
