@@ -1,4 +1,4 @@
-"""Rewrites the tables of docs/performance.md, and the charts, from benchmarks/results."""
+"""Rewrites the tables of docs/guide/performance.md, and the charts, from benchmarks/results."""
 
 import json
 import re
@@ -7,7 +7,7 @@ from pathlib import Path
 from benchmarks import chart, lsh_scaling_chart, model_table, tables
 
 RESULTS = Path(__file__).parent / "results"
-PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
+PAGE = Path(__file__).parent.parent / "docs" / "guide" / "performance.md"
 
 
 def _load(name: str) -> tables.Record:
@@ -27,9 +27,9 @@ def with_tables(page: str) -> str:
 
 def main() -> None:
     PAGE.write_text(with_tables(PAGE.read_text()))
-    chart.draw([_load("cuda.json"), _load("cpu.json")], PAGE.with_name("speedup.png"))
+    chart.draw([_load("cuda.json"), _load("cpu.json")], PAGE.parent.parent / "images" / "speedup.png")
     scaling = [_load(f"lsh_scaling_{device}.json") for device in ("cuda", "cpu")]
-    lsh_scaling_chart.draw(scaling, PAGE.with_name("lsh_scaling.png"))
+    lsh_scaling_chart.draw(scaling, PAGE.parent.parent / "images" / "lsh_scaling.png")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Export to ONNX. A plain `torch.onnx.export` needs nothing from here; see docs/deployment.md."""
+"""Export to ONNX. A plain `torch.onnx.export` needs none of this; see docs/guide/deployment.md."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The nodes of our own domain, which docs/deployment.md defines and bindings/onnxruntime runs."""
+"""Our own domain, which docs/reference/onnx.md defines and bindings/onnxruntime runs."""
 
 from __future__ import annotations
 
