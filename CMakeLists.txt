@@ -42,25 +42,25 @@ if(WARPGATHER_FUZZ)
 endif()
 
 # The public functions, which each library has for its own context.
-set(entries src/ms_deform_attn/entry.cpp src/geometric_kernel_attn/entry.cpp src/lsh/entry.cpp
-            src/deformable_aggregation/entry.cpp src/max_pool2d/entry.cpp)
+set(entries src/sampling/attention/entry.cpp src/sampling/geometric_kernel_attn/entry.cpp src/lsh/entry.cpp
+            src/sampling/aggregation/entry.cpp src/max_pool2d/entry.cpp)
 
 add_library(warpgather STATIC
   ${entries}
-  src/common/check.cpp
-  src/common/geometry.cpp
-  src/common/cpu/isa.cpp
-  src/common/cpu/schedule.cpp
-  src/ms_deform_attn/problem.cpp
-  src/ms_deform_attn/cpu.cpp
-  src/geometric_kernel_attn/problem.cpp
-  src/deformable_aggregation/problem.cpp
-  src/deformable_aggregation/cpu.cpp
+  src/core/check.cpp
+  src/core/geometry.cpp
+  src/cpu/isa.cpp
+  src/cpu/schedule.cpp
+  src/sampling/attention/problem.cpp
+  src/sampling/attention/cpu/engine.cpp
+  src/sampling/geometric_kernel_attn/problem.cpp
+  src/sampling/aggregation/problem.cpp
+  src/sampling/aggregation/cpu/engine.cpp
   src/max_pool2d/problem.cpp
-  src/max_pool2d/cpu.cpp
+  src/max_pool2d/cpu/engine.cpp
   src/lsh/problem.cpp
-  src/lsh/cpu.cpp
-  src/lsh/cpu_buckets.cpp)
+  src/lsh/cpu/engine.cpp
+  src/lsh/cpu/buckets.cpp)
 add_library(warpgather::warpgather ALIAS warpgather)
 target_compile_definitions(warpgather PRIVATE WARPGATHER_CONTEXT=CpuContext)
 target_include_directories(warpgather PUBLIC ${WARPGATHER_PUBLIC_HEADERS})
@@ -69,56 +69,56 @@ target_link_libraries(warpgather PRIVATE $<BUILD_INTERFACE:warpgather_options>)
 
 include(cmake/CpuKernels.cmake)
 warpgather_add_cpu_kernels(warpgather
-  FUSED src/ms_deform_attn/cpu_kernels.cpp src/deformable_aggregation/cpu_kernels.cpp
-        src/lsh/cpu_hash.cpp src/lsh/cpu_rows.cpp src/lsh/cpu_sums.cpp
-        src/max_pool2d/cpu_maxima.cpp src/max_pool2d/cpu_gradients.cpp
-  UNFUSED src/ms_deform_attn/cpu_samples.cpp src/deformable_aggregation/cpu_samples.cpp)
+  FUSED src/sampling/attention/cpu/kernels.cpp src/sampling/aggregation/cpu/kernels.cpp
+        src/lsh/cpu/hash.cpp src/lsh/cpu/rows.cpp src/lsh/cpu/sums.cpp
+        src/max_pool2d/cpu/maxima.cpp src/max_pool2d/cpu/gradients.cpp
+  UNFUSED src/sampling/attention/cpu/samples.cpp src/sampling/aggregation/cpu/samples.cpp)
 
 include(cmake/Cuda.cmake)
 if(WARPGATHER_HAS_CUDA)
   add_library(warpgather_cuda STATIC
     ${entries}
-    src/common/cuda/runtime.cpp
-    src/common/cuda/levels.cu
-    src/common/cuda/narrow.cu
-    src/common/cuda/sorted_scatter/plan.cpp
-    src/common/cuda/sorted_scatter/radix_sort.cu
-    src/common/cuda/sorted_scatter/row_sums.cu
-    src/ms_deform_attn/cuda.cu
-    src/ms_deform_attn/cuda_tuning.cpp
-    src/ms_deform_attn/cuda_forward.cu
-    src/ms_deform_attn/cuda_sample_gradients.cu
-    src/ms_deform_attn/cuda_atomic_scatter.cu
-    src/ms_deform_attn/cuda_band_scatter.cu
-    src/ms_deform_attn/cuda_small_map.cu
-    src/ms_deform_attn/cuda_sort_queries.cu
-    src/ms_deform_attn/cuda_sorted_scatter.cu
-    src/ms_deform_attn/cuda_pack.cu
-    src/ms_deform_attn/cuda_reference_gradient.cu
-    src/max_pool2d/cuda.cpp
-    src/max_pool2d/cuda_tuning.cpp
-    src/max_pool2d/cuda_tiles.cu
-    src/max_pool2d/cuda_pixels.cu
-    src/max_pool2d/cuda_rings.cu
-    src/max_pool2d/cuda_teams.cu
-    src/max_pool2d/cuda_general_maxima.cu
-    src/max_pool2d/cuda_general_gradients.cu
-    src/max_pool2d/cuda_indices.cu
-    src/deformable_aggregation/cuda.cu
-    src/deformable_aggregation/cuda_tuning.cpp
-    src/deformable_aggregation/cuda_forward.cu
-    src/deformable_aggregation/cuda_sample_gradients.cu
-    src/deformable_aggregation/cuda_feature_gradient.cu
-    src/lsh/cuda.cpp
-    src/lsh/cuda_tuning.cpp
-    src/lsh/cuda_hash.cu
-    src/lsh/cuda_hash_products.cu
-    src/lsh/cuda_buckets.cu
-    src/lsh/cuda_rows.cu
-    src/lsh/cuda_table_lists.cu
-    src/lsh/cuda_tables.cu
-    src/lsh/cuda_stages.cu
-    src/lsh/cuda_pairs.cu)
+    src/cuda/runtime.cpp
+    src/sampling/cuda/levels.cu
+    src/cuda/cast.cu
+    src/sampling/cuda/sorted_scatter/plan.cpp
+    src/sampling/cuda/sorted_scatter/radix_sort.cu
+    src/sampling/cuda/sorted_scatter/row_sums.cu
+    src/sampling/attention/cuda/engine.cu
+    src/sampling/attention/cuda/tuning.cpp
+    src/sampling/attention/cuda/gather/forward.cu
+    src/sampling/attention/cuda/gather/sample_gradients.cu
+    src/sampling/attention/cuda/scatter/atomic.cu
+    src/sampling/attention/cuda/scatter/band.cu
+    src/sampling/attention/cuda/scatter/small_map.cu
+    src/sampling/attention/cuda/scatter/sort_queries.cu
+    src/sampling/attention/cuda/scatter/sorted.cu
+    src/sampling/attention/cuda/pack.cu
+    src/sampling/attention/cuda/reference_gradient.cu
+    src/max_pool2d/cuda/engine.cpp
+    src/max_pool2d/cuda/tuning.cpp
+    src/max_pool2d/cuda/sliding/tiles.cu
+    src/max_pool2d/cuda/sliding/pixels.cu
+    src/max_pool2d/cuda/rings.cu
+    src/max_pool2d/cuda/subwarps.cu
+    src/max_pool2d/cuda/general_maxima.cu
+    src/max_pool2d/cuda/general_gradients.cu
+    src/max_pool2d/cuda/indices.cu
+    src/sampling/aggregation/cuda/engine.cu
+    src/sampling/aggregation/cuda/tuning.cpp
+    src/sampling/aggregation/cuda/forward.cu
+    src/sampling/aggregation/cuda/sample_gradients.cu
+    src/sampling/aggregation/cuda/feature_gradient.cu
+    src/lsh/cuda/engine.cpp
+    src/lsh/cuda/tuning.cpp
+    src/lsh/cuda/hash/butterflies.cu
+    src/lsh/cuda/hash/tensor_cores.cu
+    src/lsh/cuda/buckets.cu
+    src/lsh/cuda/rows.cu
+    src/lsh/cuda/tables/lists.cu
+    src/lsh/cuda/tables/sums.cu
+    src/lsh/cuda/pairs/stages.cu
+    src/lsh/cuda/pairs/sums.cu)
   add_library(warpgather::cuda ALIAS warpgather_cuda)
   set_target_properties(warpgather_cuda PROPERTIES EXPORT_NAME cuda)
   target_compile_definitions(warpgather_cuda PRIVATE WARPGATHER_CONTEXT=CudaContext)
@@ -126,7 +126,7 @@ if(WARPGATHER_HAS_CUDA)
     PUBLIC warpgather
     PRIVATE $<BUILD_INTERFACE:warpgather_options> $<BUILD_INTERFACE:warpgather_cuda_headers>
             $<INSTALL_INTERFACE:CUDA::cudart_static>)
-  set_source_files_properties(src/common/cuda/runtime.cpp PROPERTIES
+  set_source_files_properties(src/cuda/runtime.cpp PROPERTIES
     COMPILE_DEFINITIONS "WARPGATHER_CUDA_ARCHITECTURES=\"${WARPGATHER_CUDA_DESCRIPTION}\"")
 endif()
 

@@ -10,7 +10,7 @@
 #include <cuda_runtime_api.h>
 #endif
 
-#include "common/dtype.h"
+#include "core/dtype.h"
 
 namespace warpgather::c {
 namespace {

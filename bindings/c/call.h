@@ -8,7 +8,7 @@
 #include <cstring>
 #include <optional>
 
-#include "common/check.h"
+#include "core/check.h"
 #include "warpgather/c_api.h"
 
 namespace warpgather::c {

@@ -1,5 +1,5 @@
-// The C interface to all operators. docs/native.md explains it, and each operator's page has its
-// formula and limits.
+// The C interface to all operators. docs/guide/native.md explains it, and each operator's page has
+// its formula and limits.
 //
 // - Start from a struct of zeros, which is each optional field's default, and set `struct_size` to
 //   its `sizeof`. Such a struct may gain fields at its end; nothing else here ever changes.
@@ -308,10 +308,10 @@ typedef struct warpgather_max_pool2d_args {
 
   /// Forward: in the input's dtype.
   void* output;
-  /// Unless it is null, gets each winner's `y * width + x`. It needs `positions` too.
+  /// Unless it is null, gets each maximum's `y * width + x`. It needs `positions` too.
   int64_t* indices;
-  /// Each winner's place in its window, in a private encoding. Forward writes it unless it is null.
-  /// Backward reads it, and trusts that it comes from a forward pass with the same fields.
+  /// Each maximum's place in its window, in a private encoding. Forward writes it unless it is
+  /// null. Backward reads it, and trusts that it comes from a forward pass with the same fields.
   void* positions;
 
   /// Backward: like the output.

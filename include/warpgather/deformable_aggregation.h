@@ -1,4 +1,4 @@
-// Deformable aggregation. docs/deformable_aggregation.md has the formula and the limits.
+// Deformable aggregation. docs/reference/deformable_aggregation.md has the formula and the limits.
 //
 // Every function checks its arguments and throws std::invalid_argument before it writes anything.
 // A failed CUDA launch throws std::runtime_error. Results are dense, row-major, written in full,

@@ -1,4 +1,5 @@
-// Geometric kernel attention. docs/geometric_kernel_attn.md has the formula and the limits.
+// Geometric kernel attention. docs/reference/geometric_kernel_attn.md has the formula and the
+// limits.
 //
 // Every function checks its arguments and throws std::invalid_argument before it writes anything.
 // A failed CUDA launch throws std::runtime_error. Results are dense, row-major, written in full,

@@ -1,4 +1,4 @@
-// The primitives of LSH attention. docs/lsh_attention.md has the formulas and the limits.
+// The primitives of LSH attention. docs/reference/lsh_attention.md has the formulas and the limits.
 //
 // Every function checks its arguments and throws std::invalid_argument before it writes anything.
 // A failed CUDA launch throws std::runtime_error. Inputs may have any strides, unless they are said

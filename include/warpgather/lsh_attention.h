@@ -1,4 +1,4 @@
-// LSH attention. docs/lsh_attention.md has the formulas and the limits.
+// LSH attention. docs/reference/lsh_attention.md has the formulas and the limits.
 //
 // What lsh.h says of errors, strides and results holds here too, but that on CUDA the last bits of
 // the query's and the key's gradients vary, unless the context asks for them to be repeatable.

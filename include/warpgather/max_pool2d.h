@@ -1,4 +1,5 @@
-// 2-D max pooling. docs/max_pool2d.md has the formula, the rules for ties and NaN, and the limits.
+// 2-D max pooling. docs/reference/max_pool2d.md has the formula, the rules for ties and NaN, and
+// the limits.
 //
 // Bad arguments throw std::invalid_argument, and CUDA failures std::runtime_error. Results need no
 // clearing, must not overlap the inputs, and have the same bits on every run.
@@ -48,10 +49,10 @@ struct Inputs {
 struct Outputs {
   /// In the input's dtype.
   void* output = nullptr;
-  /// Each winner's place in its window, for `backward`: an integer of `position_bytes`, whose
+  /// Each maximum's place in its window, for `backward`: an integer of `position_bytes`, whose
   /// encoding is private. They are not kept if this is null.
   void* positions = nullptr;
-  /// Each winner's `y * width + x`. Not computed if null. They need `positions` too.
+  /// Each maximum's `y * width + x`. Not computed if null. They need `positions` too.
   int64_t* indices = nullptr;
 };
 

@@ -1,4 +1,5 @@
-// Multi-scale deformable attention. docs/ms_deform_attn.md has the formula and the limits.
+// Multi-scale deformable attention. docs/reference/ms_deform_attn.md has the formula and the
+// limits.
 //
 // Every function checks its arguments and throws std::invalid_argument before it writes anything.
 // A failed CUDA launch throws std::runtime_error. Results are dense, row-major, written in full,

@@ -7,8 +7,8 @@
 
 #include <cstdint>
 
-#include "common/check.h"
-#include "common/dtype.h"
+#include "core/check.h"
+#include "core/dtype.h"
 #include "warpgather/lsh.h"
 #include "warpgather/lsh_attention.h"
 

@@ -1,5 +1,5 @@
 // The public functions. Compiled once for each kind of context.
-#include "common/dtype.h"
+#include "core/dtype.h"
 #include "max_pool2d/engine.h"
 
 namespace warpgather::max_pool2d {

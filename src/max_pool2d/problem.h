@@ -3,8 +3,8 @@
 
 #include <cstdint>
 
-#include "common/check.h"
-#include "common/inline.h"
+#include "core/check.h"
+#include "core/inline.h"
 #include "warpgather/max_pool2d.h"
 
 namespace warpgather::max_pool2d {

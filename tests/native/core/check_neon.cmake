@@ -1,6 +1,6 @@
 # Each kernel's object works on vectors of floats, which Arm's disassembly writes as in `v0.4s`.
 # The exception finds one sample at a time.
-list(FILTER OBJECTS EXCLUDE REGEX "deformable_aggregation/cpu_samples")
+list(FILTER OBJECTS EXCLUDE REGEX "aggregation/cpu/samples")
 foreach(object IN LISTS OBJECTS)
   execute_process(COMMAND ${OBJDUMP} --disassemble ${object} OUTPUT_VARIABLE listing
                   COMMAND_ERROR_IS_FATAL ANY)

@@ -1,0 +1,57 @@
+// Programmatic dependent launch (PDL) lets a kernel start while the one before it in the stream is
+// still running, from architecture 9.0 on.
+#pragma once
+
+#include "cuda/runtime.h"
+
+namespace warpgather {
+
+// Once all blocks have called this, a next kernel that was launched with PDL may start.
+__device__ __forceinline__ void pdl_launch_dependents() {
+#if __CUDA_ARCH__ >= 900
+  cudaTriggerProgrammaticLaunchCompletion();
+#endif
+}
+
+// Such a kernel calls this before it touches what the one before writes. Some thread must call
+// it in any case, or later work could overtake that kernel.
+__device__ __forceinline__ void pdl_wait() {
+#if __CUDA_ARCH__ >= 900
+  cudaGridDependencySynchronize();
+#endif
+}
+
+struct Grid {
+  unsigned blocks;
+  int threads;
+  int shared_bytes;
+  cudaStream_t stream;
+  bool uses_pdl;
+};
+
+// Not code for an older architecture, which has no wait in it. Graphs take it from CUDA 12.3 on.
+inline bool supports_pdl(const void* kernel) {
+  constexpr int kFirstVersion = 12030;
+  int driver = 0;
+  cudaFuncAttributes attributes{};
+  check_cuda(cudaDriverGetVersion(&driver));
+  check_cuda(cudaFuncGetAttributes(&attributes, kernel));
+  return CUDART_VERSION >= kFirstVersion && driver >= kFirstVersion && attributes.ptxVersion >= 90;
+}
+
+template <class... Parameters, class... Arguments>
+void launch_kernel(void (*kernel)(Parameters...), const Grid& grid, const Arguments&... arguments) {
+  cudaLaunchAttribute pdl{};
+  pdl.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  pdl.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{
+      .gridDim = grid.blocks,
+      .blockDim = static_cast<unsigned>(grid.threads),
+      .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
+      .stream = grid.stream,
+      .attrs = &pdl,
+      .numAttrs = grid.uses_pdl && supports_pdl(reinterpret_cast<const void*>(kernel))};
+  check_cuda(cudaLaunchKernelEx(&config, kernel, arguments...));
+}
+
+}  // namespace warpgather

@@ -1,0 +1,70 @@
+// The engine on CUDA: it lays out the workspace and queues the kernels.
+#include <optional>
+
+#include "sampling/aggregation/cuda/kernels.cuh"
+#include "sampling/aggregation/cuda/tuning.h"
+#include "sampling/aggregation/engine.h"
+
+namespace warpgather::deformable_aggregation {
+namespace {
+
+struct Scratch {
+  Level* levels;
+  std::optional<sorted_scatter::Plan> plan;  // If the features' gradient is wanted.
+  sorted_scatter::Buffers buffers;
+  size_t bytes;
+};
+
+Scratch lay_out(const Problem& problem, const Gradients& gradients, Workspace workspace = {}) {
+  Arena arena(workspace.data());
+  Scratch scratch{.levels = take_level_workspace(arena, problem.geometry)};
+  if (gradients.features != nullptr && problem.pixels > 0) {
+    scratch.plan = scatter_plan(problem);
+    scratch.buffers = take_buffers(arena, *scratch.plan);
+  }
+  scratch.bytes = arena.bytes_needed();
+  return scratch;
+}
+
+Launch prepare(const Problem& problem, const Scratch& scratch, Pass pass,
+               const PassResults& results, cudaStream_t stream) {
+  check_current_device(kCheck, problem.device);
+  return {problem, make_level_source(problem.geometry, pass, results, scratch.levels, stream),
+          stream};
+}
+
+}  // namespace
+
+size_t workspace_bytes(const Problem& problem, const Gradients& gradients,
+                       const CudaContext& /*context*/) {
+  return lay_out(problem, gradients).bytes;
+}
+
+void clear(const Problem& problem, const Result& result, const CudaContext& context) {
+  check_current_device(kCheck, problem.device);
+  clear_async(result.data, result.bytes, context.stream);
+}
+
+void aggregate(const Problem& problem, void* output, Workspace workspace,
+               const CudaContext& context) {
+  const Scratch scratch = lay_out(problem, {}, workspace);
+  checked_output(problem, output);
+  launch_forward(prepare(problem, scratch, Pass::forward, {}, context.stream), output);
+}
+
+void find_gradients(const Problem& problem, const void* grad_output, const Gradients& gradients,
+                    Workspace workspace, const CudaContext& context) {
+  const Scratch scratch = lay_out(problem, gradients, workspace);
+  const auto [of_features, of_locations, of_weights] = gradient_results(problem, gradients);
+  const Launch launch = prepare(problem, scratch, Pass::backward,
+                                {of_features, of_locations, of_weights}, context.stream);
+  const auto sample_gradients = [&] {
+    if (!wants_sample_gradients(gradients)) return;
+    launch_sample_gradients(launch, grad_output, gradients, scratch.plan.has_value());
+  };
+  if (!scratch.plan) return sample_gradients();
+  launch_feature_gradient(launch, *scratch.plan, scratch.buffers, grad_output, gradients.features,
+                          sample_gradients);
+}
+
+}  // namespace warpgather::deformable_aggregation

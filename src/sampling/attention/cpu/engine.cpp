@@ -1,0 +1,241 @@
+// The engine on the CPU: lays out the workspace, and hands each (batch, head) to the kernels.
+#include <algorithm>
+#include <cstring>
+
+#include "core/arena.h"
+#include "core/dtype.h"
+#include "cpu/isa.h"
+#include "cpu/schedule.h"
+#include "sampling/attention/cpu/kernels.h"
+#include "sampling/attention/cpu/tuning.h"
+#include "sampling/attention/engine.h"
+#include "sampling/attention/frame.h"
+
+namespace warpgather::ms_deform_attn::engine {
+namespace {
+
+const CpuKernels& active_kernels() {
+  return dispatch_isa([]<Isa kIsa>() -> const CpuKernels& { return cpu_kernels<kIsa>(); });
+}
+
+int64_t sample_block_bytes(const Problem& problem) {
+  Arena arena;
+  dispatch_float(problem.value_dtype, [&]<class T>() {
+    [[maybe_unused]] const SampleBlock<RealFor<T>> block(arena, problem);
+  });
+  return static_cast<int64_t>(arena.bytes_needed());
+}
+
+// One pass over all heads. Each may get a table of its own: a dense [pixels, channels] of `dtype`.
+class Pass {
+ public:
+  Pass(const Problem& problem, const CpuContext& context, DType dtype, bool has_tables,
+       int64_t term_bytes, Workspace workspace)
+      : problem_(problem),
+        context_(context),
+        row_bytes_(problem.channels * size_of(dtype)),
+        has_tables_(has_tables),
+        workers_(cpu_workers(problem, context.threads, has_tables)),
+        arena_(workspace.data()),
+        levels_(arena_.take<Level>(problem.levels)),
+        scratch_(arena_, workers_, sample_block_bytes(problem)),
+        outside_rows_(arena_, workers_, row_bytes_),
+        tables_(arena_, has_tables ? std::min<int64_t>(workers_, jobs()) : 0,
+                problem.pixels * row_bytes_),
+        reference_terms_(term_bytes == 0 ? nullptr : arena_.take<std::byte>(term_bytes)) {}
+
+  [[nodiscard]] size_t workspace_bytes() const { return arena_.bytes_needed(); }
+  [[nodiscard]] void* reference_terms() const { return reference_terms_; }
+  [[nodiscard]] int64_t row_bytes() const { return row_bytes_; }
+  [[nodiscard]] int64_t table_rows() const { return has_tables_ ? problem_.pixels : 0; }
+  [[nodiscard]] int64_t image(const Share& share) const { return share.job / problem_.heads; }
+  [[nodiscard]] int64_t head(const Share& share) const { return share.job % problem_.heads; }
+
+  // For a share of the table's rows.
+  [[nodiscard]] std::byte* first_row(const Share& share) const {
+    return tables_[share.slot] + share.first * row_bytes_;
+  }
+
+  // All queries and levels of the share's head.
+  [[nodiscard]] CpuTask whole_head(const Share& share) const {
+    return {.image = image(share),
+            .head = head(share),
+            .first_query = 0,
+            .last_query = problem_.queries,
+            .first_level = 0,
+            .last_level = problem_.levels,
+            .levels = levels_,
+            .table = {.rows = has_tables_ ? tables_[share.slot]
+                                          : problem_.head_values(image(share), head(share)),
+                      .stride = static_cast<uint32_t>(has_tables_ ? row_bytes_
+                                                                  : problem_.value.pixel_stride),
+                      .outside = outside_rows_[share.worker],
+                      .is_cold = !has_tables_ && !reuses_rows(problem_)},
+            .scratch = scratch_[share.worker]};
+  }
+
+  void run(std::initializer_list<Phase> phases) const {
+    read_levels(problem_.geometry, levels_);
+    for (int worker = 0; worker < workers_; ++worker) {
+      std::memset(outside_rows_[worker], 0, row_bytes_);
+    }
+    run_jobs(context_, workers_, jobs(), phases);
+  }
+
+ private:
+  [[nodiscard]] int64_t jobs() const { return int64_t{problem_.batch} * problem_.heads; }
+
+  const Problem& problem_;
+  const CpuContext& context_;
+  int64_t row_bytes_;
+  bool has_tables_;
+  int workers_;
+  Arena arena_;
+  Level* levels_;
+  Buffers scratch_;
+  Buffers outside_rows_;
+  Buffers tables_;
+  void* reference_terms_;
+};
+
+Pass gather_pass(const Problem& problem, const CpuContext& context, const Gradients& gradients,
+                 Workspace workspace = {}) {
+  return {problem,
+          context,
+          problem.value_dtype,
+          cpu_packs_value(problem),
+          reference_term_bytes(problem, gradients),
+          workspace};
+}
+
+Pass scatter_pass(const Problem& problem, const CpuContext& context, Workspace workspace = {}) {
+  return {problem, context, real_dtype_for(problem.value_dtype), true, 0, workspace};
+}
+
+// Runs a kernel that reads the value, whose queries are independent.
+template <class Kernel>
+void gather(const Problem& problem, const CpuKernels& kernels, const Pass& pass,
+            const Kernel& kernel) {
+  const auto pack = [&](const Share& share) {
+    const std::byte* rows = problem.head_values(pass.image(share), pass.head(share));
+    kernels.pack(problem, rows + share.first * problem.value.pixel_stride, share.last - share.first,
+                 pass.first_row(share));
+  };
+  const auto read = [&](const Share& share) {
+    CpuTask task = pass.whole_head(share);
+    task.first_query = share.first;
+    task.last_query = share.last;
+    kernel(task);
+  };
+  pass.run({{pass.table_rows(), pack}, {problem.queries, read}});
+}
+
+bool levels_are_disjoint(const Geometry& geometry) {
+  if (geometry.packed) return true;
+  for (int64_t level = 1; level < geometry.levels; ++level) {
+    const int64_t area = geometry.heights[level - 1] * geometry.widths[level - 1];
+    if (geometry.starts[level] < geometry.starts[level - 1] + area) return false;
+  }
+  return true;
+}
+
+// One thread adds all that a pixel receives, in the order of the queries. So there are no atomics,
+// and the bits do not depend on the number of threads.
+void scatter(const Problem& problem, const CpuKernels& kernels, const Pass& pass,
+             const void* grad_output, void* grad_value) {
+  const bool by_level = levels_are_disjoint(problem.geometry);
+  const auto clear = [&](const Share& share) {
+    std::memset(pass.first_row(share), 0, (share.last - share.first) * pass.row_bytes());
+  };
+  const auto add = [&](const Share& share) {
+    CpuTask task = pass.whole_head(share);
+    if (by_level) {
+      task.first_level = share.first;
+      task.last_level = share.last;
+    }
+    kernels.scatter(problem, task, grad_output);
+  };
+  const auto write = [&](const Share& share) {
+    const int64_t row =
+        (pass.image(share) * problem.pixels + share.first) * problem.heads + pass.head(share);
+    kernels.write_sums(problem, pass.first_row(share), share.last - share.first,
+                       static_cast<std::byte*>(grad_value) +
+                           row * problem.channels * size_of(problem.value_dtype));
+  };
+  pass.run(
+      {{problem.pixels, clear}, {by_level ? problem.levels : 1, add}, {problem.pixels, write}});
+}
+
+template <class Real>
+void sum_reference_gradient(const Problem& problem, const CpuContext& context, const void* terms,
+                            void* gradient) {
+  const auto sum = [&](const Share& share) {
+    for (int64_t element = share.first; element < share.last; ++element) {
+      static_cast<Real*>(gradient)[element] =
+          sum_reference_terms(problem, static_cast<const Real*>(terms), element);
+    }
+  };
+  run_jobs(context, cpu_workers(problem, context.threads, false), 1,
+           {{problem.reference_elements(), sum}});
+}
+
+void sample_gradients(const Problem& problem, const CpuKernels& kernels, const CpuContext& context,
+                      const void* grad_output, const Gradients& gradients, Workspace workspace) {
+  const Pass pass = gather_pass(problem, context, gradients, workspace);
+  Gradients targets = gradients;
+  targets.reference_points = pass.reference_terms();
+  gather(problem, kernels, pass, [&](const CpuTask& task) {
+    kernels.sample_gradients(problem, task, grad_output, targets);
+  });
+  if (gradients.reference_points == nullptr) return;
+  const auto sum = problem.value_dtype == DType::float64 ? sum_reference_gradient<double>
+                                                         : sum_reference_gradient<float>;
+  sum(problem, context, pass.reference_terms(), gradients.reference_points);
+}
+
+}  // namespace
+
+size_t forward_workspace_bytes(const Problem& problem, const CpuContext& context) {
+  problem.check.runs_on(problem.device, context);
+  return problem.is_empty() ? 0 : gather_pass(problem, context, {}).workspace_bytes();
+}
+
+void forward(const Problem& problem, void* output, Workspace workspace, const CpuContext& context) {
+  problem.check.workspace(workspace, forward_workspace_bytes(problem, context));
+  const CpuKernels& kernels = active_kernels();
+  const Result result = checked_output(problem, output);
+  if (problem.is_empty()) return result.clear_on_host();
+  gather(problem, kernels, gather_pass(problem, context, {}, workspace),
+         [&](const CpuTask& task) { kernels.forward(problem, task, output); });
+}
+
+size_t backward_workspace_bytes(const Problem& problem, const Gradients& gradients,
+                                const CpuContext& context) {
+  problem.check.runs_on(problem.device, context);
+  check_gradients(problem, gradients);
+  if (problem.is_empty()) return 0;
+  const bool gathers = wants_sample_gradients(gradients);
+  return std::max(
+      gathers ? gather_pass(problem, context, gradients).workspace_bytes() : 0,
+      gradients.value != nullptr ? scatter_pass(problem, context).workspace_bytes() : 0);
+}
+
+void backward(const Problem& problem, const TensorView& grad_output, const Gradients& gradients,
+              Workspace workspace, const CpuContext& context) {
+  check_grad_output(problem, grad_output);
+  problem.check.workspace(workspace, backward_workspace_bytes(problem, gradients, context));
+  const CpuKernels& kernels = active_kernels();
+  if (problem.is_empty()) {
+    for (const Result& result : gradient_results(problem, gradients)) result.clear_on_host();
+    return;
+  }
+  if (wants_sample_gradients(gradients)) {
+    sample_gradients(problem, kernels, context, grad_output.data, gradients, workspace);
+  }
+  if (gradients.value != nullptr) {
+    scatter(problem, kernels, scatter_pass(problem, context, workspace), grad_output.data,
+            gradients.value);
+  }
+}
+
+}  // namespace warpgather::ms_deform_attn::engine

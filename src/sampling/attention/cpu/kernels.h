@@ -1,0 +1,116 @@
+// The interface between the CPU entry points and the kernels that are compiled per instruction set.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/arena.h"
+#include "core/level.h"
+#include "cpu/isa.h"
+#include "sampling/attention/cpu/tuning.h"
+#include "sampling/attention/problem.h"
+#include "sampling/samplers/bilinear.h"
+
+namespace warpgather::ms_deform_attn {
+
+// One head's rows: of the value, of a packed copy, or of the sums that become its gradient.
+struct HeadTable {
+  const std::byte* rows;
+  uint32_t stride;
+  // Stands in for the corners that are off the map, so that inner loops need no branch: a row of
+  // zeros to read, or one to add to that nobody reads.
+  const std::byte* outside;
+  bool is_cold;  // Most rows that are read will come from memory, so they are worth prefetching.
+};
+
+// Some queries and levels of one head.
+struct CpuTask {
+  int64_t image;
+  int64_t head;
+  int64_t first_query;
+  int64_t last_query;
+  int64_t first_level;
+  int64_t last_level;
+  const Level* levels;
+  HeadTable table;
+  std::byte* scratch;  // Room for a SampleBlock.
+};
+
+// The samples of a few consecutive queries, an array for each field so that their geometry
+// vectorises whatever the numbers of levels and points.
+//
+// The loops over channels take quads: four rows and their coefficients. A quad is the corners of a
+// bilinear sample, or four samples of one pixel each, for which a query's samples are padded.
+template <class Real>
+struct SampleBlock {
+  static constexpr int64_t kPadding = 16;  // Prefetching looks past the last sample.
+  static_assert(kPadding >= kCpuPrefetchSamples);
+
+  int64_t capacity;  // With the padding.
+  int32_t* heights;
+  int32_t* widths;
+  int32_t* starts;
+  Real* locations;       // (x, y) pairs. The backward pass overwrites them with their gradients.
+  int32_t* coordinates;  // The same in pixels, where a sample takes one.
+  Real* offsets;         // What the locations were made from, if there are reference points.
+  Real* origins;         // Likewise, as is the next: see FrameAxis.
+  Real* scales;
+  Real* logits;  // Of all levels.
+  Real* weights;
+  Real* weight_gradients;
+  Real* fx;
+  Real* fy;
+  uint32_t* inside;
+  Real* coefficients;  // [kCorners, capacity], or [capacity] for single pixels; as are:
+  int32_t* rows;       // Negative off the map.
+  uintptr_t* addresses;
+  Real* dots;  // [quads, kCorners]
+
+  WARPGATHER_INLINE SampleBlock(Arena& arena, const Problem& problem)
+      : capacity(round_up(problem.samples > kCpuBlockSamples ? problem.samples : kCpuBlockSamples,
+                          kCpuBlockSamples) +
+                 kPadding),
+        heights(arena.take<int32_t>(capacity)),
+        widths(arena.take<int32_t>(capacity)),
+        starts(arena.take<int32_t>(capacity)),
+        locations(arena.take<Real>(2 * capacity)),
+        coordinates(arena.take<int32_t>(problem.taps() == 1 ? 2 * capacity : 0)),
+        offsets(arena.take<Real>(problem.references.exist ? 2 * capacity : 0)),
+        origins(arena.take<Real>(problem.references.exist ? 2 * capacity : 0)),
+        scales(arena.take<Real>(problem.references.exist ? 2 * capacity : 0)),
+        logits(arena.take<Real>(problem.softmax ? capacity : 0)),
+        weights(arena.take<Real>(capacity)),
+        weight_gradients(arena.take<Real>(capacity)),
+        fx(arena.take<Real>(capacity)),
+        fy(arena.take<Real>(capacity)),
+        inside(arena.take<uint32_t>(capacity)),
+        coefficients(arena.take<Real>(kCorners * capacity)),
+        rows(arena.take<int32_t>(kCorners * capacity)),
+        addresses(arena.take<uintptr_t>(kCorners * capacity)),
+        dots(arena.take<Real>(kCorners * capacity)) {}
+};
+
+struct CpuKernels {
+  void (*forward)(const Problem&, const CpuTask&, void* output);
+  // In place of the references' gradient it writes each sample's terms: see sum_reference_terms.
+  void (*sample_gradients)(const Problem&, const CpuTask&, const void* grad_output,
+                           const Gradients&);
+  // Adds to the task's table, which holds `channels` sums a row in an order of the kernels' own.
+  void (*scatter)(const Problem&, const CpuTask&, const void* grad_output);
+  // Rounds `count` rows of those sums into rows of the value's gradient.
+  void (*write_sums)(const Problem&, const std::byte* sums, int64_t count, std::byte* target);
+  // Copies `count` rows of the value next to each other.
+  void (*pack)(const Problem&, const std::byte* rows, int64_t count, std::byte* target);
+};
+
+template <Isa kIsa>
+const CpuKernels& cpu_kernels();
+
+template <>
+const CpuKernels& cpu_kernels<Isa::baseline>();
+template <>
+const CpuKernels& cpu_kernels<Isa::avx2>();
+template <>
+const CpuKernels& cpu_kernels<Isa::avx512>();
+
+}  // namespace warpgather::ms_deform_attn

@@ -1,0 +1,330 @@
+// Compiled once per instruction set, without fused multiply-add (see rounded_product).
+#include "sampling/attention/cpu/samples.h"
+
+#include "cpu/slab.h"
+#include "cpu/softmax.h"
+#include "sampling/attention/frame.h"
+#include "sampling/samplers/bilinear.h"
+#include "sampling/samplers/pixel.h"
+
+namespace warpgather::WARPGATHER_ISA {
+
+using ms_deform_attn::CpuTask;
+using ms_deform_attn::Gradients;
+using ms_deform_attn::Problem;
+using ms_deform_attn::SampleBlock;
+using ms_deform_attn::Sampler;
+
+namespace {
+
+template <class Real>
+SampleBlock<Real> block_in(std::byte* scratch, const Problem& problem) {
+  Arena arena(scratch);
+  return {arena, problem};
+}
+
+// Unlike a product with 0 or 1, this also drops a NaN.
+template <class Real>
+WARPGATHER_INLINE Real real_if(bool condition, Real real) {
+  using Bits = std::conditional_t<sizeof(Real) == sizeof(float), uint32_t, uint64_t>;
+  return same_bits<Real>(bits_if(condition, same_bits<Bits>(real)));
+}
+
+}  // namespace
+
+template <class Real>
+SampleIterator<Real>::SampleIterator(const Problem& problem, const CpuTask& task,
+                                     const Gradients& gradients)
+    : block(block_in<Real>(task.scratch, problem)),
+      quad_slots(kCorners / problem.taps()),
+      problem_(problem),
+      task_(task),
+      first_sample_(samples_on(task.levels, task.first_level).first),
+      samples_(task.levels[task.last_level - 1].sample_end - first_sample_),
+      first_query_(task.first_query) {
+  slots = round_up(samples_, quad_slots);
+  // A softmax needs the logits of the levels that are not this task's too.
+  const int64_t room = problem.softmax ? round_up(problem.samples, quad_slots) : slots;
+  most_queries_ = slots == 0 ? 0
+                             : smaller(task.last_query - task.first_query,
+                                       (block.capacity - block.kPadding) / room);
+  query_heads_ahead = ms_deform_attn::kCpuPrefetchBlocks * most_queries_ * problem.heads;
+  add_field(problem.locations, 2 * size_of(problem.locations_dtype), false);
+  add_field(problem.weights, size_of(problem.weights_dtype), problem.softmax);
+  add_field(gradients.locations, 2 * size_of(problem.locations_dtype), false);
+  add_field(gradients.weights, size_of(problem.weights_dtype), false);
+
+  int64_t slot = 0;
+  const auto add_slots = [&](const Level& level, int64_t count) {
+    for (const int64_t end = slot + count; slot < end; ++slot) {
+      block.heights[slot] = level.height;
+      block.widths[slot] = level.width;
+      block.starts[slot] = level.start;
+    }
+  };
+  for (int64_t query = 0; query < most_queries_; ++query) {
+    for (int64_t level = task.first_level; level < task.last_level; ++level) {
+      add_slots(task.levels[level], samples_on(task.levels, level).count);
+    }
+    add_slots({}, slots - samples_);  // On a map without pixels, whatever their location is.
+  }
+}
+
+template <class Real>
+void SampleIterator<Real>::add_field(const void* data, int64_t sample_bytes,
+                                     bool takes_all_levels) {
+  if (data == nullptr) return;
+  const int64_t stride = problem_.samples * sample_bytes;
+  const int64_t skipped = takes_all_levels ? 0 : first_sample_ * sample_bytes;
+  fields_[field_count_++] = {.first = static_cast<const std::byte*>(data) + skipped,
+                             .stride = stride,
+                             .bytes = takes_all_levels ? stride : samples_ * sample_bytes};
+}
+
+template <class Real>
+bool SampleIterator<Real>::advance() {
+  first_query_ += queries;
+  queries = smaller(most_queries_, task_.last_query - first_query_);
+  if (queries == 0) return false;
+  read_weights();
+  if (problem_.sampler == Sampler::bilinear) {
+    read_locations();
+    locate_corners();
+  } else {
+    read_coordinates();
+    locate_pixels();
+  }
+  find_addresses();
+  if (task_.table.is_cold) prefetch_rows();
+  return true;
+}
+
+template <class Real>
+template <class From, class To, class Body>
+WARPGATHER_INLINE void SampleIterator<Real>::read_field(const From* source, int64_t width,
+                                                        To* target, const Body& body) const {
+  const int64_t count = samples_ * width;
+  const int64_t step = int64_t{problem_.heads} * problem_.samples * width;
+  source += (query_head(0) * problem_.samples + first_sample_) * width;
+  for (int64_t query = 0; query < queries; ++query) {
+    body(source + query * step, target + query * slots * width, count);
+  }
+}
+
+template <class Real>
+void SampleIterator<Real>::read_reals(const void* source, DType dtype, int64_t width,
+                                      Real* target) const {
+  dispatch_computed_in<Real>(dtype, [&]<class T>() {
+    read_field(static_cast<const T*>(source), width, target,
+               [](const T* from, Real* to, int64_t count) { convert(from, to, count); });
+  });
+}
+
+template <class Real>
+void SampleIterator<Real>::write_reals(const Real* source, int64_t width, void* target,
+                                       DType dtype) const {
+  const int64_t count = samples_ * width;
+  dispatch_computed_in<Real>(dtype, [&]<class T>() {
+    for (int64_t query = 0; query < queries; ++query) {
+      T* numbers = static_cast<T*>(target) + query_head(query) * count;
+      convert(source + query * slots * width, numbers, count);
+    }
+  });
+}
+
+template <class Real>
+void SampleIterator<Real>::read_weights() {
+  if (!problem_.softmax) {
+    return read_reals(problem_.weights, problem_.weights_dtype, 1, block.weights);
+  }
+  const int64_t count = problem_.samples;
+  dispatch_computed_in<Real>(problem_.weights_dtype, [&]<class T>() {
+    for (int64_t query = 0; query < queries; ++query) {
+      const T* logits = static_cast<const T*>(problem_.weights) + query_head(query) * count;
+      convert(logits, block.logits + query * count, count);
+    }
+  });
+  softmax_rows(block.logits, queries, count);
+  for (int64_t query = 0; query < queries; ++query) {
+    convert(block.logits + query * count + first_sample_, block.weights + query * slots, samples_);
+  }
+}
+
+template <class Real>
+void SampleIterator<Real>::read_locations() {
+  const SampleBlock<Real> b = block;  // A copy, which the stores below cannot alias.
+  const ms_deform_attn::References references = problem_.references;
+  read_reals(problem_.locations, problem_.locations_dtype, 2,
+             references.exist ? b.offsets : b.locations);
+  if (!references.exist) return;
+
+  const int64_t points = problem_.points;
+  const int64_t first_query = task_.image * problem_.queries + first_query_;
+  for (int64_t level = task_.first_level; level < task_.last_level; ++level) {
+    const Real pixel_width = 1 / static_cast<Real>(task_.levels[level].width);
+    const Real pixel_height = 1 / static_cast<Real>(task_.levels[level].height);
+    for (int64_t query = 0; query < queries; ++query) {
+      const auto [x, y] =
+          frame_of(references, first_query + query, level, pixel_width, pixel_height);
+      const int64_t first = query * slots + (level - task_.first_level) * points;
+      for (int64_t i = first; i < first + points; ++i) {
+        store<2>(b.scales + 2 * i, Vector<Real, 2>{x.scale, y.scale});
+        store<2>(b.origins + 2 * i, Vector<Real, 2>{x.origin, y.origin});
+      }
+    }
+  }
+  WARPGATHER_INDEPENDENT_ITERATIONS
+  for (int64_t i = 0; i < 2 * queries * slots; ++i) {
+    b.locations[i] =
+        ms_deform_attn::FrameAxis<Real>{b.origins[i], b.scales[i]}.location(b.offsets[i]);
+  }
+}
+
+template <class Real>
+void SampleIterator<Real>::read_coordinates() {
+  const SampleBlock<Real> b = block;
+  const auto truncate = [](const auto* __restrict from, int32_t* __restrict to, int64_t count) {
+    for (int64_t i = 0; i < count; ++i) to[i] = whole_coordinate(from[i]);
+  };
+  if (problem_.locations_dtype == DType::int64) {
+    return read_field(static_cast<const int64_t*>(problem_.locations), 2, b.coordinates, truncate);
+  }
+  if (problem_.locations_dtype == DType::int32) {
+    return read_field(static_cast<const int32_t*>(problem_.locations), 2, b.coordinates, truncate);
+  }
+  read_reals(problem_.locations, problem_.locations_dtype, 2, b.locations);
+  const int64_t count = queries * slots;
+  if (problem_.sampler == Sampler::pixel) return truncate(b.locations, b.coordinates, 2 * count);
+  WARPGATHER_INDEPENDENT_ITERATIONS
+  for (int64_t i = 0; i < count; ++i) {
+    b.coordinates[2 * i] = discrete_coordinate(b.locations[2 * i], b.widths[i]);
+    b.coordinates[2 * i + 1] = discrete_coordinate(b.locations[2 * i + 1], b.heights[i]);
+  }
+}
+
+template <class Real>
+void SampleIterator<Real>::locate_corners() {
+  const SampleBlock<Real> b = block;
+  const int64_t count = queries * slots;
+  WARPGATHER_INDEPENDENT_ITERATIONS
+  for (int64_t i = 0; i < count; ++i) {
+    const Cell<Real> cell =
+        locate(b.locations[2 * i], b.locations[2 * i + 1], b.heights[i], b.widths[i], b.starts[i]);
+    const Real weight = real_if(cell.inside != 0, b.weights[i]);
+    const int32_t width = b.widths[i];
+    const auto coefficients = corner_coefficients(line_weights(cell.fx, cell.fy, weight));
+    b.fx[i] = cell.fx;
+    b.fy[i] = cell.fy;
+    b.inside[i] = cell.inside;
+    for (int corner = 0; corner < kCorners; ++corner) {
+      b.coefficients[corner * b.capacity + i] = coefficients.at[corner];
+      b.rows[corner * b.capacity + i] = corner_row_or_none(cell, width, corner);
+    }
+  }
+}
+
+template <class Real>
+void SampleIterator<Real>::locate_pixels() {
+  const SampleBlock<Real> b = block;
+  const int64_t count = queries * slots;
+  WARPGATHER_INDEPENDENT_ITERATIONS
+  for (int64_t i = 0; i < count; ++i) {
+    const Cell<Real> cell = locate_pixel<Real>(b.coordinates[2 * i], b.coordinates[2 * i + 1],
+                                               b.heights[i], b.widths[i], b.starts[i]);
+    b.coefficients[i] = real_if(cell.inside != 0, b.weights[i]);
+    b.rows[i] = cell.inside != 0 ? cell.row : -1;
+  }
+}
+
+template <class Real>
+void SampleIterator<Real>::find_addresses() {
+  const SampleBlock<Real> b = block;
+  const int64_t count = queries * slots;
+  const auto table = reinterpret_cast<uintptr_t>(task_.table.rows);
+  const auto outside = reinterpret_cast<uintptr_t>(task_.table.outside);
+  const uint32_t stride = task_.table.stride;
+  for (int tap = 0; tap < problem_.taps(); ++tap) {
+    const int32_t* rows = b.rows + tap * b.capacity;
+    uintptr_t* addresses = b.addresses + tap * b.capacity;
+    WARPGATHER_INDEPENDENT_ITERATIONS
+    for (int64_t i = 0; i < count; ++i) {
+      const uintptr_t address = table + uint64_t{static_cast<uint32_t>(rows[i])} * stride;
+      addresses[i] = rows[i] < 0 ? outside : address;
+    }
+    for (int64_t i = 0; i < ms_deform_attn::kCpuPrefetchSamples; ++i)
+      addresses[count + i] = outside;
+  }
+}
+
+template <class Real>
+void SampleIterator<Real>::prefetch_rows() const {
+  const int64_t lines = ceil_div(problem_.channels * size_of(problem_.value_dtype), kLineBytes);
+  const SampleBlock<Real> b = block;
+  const int64_t count = queries * slots;
+  const int64_t step = quad_slots;
+  const int64_t corner_step = step == 1 ? b.capacity : 1;
+  for_each_run<4>(lines, [&]<int kLines>(int64_t line) {
+    for (int64_t quad = 0; quad < count; quad += step) {
+      for (int corner = 0; corner < kCorners; ++corner) {
+        prefetch(b.addresses[corner * corner_step + quad] + line * kLineBytes, kLines * kLineBytes);
+      }
+    }
+  });
+}
+
+template <class Real>
+void SampleIterator<Real>::bilinear_gradients() {
+  const SampleBlock<Real> b = block;
+  const int64_t count = queries * slots;
+  WARPGATHER_INDEPENDENT_ITERATIONS
+  for (int64_t i = 0; i < count; ++i) {
+    const SampleGradient<Real> gradient =
+        sample_gradient(b.dots + kCorners * i, b.fx[i], b.fy[i], b.weights[i], b.heights[i],
+                        b.widths[i], b.inside[i] != 0);
+    b.locations[2 * i] = gradient.u;
+    b.locations[2 * i + 1] = gradient.v;
+    b.weight_gradients[i] = gradient.weight;
+  }
+}
+
+// From the gradients of the locations to those of what they were made from.
+template <class Real>
+void SampleIterator<Real>::offset_gradients(Real* reference_terms) {
+  const SampleBlock<Real> b = block;
+  const ms_deform_attn::References references = problem_.references;
+  for (int64_t query = 0; reference_terms != nullptr && query < queries; ++query) {
+    Real* terms = reference_terms + query_head(query) * slots * references.numbers;
+    for (int64_t i = query * slots; i < (query + 1) * slots; ++i, terms += references.numbers) {
+      write_reference_terms(references, b.locations[2 * i], b.locations[2 * i + 1],
+                            b.offsets[2 * i], b.offsets[2 * i + 1], b.inside[i] != 0, terms);
+    }
+  }
+  const int64_t count = queries * slots;
+  WARPGATHER_INDEPENDENT_ITERATIONS
+  for (int64_t i = 0; i < count; ++i) {
+    b.locations[2 * i] = real_if(b.inside[i] != 0, b.locations[2 * i] * b.scales[2 * i]);
+    b.locations[2 * i + 1] =
+        real_if(b.inside[i] != 0, b.locations[2 * i + 1] * b.scales[2 * i + 1]);
+  }
+}
+
+template <class Real>
+void SampleIterator<Real>::write_gradients(const Gradients& gradients) {
+  const bool is_bilinear = problem_.sampler == Sampler::bilinear;
+  if (is_bilinear) bilinear_gradients();
+  if (problem_.references.exist) offset_gradients(static_cast<Real*>(gradients.reference_points));
+  if (gradients.locations != nullptr) {
+    write_reals(block.locations, 2, gradients.locations, problem_.locations_dtype);
+  }
+  if (gradients.weights == nullptr) return;
+  Real* weight_gradients = is_bilinear ? block.weight_gradients : block.dots;
+  for (int64_t query = 0; problem_.softmax && query < queries; ++query) {
+    softmax_gradient(block.weights + query * slots, weight_gradients + query * slots, samples_);
+  }
+  write_reals(weight_gradients, 1, gradients.weights, problem_.weights_dtype);
+}
+
+template class SampleIterator<float>;
+template class SampleIterator<double>;
+
+}  // namespace warpgather::WARPGATHER_ISA

@@ -1,0 +1,79 @@
+// Reads the locations and weights of a task's queries, a block at a time, and writes their
+// gradients.
+#pragma once
+
+#include <cstdint>
+
+#include "cpu/slab.h"
+#include "sampling/attention/cpu/kernels.h"
+
+namespace warpgather::WARPGATHER_ISA {
+
+template <class Real>
+class SampleIterator {
+ public:
+  // The gradients are those that will be written.
+  SampleIterator(const ms_deform_attn::Problem& problem, const ms_deform_attn::CpuTask& task,
+                 const ms_deform_attn::Gradients& gradients = {});
+
+  // Fills `block` for the next few queries, or returns false after the last.
+  bool advance();
+
+  // Turns `block.dots` into gradients, and writes the wanted ones.
+  void write_gradients(const ms_deform_attn::Gradients& gradients);
+
+  // Of one of this block's queries.
+  [[nodiscard]] int64_t query_head(int64_t query) const {
+    return problem_.query_head(task_.image, first_query_ + query, task_.head);
+  }
+
+  // Of a later block. Asked for a query at a time, they arrive while the channels are worked on;
+  // all at once, they would stall the processor.
+  WARPGATHER_INLINE void prefetch_samples_after(int64_t query) const {
+    for (int i = 0; i < field_count_; ++i) {
+      const Field& field = fields_[i];
+      prefetch(field.first, (query_head(query) + query_heads_ahead) * field.stride, field.bytes);
+    }
+  }
+
+  ms_deform_attn::SampleBlock<Real> block;
+  int64_t quad_slots;             // 1 for bilinear samples, and 4 for single pixels.
+  int64_t slots = 0;              // For each query: its samples, padded to whole quads.
+  int64_t queries = 0;            // In this block.
+  int64_t query_heads_ahead = 0;  // Of prefetches.
+
+ private:
+  // The task's part of a tensor that has numbers for each sample.
+  struct Field {
+    const std::byte* first;
+    int64_t stride;
+    int64_t bytes;
+  };
+
+  void add_field(const void* data, int64_t sample_bytes, bool takes_all_levels);
+  // Calls `body(source, target, count)` for each query's `width` numbers a sample.
+  template <class From, class To, class Body>
+  void read_field(const From* source, int64_t width, To* target, const Body& body) const;
+  void read_reals(const void* source, DType dtype, int64_t width, Real* target) const;
+  void write_reals(const Real* source, int64_t width, void* target, DType dtype) const;
+  void read_weights();
+  void read_locations();
+  void read_coordinates();
+  void locate_corners();
+  void locate_pixels();
+  void find_addresses();
+  void prefetch_rows() const;
+  void bilinear_gradients();
+  void offset_gradients(Real* reference_terms);
+
+  const ms_deform_attn::Problem& problem_;
+  const ms_deform_attn::CpuTask& task_;
+  int64_t first_sample_;  // Of the task, within a query.
+  int64_t samples_;
+  int64_t first_query_;
+  int64_t most_queries_ = 0;
+  Field fields_[4];
+  int field_count_ = 0;
+};
+
+}  // namespace warpgather::WARPGATHER_ISA

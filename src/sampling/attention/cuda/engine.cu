@@ -1,0 +1,196 @@
+// The engine on CUDA: lays out the workspace and queues the kernels.
+#include <algorithm>
+
+#include "core/arena.h"
+#include "core/dtype.h"
+#include "cuda/cast.h"
+#include "sampling/attention/cuda/kernels.cuh"
+#include "sampling/attention/engine.h"
+
+namespace warpgather::ms_deform_attn::engine {
+namespace {
+
+struct Scratch {
+  Level* levels;
+  std::optional<std::byte*> packed_value;
+  std::optional<int32_t*> sorted_queries;
+  SampleResults sample_results;
+  // At most one of these three is used for the value's gradient.
+  std::optional<BandShape> bands;
+  std::optional<sorted_scatter::Plan> sorted_plan;
+  Result atomic_sums;  // The gradient itself, unless it has only 16 bits.
+  sorted_scatter::Buffers sorted_buffers;
+  size_t bytes;
+};
+
+// Without gradients, for the forward pass.
+Scratch lay_out(const Problem& problem, const CudaContext& context, const Gradients* gradients,
+                Workspace workspace = {}) {
+  problem.check.runs_on(problem.device, context);
+  if (gradients != nullptr) check_gradients(problem, *gradients);
+  if (problem.is_empty()) return {};
+
+  Arena arena(workspace.data());
+  const auto take = [&](int64_t bytes) {
+    return bytes == 0 ? nullptr : arena.take<std::byte>(bytes);
+  };
+  const int64_t elements = problem.value_elements();
+  const int64_t real_bytes = size_of(real_dtype_for(problem.value_dtype));
+  Scratch scratch{.levels = take_level_workspace(arena, problem.geometry)};
+  if (!problem.reads_in_place && (gradients == nullptr || wants_sample_gradients(*gradients))) {
+    scratch.packed_value = take(elements * size_of(problem.value_dtype));
+  }
+  if (gradients != nullptr) {
+    SampleResults& results = scratch.sample_results;
+    results.gradients = *gradients;
+    results.gradients.reference_points = take(reference_term_bytes(problem, *gradients));
+    if (gradients->weights != nullptr && spills_weight_gradients(problem)) {
+      results.spilled_weight_gradients = take(problem.query_heads() * problem.samples * real_bytes);
+    }
+  }
+  if (gradients != nullptr && gradients->value != nullptr && elements > 0) {
+    if (problem.softmax)
+      scratch.sample_results.softmax_stats = take(problem.query_heads() * 2 * real_bytes);
+    scratch.bands = band_shape(problem, context.repeatable);
+    scratch.sorted_plan = sorted_scatter_plan(problem, context.repeatable);
+    if (scratch.sorted_plan) {
+      scratch.sorted_buffers = take_buffers(arena, *scratch.sorted_plan);
+    } else if (!scratch.bands) {
+      if (sorts_queries(problem)) {
+        scratch.sorted_queries = arena.take<int32_t>(int64_t{problem.batch} * problem.queries);
+      }
+      const int64_t bytes = elements * real_bytes;
+      scratch.atomic_sums = {
+          .data = size_of(problem.value_dtype) == 2 ? take(bytes) : gradients->value,
+          .bytes = bytes};
+    }
+  }
+  scratch.bytes = arena.bytes_needed();
+  return scratch;
+}
+
+Scratch checked_scratch(const Problem& problem, const CudaContext& context,
+                        const Gradients* gradients, Workspace workspace) {
+  const Scratch scratch = lay_out(problem, context, gradients, workspace);
+  problem.check.workspace(workspace, scratch.bytes);
+  check_current_device(problem.check, problem.device);
+  return scratch;
+}
+
+Problem with_readable_value(Problem problem, const Scratch& scratch, cudaStream_t stream) {
+  if (!scratch.packed_value) return problem;
+  launch_pack(problem, *scratch.packed_value, stream);
+  const int64_t element = size_of(problem.value_dtype);
+  const int64_t pixel = element * problem.heads * problem.channels;
+  problem.value = {.data = *scratch.packed_value,
+                   .batch_stride = pixel * problem.pixels,
+                   .pixel_stride = pixel,
+                   .head_stride = element * problem.channels,
+                   .channel_stride = element};
+  problem.reads_in_place = true;
+  return problem;
+}
+
+Launch prepare(const Problem& problem, const Scratch& scratch, Pass pass,
+               const PassResults& results, cudaStream_t stream) {
+  if (scratch.sorted_queries) launch_sort_queries(problem, *scratch.sorted_queries, stream);
+  return {.problem = problem,
+          .levels = make_level_source(problem.geometry, pass, results, scratch.levels, stream),
+          .sorted_queries = scratch.sorted_queries.value_or(nullptr),
+          .stream = stream};
+}
+
+void gather_and_scatter(const Launch& launch, const Scratch& scratch, const void* grad_output,
+                        const Gradients& gradients) {
+  const Problem& problem = launch.problem;
+  const SampleResults& results = scratch.sample_results;
+  const Result& sums = scratch.atomic_sums;
+  // Returns whether there was a kernel to launch.
+  const auto sample_gradients = [&](const SampleResults& wanted, bool uses_pdl) {
+    if (!wants_sample_gradients(wanted.gradients) && wanted.softmax_stats == nullptr) {
+      clear_async(sums.data, sums.bytes, launch.stream);
+      return false;
+    }
+    launch_sample_gradients(launch, gather_shape(problem, grad_output, true), grad_output, wanted,
+                            sums, uses_pdl);
+    return true;
+  };
+  const ScatterInputs inputs{grad_output, results.softmax_stats};
+  if (scratch.bands) {
+    // Bands take unequal times, and the sample-gradient kernel fills the gaps. So a softmax has to
+    // go ahead.
+    const bool has_softmax = sample_gradients({.softmax_stats = results.softmax_stats}, false);
+    launch_band_scatter(launch, *scratch.bands, inputs, gradients.value, has_softmax);
+    sample_gradients({.gradients = results.gradients,
+                      .spilled_weight_gradients = results.spilled_weight_gradients},
+                     true);
+  } else if (scratch.sorted_plan) {
+    // A sort often leaves multiprocessors idle. It goes first, unless it needs the softmax.
+    if (problem.softmax) sample_gradients(results, false);
+    launch_sorted_scatter(launch, *scratch.sorted_plan, scratch.sorted_buffers, inputs,
+                          gradients.value, [&] {
+                            if (!problem.softmax) sample_gradients(results, true);
+                          });
+  } else {
+    const bool has_sample_gradients = sample_gradients(results, false);
+    if (sums.bytes > 0) launch_atomic_scatter(launch, inputs, sums.data, has_sample_gradients);
+  }
+  if (gradients.reference_points != nullptr) {
+    launch_reference_gradient(launch, results.gradients.reference_points,
+                              gradients.reference_points);
+  }
+}
+
+}  // namespace
+
+size_t forward_workspace_bytes(const Problem& problem, const CudaContext& context) {
+  return lay_out(problem, context, nullptr).bytes;
+}
+
+void forward(const Problem& problem, void* output, Workspace workspace,
+             const CudaContext& context) {
+  const Result result = checked_output(problem, output);
+  const Scratch scratch = checked_scratch(problem, context, nullptr, workspace);
+  if (problem.is_empty()) return clear_async(result.data, result.bytes, context.stream);
+  const Problem readable = with_readable_value(problem, scratch, context.stream);
+  launch_forward(prepare(readable, scratch, Pass::forward, {}, context.stream),
+                 gather_shape(readable, output, false), output);
+}
+
+size_t backward_workspace_bytes(const Problem& problem, const Gradients& gradients,
+                                const CudaContext& context) {
+  return lay_out(problem, context, &gradients).bytes;
+}
+
+void backward(const Problem& problem, const TensorView& grad_output, const Gradients& gradients,
+              Workspace workspace, const CudaContext& context) {
+  check_grad_output(problem, grad_output);
+  const Scratch scratch = checked_scratch(problem, context, &gradients, workspace);
+  if (problem.is_empty()) {
+    for (const Result& result : gradient_results(problem, gradients))
+      clear_async(result.data, result.bytes, context.stream);
+    return;
+  }
+
+  Problem readable = with_readable_value(problem, scratch, context.stream);
+  readable.has_aligned_pairs &= is_aligned(gradients.locations, problem.location_bytes);
+  const Result& sums = scratch.atomic_sums;
+  const auto [of_value, of_locations, of_weights, _] = gradient_results(problem, gradients);
+  const Result reference_terms{scratch.sample_results.gradients.reference_points,
+                               reference_term_bytes(problem, gradients)};
+  const PassResults results{sums.bytes > 0 ? sums : of_value, of_locations, of_weights,
+                            reference_terms};
+  const Launch launch = prepare(readable, scratch, Pass::backward, results, context.stream);
+  if (sums.bytes > 0 && takes_small_map(readable, grad_output.data, sums.data)) {
+    clear_async(sums.data, sums.bytes, context.stream);
+    launch_small_map(launch, grad_output.data, sums.data, gradients.weights);
+  } else {
+    gather_and_scatter(launch, scratch, grad_output.data, gradients);
+  }
+  if (sums.bytes > 0 && sums.data != gradients.value) {
+    launch_cast(static_cast<const float*>(sums.data), gradients.value, problem.value_dtype,
+                problem.value_elements(), context.stream);
+  }
+}
+
+}  // namespace warpgather::ms_deform_attn::engine

@@ -1,0 +1,126 @@
+// The dot products of a round's rows with the output's gradient. Each lane gets those of its own
+// sample.
+#pragma once
+
+#include "sampling/attention/cuda/gather/rows.cuh"
+
+namespace warpgather::ms_deform_attn {
+
+template <class G>
+struct StagedRows {
+  TapRows<G::kTaps> rows;
+};
+
+template <class G>
+using RowStaging = WarpStaging<StagedRows<G>, G::kLanes>;
+
+template <class G>
+struct Dots {
+  typename G::Real at[G::kTaps];
+};
+
+// One lane's channels of a slice of the output's gradient.
+template <class G>
+struct GradientSlice {
+  typename RowReader<G>::RowVec at[G::kVecs];
+
+  __device__ __forceinline__ void read(const typename G::T* row, int slice, int channels) {
+#pragma unroll
+    for (int vec = 0; vec < G::kVecs; ++vec) {
+      const int channel = slice + G::channel(vec);
+      at[vec] = {};
+      if (channel < channels) at[vec] = RowReader<G>::RowVec::read_now(row + channel);
+    }
+  }
+};
+
+// At each step of the sum over the group a lane keeps half of the samples and sends the others to
+// its partner, so it takes one shuffle per product.
+template <class G>
+__device__ __forceinline__ Dots<G> shuffled_dots(const RowReader<G>& reader,
+                                                 const GradientSlice<G>& gradient,
+                                                 const RowStaging<G>& staging) {
+  Dots<G> dots[G::kLanes] = {};
+  for_each_staged<dot_loads_in_flight(G::kTaps, sizeof(typename G::T))>(
+      reader, staging, [&](int source, const auto& /*staged*/, const auto& vecs) {
+#pragma unroll
+        for (int tap = 0; tap < G::kTaps; ++tap) {
+          auto& dot = dots[source].at[tap];
+#pragma unroll
+          for (int vec = 0; vec < G::kVecs; ++vec) {
+#pragma unroll
+            for (int i = 0; i < G::kWidth; ++i) dot += gradient.at[vec][i] * vecs.at[tap][vec][i];
+          }
+#pragma unroll
+          for (int apart = 1; apart < G::kLanes; apart *= 2) {
+            if ((source + 1) % (2 * apart) == 0)
+              dot = reduce_scatter(dots[source - apart].at[tap], dot, apart);
+          }
+        }
+      });
+  return dots[G::kLanes - 1];
+}
+
+#if __CUDA_ARCH__ >= 800
+// A 16x16 matrix times a 16x8 one, with exact products and float32 sums. Group g of four lanes
+// gives lines g (in x and z) and g + 8 (in y and w) of the first, and column g of the second. Lane
+// i of that group gets [g, 2i] + [g + 8, 2i + 1].
+template <class T>
+__device__ __forceinline__ float two_matrix_entries(uint4 lines, uint2 column) {
+  float entries[4];
+#define WARPGATHER_MMA(type)                                                                  \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                  \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%10, %10, %10, %10};"              \
+      : "=f"(entries[0]), "=f"(entries[1]), "=f"(entries[2]), "=f"(entries[3])                \
+      : "r"(lines.x), "r"(lines.y), "r"(lines.z), "r"(lines.w), "r"(column.x), "r"(column.y), \
+        "f"(0.F))
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    WARPGATHER_MMA("bf16");
+  } else {
+    WARPGATHER_MMA("f16");
+  }
+#undef WARPGATHER_MMA
+  return entries[0] + entries[3];
+}
+
+// On the tensor cores, where one instruction does the work of 18. Groups 2j and 2j + 1 must be of
+// one subwarp. Each gives half of its gradient as a column, and lane j of each gets its group's
+// dot.
+template <class G>
+__device__ __forceinline__ Dots<G> mma_dots(const RowReader<G>& reader,
+                                            const GradientSlice<G>& gradient,
+                                            const RowStaging<G>& staging) {
+  const uint32_t group = threadIdx.x % kWarpSize / G::kLanes;
+  const uint4 words = gradient.at[0].words;
+  const uint2 column = group % 2 == 0 ? uint2{words.x, words.z} : uint2{words.y, words.w};
+  // A sample's dots take the place of its rows.
+  const WarpStaging<Dots<G>, G::kLanes> results(staging);
+  for_each_staged<dot_loads_in_flight(G::kTaps, sizeof(typename G::T))>(
+      reader, staging, [&](int source, const auto& /*staged*/, const auto& vecs) {
+        Dots<G> dots;
+#pragma unroll
+        for (int tap = 0; tap < G::kTaps; ++tap) {
+          dots.at[tap] = two_matrix_entries<typename G::T>(vecs.at[tap][0].words, column);
+        }
+        if (threadIdx.x % G::kLanes == group / 2) results.write(source, dots);
+      });
+  __syncwarp();
+  return results.read(threadIdx.x % G::kLanes);
+}
+#endif
+
+template <class G>
+__device__ __forceinline__ Dots<G> tap_dots(const RowReader<G>& reader,
+                                            const GradientSlice<G>& gradient,
+                                            const RowStaging<G>& staging) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (has_mma_dots(G::kSpec, sizeof(typename G::T), G::kLanes, G::kTaps)) {
+    return mma_dots(reader, gradient, staging);
+  } else
+#endif
+  {
+    return shuffled_dots(reader, gradient, staging);
+  }
+}
+
+}  // namespace warpgather::ms_deform_attn

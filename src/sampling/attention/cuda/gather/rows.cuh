@@ -1,0 +1,155 @@
+// How the two gather kernels load the value's rows.
+//
+// A subwarp (see subwarp.cuh) is one or more groups of `kLanes` lanes. A group goes through the
+// samples that its lanes have staged. For each row, every lane loads its own vectors of channels.
+#pragma once
+
+#include "cuda/warp.cuh"
+#include "sampling/attention/cuda/gather/subwarp.cuh"
+#include "sampling/attention/cuda/specialization.cuh"
+
+namespace warpgather::ms_deform_attn {
+
+// A gather kernel's constants.
+template <class Stored, int kWidthOf, int kLanesOf, int kVecsOf, int kTapsOf,
+          Specialization kSpecOf>
+struct Gather {
+  using T = Stored;
+  using Real = RealFor<T>;
+  static constexpr int kWidth = kWidthOf;  // Elements in a vector.
+  static constexpr int kLanes = kLanesOf;  // In a group.
+  static constexpr int kVecs = kVecsOf;    // That a lane reads of one row.
+  static constexpr int kTaps = kTapsOf;    // Rows in a sample.
+  static constexpr Specialization kSpec = kSpecOf;
+  static constexpr int kSliceChannels = kWidth * kLanes * kVecs;
+  static constexpr int kMaxThreads = gather_threads_per_sm(kTaps);
+
+  __device__ __forceinline__ static Problem known(const Problem& problem) {
+    Problem result = specialized<kSpec, T, kTaps>(problem);
+    if constexpr (kSpec != Specialization::general) result.channels = kSliceChannels;
+    return result;
+  }
+
+  // Of a slice.
+  __device__ __forceinline__ static int channel(int vec) {
+    return (vec * kLanes + threadIdx.x % kLanes) * kWidth;
+  }
+};
+
+// Negative where there is none.
+template <int kTaps>
+struct TapRows {
+  int32_t at[kTaps];
+
+  template <class Real>
+  __device__ __forceinline__ static TapRows of(const LaneSample<Real>& sample) {
+    TapRows rows;
+#pragma unroll
+    for (int tap = 0; tap < kTaps; ++tap) {
+      rows.at[tap] = corner_row_or_none(sample.cell, sample.level.width, tap);
+    }
+    return rows;
+  }
+};
+
+// One lane's vectors of a slice of channels, in any pixel of one head.
+template <class G>
+class RowReader {
+ public:
+  using RowVec = Vec<typename G::T, G::kWidth>;
+
+  __device__ __forceinline__ RowReader(const Problem& problem, const std::byte* values, int slice)
+      : stride_(static_cast<int32_t>(problem.value.pixel_stride)) {
+#pragma unroll
+    for (int vec = 0; vec < G::kVecs; ++vec) {
+      const int channel = slice + G::channel(vec);
+      first_[vec] = values + channel * sizeof(typename G::T);
+      rows_[vec] = channel < problem.channels ? 1U << 31 : 0;
+      // Or the compiler tests the channel again for each row.
+      if constexpr (G::kSpec == Specialization::general) asm("" : "+r"(rows_[vec]));
+    }
+  }
+
+  // Zeros, and no access, for a negative row or a vector past the last channel.
+  __device__ __forceinline__ RowVec read(int32_t row, int vec) const {
+    const std::byte* address = offset_by(first_[vec], row, stride_);
+    RowVec row_vec;
+    if (static_cast<uint32_t>(row) < rows_[vec]) row_vec = RowVec::read_now(address);
+    return row_vec;
+  }
+
+ private:
+  const std::byte* first_[G::kVecs];
+  uint32_t rows_[G::kVecs];
+  int32_t stride_;
+};
+
+template <class G>
+struct TapVecs {
+  typename RowReader<G>::RowVec at[G::kTaps][G::kVecs];
+};
+
+// Calls `use(source, item, vecs)` for what each lane of the group has staged, which includes its
+// `rows`. `kLoads` loads, for this sample and the next few, are in flight at once.
+template <int kLoads, class G, class Item, class Use>
+__device__ __forceinline__ void for_each_staged(const RowReader<G>& reader,
+                                                const WarpStaging<Item, G::kLanes>& staging,
+                                                const Use& use) {
+  constexpr int kSamplesInFlight = kLoads / (G::kTaps * G::kVecs);
+  Item items[G::kLanes];
+  TapVecs<G> vecs[G::kLanes];
+  const auto load = [&](int source) {
+    items[source] = staging.read(source);
+#pragma unroll
+    for (int tap = 0; tap < G::kTaps; ++tap) {
+#pragma unroll
+      for (int vec = 0; vec < G::kVecs; ++vec) {
+        vecs[source].at[tap][vec] = reader.read(items[source].rows.at[tap], vec);
+      }
+    }
+  };
+#pragma unroll
+  for (int source = 0; source < kSamplesInFlight - 1; ++source) load(source);
+#pragma unroll
+  for (int source = 0; source < G::kLanes; ++source) {
+    if (source + kSamplesInFlight - 1 < G::kLanes) load(source + kSamplesInFlight - 1);
+    __syncwarp();
+    // The rest of a large item is read only now, to spare registers.
+    use(source, sizeof(Item) > kVecBytes ? staging.read(source) : items[source], vecs[source]);
+  }
+}
+
+// Calls `body.template operator()<G>()` with the Gather for a shape.
+template <class Body>
+void dispatch_gather(const Problem& problem, const GatherShape& shape, const Body& body) {
+  const auto with_taps = [&]<class T, int kTaps>() {
+    if constexpr (!std::is_same_v<T, double>) {
+      const auto run = [&]<int kLanes, int kVecs>() {
+        const auto run_as = [&]<Specialization kSpec>() {
+          body.template operator()<Gather<T, kVecBytes / sizeof(T), kLanes, kVecs, kTaps, kSpec>>();
+        };
+        if constexpr (kTaps == kCorners) {
+          if (shape.spec == Specialization::layer)
+            return run_as.template operator()<Specialization::layer>();
+        }
+        if (shape.spec == Specialization::plain)
+          return run_as.template operator()<Specialization::plain>();
+        run_as.template operator()<Specialization::general>();
+      };
+      if constexpr (kTaps == 1) {
+        if (shape.vecs == 2) return run.template operator()<kMaxGroupLanes, 2>();
+      } else {
+        if (shape.vecs == 1 && shape.lanes == 2) return run.template operator()<2, 1>();
+      }
+      if (shape.vecs == 1 && shape.lanes == 4) return run.template operator()<4, 1>();
+      if (shape.vecs == 1) return run.template operator()<kMaxGroupLanes, 1>();
+    }
+    body.template operator()<Gather<T, 1, kMaxGroupLanes, 1, kTaps, Specialization::general>>();
+  };
+  dispatch_float(problem.value_dtype, [&]<class T>() {
+    if (problem.taps() == 1) return with_taps.template operator()<T, 1>();
+    with_taps.template operator()<T, kCorners>();
+  });
+}
+
+}  // namespace warpgather::ms_deform_attn

@@ -1,0 +1,207 @@
+#include "sampling/attention/problem.h"
+
+#include <algorithm>
+
+#include "core/dtype.h"
+
+namespace warpgather::ms_deform_attn {
+namespace {
+
+// Loops over a query head's samples and channels step past their end in 32 bits.
+constexpr int64_t kMaxSamples = (int64_t{1} << 28) - 1;
+// A pixel's address is one 32 x 32 -> 64-bit multiply-add, so its stride in bytes has 31 bits.
+constexpr int64_t kMaxPixelStride = (int64_t{1} << 28) - 1;
+
+// The stride of an axis of one element is arbitrary, and must not disturb limits or alignment.
+int64_t stride_in_bytes(const TensorView& view, size_t axis) {
+  return view.sizes[axis] > 1 ? view.strides[axis] * size_of(view.dtype) : 0;
+}
+
+void check_value(const Checker& check, Argument value) {
+  check.shape(value, {{"batch"}, {"pixels"}, {"heads"}, {"channels"}});
+  check.dtype(value, {DType::float16, DType::bfloat16, DType::float32, DType::float64});
+  const int64_t pixel_elements = value.view.sizes[2] * value.view.sizes[3];
+  if (pixel_elements > kMaxPixelStride) {
+    check.fail("value must have at most ", kMaxPixelStride, " heads * channels, but got ",
+               pixel_elements);
+  }
+}
+
+struct SampleCounts {
+  int64_t points;  // The most on a level.
+  int64_t samples;
+};
+
+SampleCounts checked_point_list(const Checker& check, std::span<const int64_t> list,
+                                int64_t levels) {
+  if (std::ssize(list) != levels) {
+    check.fail("points_per_level must have a count for each of the ", levels, " levels, but has ",
+               list.size());
+  }
+  SampleCounts counts{};
+  for (const int64_t points : list) {
+    if (points < 0 || points > kMaxSamples) {
+      check.fail("points_per_level must hold counts from 0 to ", kMaxSamples, ", but holds ",
+                 points);
+    }
+    counts.points = std::max(counts.points, points);
+    counts.samples += points;
+  }
+  return counts;
+}
+
+SampleCounts checked_sample_shapes(const Checker& check, const Inputs& inputs, Axis levels) {
+  const Argument locations{inputs.reference_points ? "offsets" : "locations", inputs.locations};
+  const Argument weights{"weights", inputs.weights};
+  const Axis batch{"batch", inputs.value.sizes[0]};
+  const Axis heads{"heads", inputs.value.sizes[2]};
+  SampleCounts counts{};
+  if (inputs.points_per_level) {
+    counts = checked_point_list(check, *inputs.points_per_level, levels.size);
+    const Axis samples{"sum(points_per_level)", counts.samples};
+    check.shape(locations, {batch, {"queries"}, heads, samples, {"xy", 2}});
+    check.shape(weights, {batch, {"queries", locations.view.sizes[1]}, heads, samples});
+  } else {
+    check.shape(locations, {batch, {"queries"}, heads, levels, {"points"}, {"xy", 2}});
+    const Axis points{"points", locations.view.sizes[4]};
+    check.shape(weights, {batch, {"queries", locations.view.sizes[1]}, heads, levels, points});
+    counts = {.points = points.size, .samples = levels.size * points.size};
+  }
+  if (levels.size * counts.points > kMaxSamples) {
+    check.fail(locations.name, " must have at most ", kMaxSamples, " levels * points, but got ",
+               levels.size * counts.points);
+  }
+  return counts;
+}
+
+References checked_references(const Checker& check, const Inputs& inputs, int64_t levels,
+                              int64_t points) {
+  if (!inputs.reference_points) return {};
+  if (inputs.mode != Mode::bilinear || inputs.points_per_level) {
+    check.fail("reference_points needs bilinear samples and no points_per_level, but got ",
+               inputs.points_per_level ? "points_per_level" : "the discrete mode");
+  }
+  const Argument argument{"reference_points", *inputs.reference_points};
+  const std::span<const int64_t> sizes = argument.view.sizes;
+  const auto has = [&](size_t axis, int64_t size) {
+    return sizes.size() == 4 && sizes[axis] == size;
+  };
+  check.shape(argument, {{"batch", inputs.value.sizes[0]},
+                         {"queries", inputs.locations.sizes[1]},
+                         {"1 or levels", has(2, 1) ? 1 : levels},
+                         has(3, 4) ? Axis{"xywh", 4} : Axis{"xywh=4 or xy", 2}});
+  check.dtype(argument, {real_dtype_for(inputs.value.dtype)}, " beside this ");
+  check.same_device(argument, inputs.value.device);
+  check.dense(argument);
+  const double box_step = 0.5 / static_cast<double>(std::max<int64_t>(points, 1));
+  return {.exist = true,
+          .data = argument.view.data,
+          .levels = static_cast<int32_t>(sizes[2]),
+          .numbers = static_cast<int32_t>(sizes[3]),
+          .narrow_box_step = static_cast<float>(box_step),
+          .wide_box_step = box_step};
+}
+
+}  // namespace
+
+bool can_read_in_place(const TensorView& value) {
+  if (value.sizes.size() != 4 || value.strides.size() != 4) return false;
+  if (has_no_elements(value)) return true;
+  return (value.sizes[3] == 1 || value.strides[3] == 1) &&
+         (value.sizes[1] == 1 || (value.strides[1] >= 0 && value.strides[1] <= kMaxPixelStride));
+}
+
+Problem checked_problem(const Checker& check, const Inputs& inputs, Sampler sampler) {
+  const Argument value{"value", inputs.value};
+  const Argument locations{inputs.reference_points ? "offsets" : "locations", inputs.locations};
+  check_value(check, value);
+  Geometry geometry =
+      checked_geometry(check, inputs.spatial_shapes, inputs.level_start_index, value);
+  const SampleCounts counts = checked_sample_shapes(check, inputs, {"levels", geometry.levels});
+  check.elements("the output", {value.view.sizes[0], locations.view.sizes[1], value.view.sizes[2],
+                                value.view.sizes[3]});
+  geometry.point_list = inputs.points_per_level ? inputs.points_per_level->data() : nullptr;
+  geometry.points = counts.points;
+  check.samples(locations, value.view, sampler == Sampler::pixel);
+  check.samples({"weights", inputs.weights}, value.view);
+
+  const int64_t location_bytes = 2 * size_of(locations.view.dtype);
+  return {.check = check,
+          .device = value.view.device,
+          .batch = static_cast<int32_t>(value.view.sizes[0]),
+          .pixels = static_cast<int32_t>(value.view.sizes[1]),
+          .heads = static_cast<int32_t>(value.view.sizes[2]),
+          .channels = static_cast<int32_t>(value.view.sizes[3]),
+          .queries = static_cast<int32_t>(locations.view.sizes[1]),
+          .levels = static_cast<int32_t>(geometry.levels),
+          .points = static_cast<int32_t>(counts.points),
+          .samples = static_cast<int32_t>(counts.samples),
+          .has_even_levels = geometry.levels * counts.points == counts.samples,
+          .value = {.data = static_cast<const std::byte*>(value.view.data),
+                    .batch_stride = stride_in_bytes(value.view, 0),
+                    .pixel_stride = stride_in_bytes(value.view, 1),
+                    .head_stride = stride_in_bytes(value.view, 2),
+                    .channel_stride = stride_in_bytes(value.view, 3)},
+          .reads_in_place = can_read_in_place(value.view),
+          .sampler = sampler,
+          .softmax = inputs.softmax,
+          .value_dtype = value.view.dtype,
+          .locations_dtype = locations.view.dtype,
+          .weights_dtype = inputs.weights.dtype,
+          .location_bytes = static_cast<int32_t>(location_bytes),
+          .weight_bytes = static_cast<int32_t>(size_of(inputs.weights.dtype)),
+          .has_aligned_pairs = is_aligned(locations.view.data, location_bytes),
+          .has_short_indices = false,
+          .locations = locations.view.data,
+          .weights = inputs.weights.data,
+          .references = checked_references(check, inputs, geometry.levels, counts.points),
+          .geometry = geometry};
+}
+
+Problem checked_problem(const Inputs& inputs) {
+  return checked_problem(Checker("ms_deform_attn"), inputs,
+                         inputs.mode == Mode::discrete ? Sampler::discrete : Sampler::bilinear);
+}
+
+void check_grad_output(const Problem& problem, const TensorView& grad_output) {
+  problem.check.grad_output(grad_output,
+                            {{"batch", problem.batch},
+                             {"queries", problem.queries},
+                             {"heads*channels", int64_t{problem.heads} * problem.channels}},
+                            problem.value_dtype, problem.device);
+}
+
+void check_gradients(const Problem& problem, const Gradients& gradients) {
+  if (gradients.locations != nullptr && problem.sampler != Sampler::bilinear) {
+    problem.check.fail("locations have no gradient in the discrete mode, but one is asked for");
+  }
+  if (gradients.reference_points != nullptr && !problem.references.exist) {
+    problem.check.fail("there are no reference_points, but their gradient is asked for");
+  }
+}
+
+Result checked_output(const Problem& problem, void* output) {
+  return problem.check.output(
+      output, problem.query_heads() * problem.channels * size_of(problem.value_dtype));
+}
+
+std::array<Result, 4> gradient_results(const Problem& problem, const Gradients& gradients) {
+  const int64_t samples = problem.query_heads() * problem.samples;
+  return {optional_result(gradients.value, problem.value_elements(), problem.value_dtype),
+          optional_result(gradients.locations, 2 * samples, problem.locations_dtype),
+          optional_result(gradients.weights, samples, problem.weights_dtype),
+          optional_result(gradients.reference_points, problem.reference_elements(),
+                          real_dtype_for(problem.value_dtype))};
+}
+
+int64_t reference_term_bytes(const Problem& problem, const Gradients& gradients) {
+  if (gradients.reference_points == nullptr) return 0;
+  return problem.query_heads() * problem.samples * problem.references.numbers *
+         size_of(real_dtype_for(problem.value_dtype));
+}
+
+std::array<int64_t, 3> output_shape(const Inputs& inputs) {
+  return checked_problem(inputs).output_shape();
+}
+
+}  // namespace warpgather::ms_deform_attn

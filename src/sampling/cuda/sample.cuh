@@ -1,0 +1,14 @@
+#pragma once
+
+#include "sampling/samplers/bilinear.h"
+
+namespace warpgather {
+
+// A sample that has been read and located. One that takes a single pixel has only corner 0 inside.
+template <class Real>
+struct Sample {
+  Cell<Real> cell;
+  Real weight;
+};
+
+}  // namespace warpgather
