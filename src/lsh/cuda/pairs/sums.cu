@@ -7,7 +7,7 @@
 // Schedule: copy the rows asynchronously, and fetch the next stage's members meanwhile. Then find
 //           (A B^T) C for each tile, and add it with vector atomics. A bucket that is too large for
 //           a stage goes by A (B^T C), which is linear in its size.
-// Limit:    the L2 cache, for the rows and the atomics.
+// Limit:    the L2 cache's atomics, or memory once a head outgrows that cache.
 #include "cuda/warp.cuh"
 #include "lsh/cuda/pairs/double_tile.cuh"
 #include "lsh/cuda/pairs/split_tile.cuh"

@@ -6,7 +6,7 @@
 // Shared:   the levels; each warp's staged terms.
 // Schedule: lanes look up the pixels' runs of records, and stage 32 terms at a time. For each, the
 //           warp loads the anchor's gradient and the weights. A pixel's last term writes it.
-// Limit:    writing the whole gradient once, most of which is zeros.
+// Limit:    memory latency; with many points, the warp of the most crowded pixel.
 #include "cuda/warp.cuh"
 #include "sampling/aggregation/cuda/pair_iterator.cuh"
 #include "sampling/aggregation/cuda/tuning.h"

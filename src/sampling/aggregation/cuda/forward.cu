@@ -5,7 +5,7 @@
 // Shared:   the levels; each warp's staged samples; at the end, the warps' sums.
 // Schedule: a warp stages up to 32 samples (see pair_iterator.cuh), and each subwarp loads the
 //           corners of two at a time. Shuffles add up the subwarps, and shared memory the warps.
-// Limit:    the latency and bandwidth of the caches.
+// Limit:    L2 bandwidth, since anchors share few rows.
 #include <bit>
 
 #include "sampling/aggregation/cuda/pair_iterator.cuh"

@@ -6,7 +6,7 @@
 // Schedule: zero the gradients of the pairs' weights, and stage the samples in view. For four at a
 //           time, find the corners' dot products with the output's gradient, and reduce them by
 //           shuffles. Each lane then adds up the scales of its own pair.
-// Limit:    the latency and bandwidth of the caches, and writing the weights' gradient.
+// Limit:    L2 bandwidth, since anchors share few rows.
 #include <algorithm>
 #include <bit>
 

@@ -6,7 +6,7 @@
 // Schedule: for each level and chunk, lanes look up the rows' runs of records (see term_list.cuh).
 //           The source rows of 32 terms are then in flight together, and the next terms are fetched
 //           while those are added.
-// Limit:    the latency of the loads of records and source rows.
+// Limit:    L1 bandwidth, since a source row is read once for each corner.
 #include "sampling/cuda/sorted_scatter/row_sums.cuh"
 
 #include "cuda/warp.cuh"

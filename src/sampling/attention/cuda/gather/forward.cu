@@ -6,7 +6,7 @@
 // Schedule: in a round, each lane locates one sample and stages it. Each lane group then loads
 //           those samples' rows, several in flight, as coalesced vectors. Shuffles add up the
 //           groups, and the output is written once.
-// Limit:    L1 bandwidth where rows are reused, as in an encoder, and memory latency elsewhere.
+// Limit:    in an encoder, L1 bandwidth in float32 and instruction issue in 16 bits.
 #include "sampling/attention/cuda/gather/rows.cuh"
 
 namespace warpgather::ms_deform_attn {

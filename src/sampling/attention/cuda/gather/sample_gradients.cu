@@ -6,7 +6,7 @@
 // Schedule: in a round, each lane stages one sample, and its lane group finds the dot products of
 //           the corners with the output's gradient (see dots.cuh). A block ends by zeroing its
 //           share of the sums of an atomic scatter that follows.
-// Limit:    as in forward.cu.
+// Limit:    in an encoder, L1 bandwidth.
 #include "cuda/launch.cuh"
 #include "sampling/attention/cuda/gather/dots.cuh"
 

@@ -6,8 +6,7 @@
 // Shared:   the tile's slice of the output's gradient, its queries, and the sorted samples.
 // Schedule: load the gradients. Then, up to 2048 samples at a time: locate them, counting-sort them
 //           by cell, and add up the runs, with a vector atomic wherever the cell changes.
-// Limit:    instruction issue and shared-memory bandwidth where samples share cells, and the L2
-//           cache's atomics where they do not.
+// Limit:    the L2 cache's atomics.
 #include "cuda/divisor.cuh"
 #include "cuda/launch.cuh"
 #include "sampling/attention/cuda/kernels.cuh"

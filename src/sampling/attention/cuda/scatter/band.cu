@@ -6,7 +6,7 @@
 // Shared:   each row's count of terms; the terms, sorted by row; sums of rows that two runs share.
 // Schedule: locate all samples of the band's level and count the terms; write zeros to the rows
 //           that have none; locate them again and place the terms; add up the runs.
-// Limit:    writing the gradient on fine levels, and locating each sample twice for each band.
+// Limit:    the most crowded band, for which the other blocks wait.
 #include <cub/block/block_scan.cuh>
 
 #include "cuda/launch.cuh"

@@ -6,7 +6,7 @@
 //           pixel and the pixel's sum, which stay in registers.
 // Shared:   the tile of the output's gradient, and the sorted samples. Both are double-buffered.
 // Schedule: named barrier 2 exchanges the two buffers between producers and consumers.
-// Limit:    shared-memory bandwidth; about one global atomic for each pixel and tile.
+// Atomics:  about one for each pixel and tile.
 #include <cuda_pipeline_primitives.h>
 
 #include "cuda/counting_sort.cuh"
