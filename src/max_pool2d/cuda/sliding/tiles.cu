@@ -52,7 +52,7 @@ struct Tile {
             ((planes - 1) * height + rows.size()) * width, room};
   }
 
-  // Calls `body(sliding window, steps)` for the thread's share. Sliding windows count through all
+  // Calls `body(window, steps)` for the thread's share. Sliding windows count through all
   // planes.
   template <class Body>
   __device__ __forceinline__ void for_each_strip(const Tiling& tiling, const Body& body) const {
@@ -78,7 +78,7 @@ struct Tile {
 // For one sliding window, or two in the halves of words. Rows count from the tile's first.
 template <class T, class Sliding, bool kHasPairs, bool kKeepsPositions>
 struct MaximaColumns {
-  static constexpr int kSliding windows = sliding_windows_per_thread(Pass::forward, sizeof(T));
+  static constexpr int kHalves = sliding_windows_per_thread(Pass::forward, sizeof(T));
   using Bits = std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>;
   using Found = ArgmaxVec<T, 1, kKeepsPositions>;
 
@@ -86,11 +86,11 @@ struct MaximaColumns {
   uint8_t* positions;
   int input_row_bytes;
   int output_width;
-  uint32_t addresses[kSliding windows][Sliding::kTaps];
+  uint32_t addresses[kHalves][Sliding::kTaps];
   uint32_t selectors[Sliding::kTaps];  // Which half of each sliding window's pair a tap is.
   uint32_t tap_positions[Sliding::kTaps];
-  int first_output[kSliding windows];
-  int outputs_left[kSliding windows];
+  int first_output[kHalves];
+  int outputs_left[kHalves];
 
   __device__ __forceinline__ void place(int half, const Bits* input, const Problem& problem,
                                         int plane, int first) {
@@ -115,7 +115,7 @@ struct MaximaColumns {
       return *static_cast<const Read*>(__cvta_shared_to_generic(address));
     };
     uint32_t word = read(0);
-    if constexpr (kSliding windows == 2)
+    if constexpr (kHalves == 2)
       word = __byte_perm(word, read(1), kHasPairs ? selectors[tap] : 0x5410);
     return {{word}, {tap_positions[tap]}};
   }
@@ -124,7 +124,7 @@ struct MaximaColumns {
 
   __device__ __forceinline__ void store(int y, const Found (&found)[Sliding::kWidth]) const {
 #pragma unroll
-    for (int half = 0; half < kSliding windows; ++half) {
+    for (int half = 0; half < kHalves; ++half) {
       const int first = first_output[half] + y * output_width;
       if constexpr (kHasPairs) {
         *reinterpret_cast<uint32_t*>(output + first) =
@@ -173,7 +173,7 @@ __global__ void __launch_bounds__(kMostThreads)
                     .input_row_bytes = x.inputs * static_cast<int>(sizeof(T)),
                     .output_width = x.outputs};
 #pragma unroll
-    for (int half = 0; half < Columns::kSliding windows; ++half) {
+    for (int half = 0; half < Columns::kHalves; ++half) {
       // A thread that has no second sliding window does its first twice.
       int plane = sliding_window + half * tiling.strip_threads.value();
       if (plane >= tile.planes * tiling.sliding_windows.value()) plane = sliding_window;
