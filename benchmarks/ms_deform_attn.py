@@ -37,7 +37,7 @@ def _truth(case: Case) -> Truth:
 
 
 OPERATOR = Operator(
-    workloads=list(workloads.MSDA),
+    workloads=[*workloads.MSDA, *workloads.MODELS],
     case=_case,
     truth=_truth,
     peers=PEERS,

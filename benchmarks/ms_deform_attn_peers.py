@@ -96,6 +96,7 @@ def _load_flash_deform_attn() -> Prepare:
                 gradients,
             )
             for forward, backward in settings
+            if value.shape[3] % forward[0] == 0  # It aborts on other channel counts too.
         ]
 
     return prepare

@@ -92,6 +92,17 @@ def test_an_operator_beside_its_plain_form(device, monkeypatch, tmp_path, operat
     assert all(record["time"] > 0 and 0 < record["error"] < 6e-3 for record in records)
 
 
+def test_the_models_have_their_own_heads_channels_and_queries(monkeypatch, tmp_path):
+    sizes = (1, [(4, 5)], [(6, 6), (3, 3)], 3, "wide", 16, 14)
+    monkeypatch.setitem(workloads.MODELS, "adapter_extract", sizes)
+    tensors = workloads.msda("adapter_extract")
+    assert tensors["value"].shape == (1, 20, 16, 14)
+    assert tensors["attention_weights"].shape == (1, 45, 16, 1, 3)
+    chosen = ["--workloads", "adapter_extract", "--peers", "--runs", "1"]
+    main(["--device", "cpu", *chosen, "--out", str(tmp_path)])
+    assert (tmp_path / "cpu.md").read_text().count("| adapter_extract |") == 4
+
+
 @pytest.fixture
 def short_lsh_workloads(monkeypatch):
     for name, (*_, hashes, pull) in list(workloads.LSH.items()):
