@@ -30,7 +30,7 @@ else
   export PATH := $(CURDIR)/.venv/bin:$(PATH)
 endif
 
-.PHONY: demo test test-integrations build lint format sanitize sanitize-gpu check-oldest-gpu bench \
+.PHONY: demo test test-integrations build docs lint format sanitize sanitize-gpu check-oldest-gpu bench \
         sanitize-gpu-coverage wheel-as-gpu check-package check-fetch check-arm fuzz clean FORCE
 
 demo: $(PACKAGE)
@@ -47,6 +47,10 @@ build: $(PACKAGE)
 
 bench: $(PACKAGE)
 	$(RUN) -m benchmarks $(ARGS)
+
+# The manual, into build/site. A broken link or anchor fails it. It needs no build of the package.
+docs: $(TOOLS)
+	$(RUN) -m mkdocs build --strict
 
 .venv/requirements.stamp: requirements-dev.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("The pinned tools need \

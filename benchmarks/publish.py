@@ -1,35 +1,52 @@
-"""Rewrites the tables of docs/guide/performance.md, and the charts, from benchmarks/results."""
+"""Rewrites the manual's generated tables and charts from benchmarks/results."""
 
 import json
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks import chart, lsh_scaling_chart, model_table, tables
 
 RESULTS = Path(__file__).parent / "results"
-PAGE = Path(__file__).parent.parent / "docs" / "guide" / "performance.md"
+ROOT = Path(__file__).parent.parent
+IMAGES = ROOT / "docs" / "images"
+
+_BLOCK = re.compile(r"<!-- (\w+) from ([\w. ]+) -->.*?<!-- end -->", re.DOTALL)
+_KINDS: dict[str, Callable[..., str]] = {
+    "operators": tables.full,
+    "operator_summary": tables.summary,
+    "models": model_table.table,
+    "model_summary": model_table.summary,
+}
 
 
 def _load(name: str) -> tables.Record:
     return json.loads((RESULTS / name).read_text())
 
 
+def pages() -> list[Path]:
+    """The pages that have a generated table."""
+    candidates = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+    return [page for page in candidates if _BLOCK.search(page.read_text())]
+
+
 def with_tables(page: str) -> str:
-    """Fills each `<!-- from NAME.json -->` ... `<!-- end -->` with that file's tables."""
+    """Fills each `<!-- KIND from NAME.json ... -->` ... `<!-- end -->` from those files."""
 
     def filled(match: re.Match[str]) -> str:
-        results = _load(match[1])
-        text = model_table.table(results) if "models" in results else tables.full(results)
-        return f"<!-- from {match[1]} -->\n{text}<!-- end -->"
+        kind, names = match.groups()
+        text = _KINDS[kind](*map(_load, names.split()))
+        return f"<!-- {kind} from {names} -->\n\n{text}\n<!-- end -->"
 
-    return re.sub(r"<!-- from (\S+) -->.*?<!-- end -->", filled, page, flags=re.DOTALL)
+    return _BLOCK.sub(filled, page)
 
 
 def main() -> None:
-    PAGE.write_text(with_tables(PAGE.read_text()))
-    chart.draw([_load("cuda.json"), _load("cpu.json")], PAGE.parent.parent / "images" / "speedup.png")
+    for page in pages():
+        page.write_text(with_tables(page.read_text()))
+    chart.draw([_load("cuda.json"), _load("cpu.json")], IMAGES / "speedup.png")
     scaling = [_load(f"lsh_scaling_{device}.json") for device in ("cuda", "cpu")]
-    lsh_scaling_chart.draw(scaling, PAGE.parent.parent / "images" / "lsh_scaling.png")
+    lsh_scaling_chart.draw(scaling, IMAGES / "lsh_scaling.png")
 
 
 if __name__ == "__main__":

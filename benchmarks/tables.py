@@ -1,11 +1,21 @@
 """Markdown from the JSON that a benchmark run writes."""
 
 from collections.abc import Iterable, Sequence
+from itertools import product
 from typing import Any
 
 from benchmarks.interface import OURS
 
 Record = dict[str, Any]
+
+# What the summary calls the baselines whose own names say too little.
+_BASELINES = {
+    "original": "the original kernel",
+    "eager": "eager PyTorch",
+    "gather": "plain PyTorch",
+    "grid_sample": "`grid_sample`",
+    "scaled_dot_product_attention": "exact attention",
+}
 
 
 def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -48,7 +58,10 @@ def _pass_table(operator: Record, records: list[Record], device: str) -> str:
     def cell(record: Record) -> str:
         if "time" not in record:
             return "-"
-        return time(record["time"]) + (f" ({record['error']:.0e})" if "error" in record else "")
+        if "error" not in record:
+            return time(record["time"])
+        error = f"{record['error']:.0e}" if record["error"] else "exact"
+        return f"{time(record['time'])} ({error})"
 
     def repeatable(record: Record) -> str:
         ratio = speedup(operator, record | {"time": record["repeatable_time"]})
@@ -94,22 +107,52 @@ def _host_table(records: list[Record]) -> str:
 
 
 def full(results: Record) -> str:
+    """Every time of one run, with a section for each operator."""
     unit = "microseconds" if results["device"] == "cuda" else "milliseconds"
     introduction = f"{results['hardware']}; {results['software']}. "
-    introduction += f"Medians of at least {results['runs']} runs, in {unit} (and errors)."
+    introduction += f"Times are in {unit}, and are medians of at least {results['runs']} runs. "
+    introduction += "Errors are in parentheses."
     if results["copy_gb_per_second"]:
         introduction += f" A copy moved {results['copy_gb_per_second']} GB/s."
     parts = [introduction + "\n"]
     for name, operator in results["operators"].items():
         records = operator["records"]
+        parts += [f"## {name}\n"]
         for pass_name in distinct(records, "pass"):
             for precision in distinct(records, "precision"):
                 chosen = select(records, pass_=pass_name, precision=precision)
-                parts += [f"### {name}: {pass_name}, {precision}\n"]
+                parts += [f"### {pass_name.capitalize()}, {precision}\n"]
                 parts += [_pass_table(operator, chosen, results["device"])]
         if with_host_time := [record for record in records if "host_time" in record]:
-            parts += [f"### {name}: host time of an eager forward call\n"]
+            parts += ["### Host time of an eager forward call\n"]
             parts += [_host_table(with_host_time)]
         if notes := _notes(operator):
-            parts += ["".join(notes)]
+            parts += ["### Notes\n", "".join(notes)]
     return "\n".join(parts)
+
+
+def _range(operator: Record, pass_name: str, precision: str) -> str:
+    ours = select(operator["records"], peer=OURS, pass_=pass_name, precision=precision)
+    ratios = [ratio for record in ours if (ratio := speedup(operator, record))]
+    if not ratios:
+        return "-"
+    ends = (
+        f"{ratio:.0f}" if ratio >= 10 else f"{ratio:.1f}" for ratio in (min(ratios), max(ratios))
+    )
+    return " to ".join(dict.fromkeys(ends)) + "x"
+
+
+def summary(results: Record) -> str:
+    """Each operator's least and greatest speed-up over its baseline, across the workloads."""
+    operators = results["operators"]
+    records = [record for operator in operators.values() for record in operator["records"]]
+    columns = list(product(distinct(records, "precision"), distinct(records, "pass")))
+    rows = [
+        [
+            f"`{name}` against {_BASELINES.get(operator['baseline'], operator['baseline'])}",
+            *(_range(operator, pass_name, precision) for precision, pass_name in columns),
+        ]
+        for name, operator in operators.items()
+    ]
+    header = [f"{pass_name}, {precision}" for precision, pass_name in columns]
+    return markdown(["speed-up", *header], rows)

@@ -8,7 +8,7 @@ import pytest
 from benchmarks import publish
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 EXAMPLES = [
     pytest.param(code, id=page.name)
     for page in PAGES
@@ -33,10 +33,11 @@ def test_links_lead_somewhere(page):
         assert target.exists(), path
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            words = [re.sub(r"[^\w -]", "", heading) for heading in headings]
+            assert anchor in [heading.lower().replace(" ", "-") for heading in words]
 
 
 def test_the_published_tables_are_the_stored_results():
-    page = publish.PAGE.read_text()
-    assert "| dino_encoder |" in page
-    assert publish.with_tables(page) == page
+    pages = [page.read_text() for page in publish.pages()]
+    assert sum("| dino_encoder |" in page for page in pages) == 2  # For the GPU and the CPU.
+    assert [publish.with_tables(page) for page in pages] == pages
