@@ -122,7 +122,7 @@ def test_a_fork_that_computes_anything_else_is_left_alone_and_reported(
         code = project()
         model = torch.nn.ModuleDict({name: build(holder(name), code) for name in names})
     if how == "accelerate":
-        with pytest.warns(UserWarning, match="left swaps_x_and_y alone: .* does not compute any"):
+        with pytest.warns(UserWarning, match="left swaps_x_and_y alone: .* no known form"):
             assert list(wg.accelerate(model).skipped) == names
     else:
         prefix = f"left alone {code.forks.__name__}."
