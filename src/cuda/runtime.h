@@ -12,6 +12,7 @@ namespace warpgather {
 inline constexpr int kWarpSize = 32;
 inline constexpr unsigned kWholeWarp = 0xffffffff;
 inline constexpr int kVecBytes = 16;  // The widest load.
+inline constexpr int kVec4Size = 4;
 
 // Up to this many levels travel with a kernel, whose blocks each check them. More are put in the
 // workspace by launches of their own.
@@ -19,7 +20,7 @@ inline constexpr int kInlineLevels = kWarpSize;
 
 // See slice.cuh.
 inline constexpr int kSliceLanes = 8;
-inline constexpr int kLaneChannels = 4;
+inline constexpr int kLaneChannels = kVec4Size;
 inline constexpr int kSliceChannels = kSliceLanes * kLaneChannels;
 
 // Throws std::runtime_error; where the build does not suit the machine, with the remedy.

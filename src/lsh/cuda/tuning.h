@@ -4,11 +4,11 @@
 #include <cstdint>
 #include <optional>
 
+#include "cuda/runtime.h"
 #include "lsh/problem.h"
 
 namespace warpgather::lsh {
 
-inline constexpr int kVec4Size = 4;  // Channels that a thread moves together.
 inline constexpr int kSortThreads = 256;
 
 // See tables/sums.cu.

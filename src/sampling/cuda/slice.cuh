@@ -15,16 +15,10 @@ __device__ __forceinline__ int slice_channel(int i) {
   return kVector ? lane * kLaneChannels + i : i * kSliceLanes + lane;
 }
 
-template <class Real>
-struct alignas(16) LaneChannels {
-  Real at[kLaneChannels];
-};
-
 // Zeros past the last of `channels`.
 template <bool kVector, class T>
-__device__ __forceinline__ LaneChannels<RealFor<T>> read_lane_channels(const T* slice,
-                                                                       int channels) {
-  LaneChannels<RealFor<T>> lane{};
+__device__ __forceinline__ Vec4<RealFor<T>> read_lane_channels(const T* slice, int channels) {
+  Vec4<RealFor<T>> lane{};
   if constexpr (kVector) {
     if (slice_channel<true>(0) >= channels) return lane;
     const auto vec = Vec<T, kLaneChannels>::read(slice + slice_channel<true>(0));
@@ -42,8 +36,7 @@ __device__ __forceinline__ LaneChannels<RealFor<T>> read_lane_channels(const T* 
 
 // `first` is this lane's first channel, from which `channels` are left; at least one.
 template <bool kVector, class Real>
-__device__ __forceinline__ void atomic_add_lane_channels(Real* first,
-                                                         const LaneChannels<Real>& sums,
+__device__ __forceinline__ void atomic_add_lane_channels(Real* first, const Vec4<Real>& sums,
                                                          int channels) {
   __builtin_assume(__isGlobal(first));
 #if __CUDA_ARCH__ >= 900

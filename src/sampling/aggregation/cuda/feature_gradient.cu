@@ -207,9 +207,9 @@ __device__ __forceinline__ void sum_pixels(const SumParams& params, int table, i
             const StagedTerm<Real> term = staging.read(place + nth);
 #pragma unroll
             for (int vec = 0; vec < kVecs; ++vec) {
-              rows[nth][vec] = read_row<RowVec>(sources[vec], term.anchor, row_bytes);
+              rows[nth][vec] = load_row<RowVec>(sources[vec], term.anchor, row_bytes);
               factors[nth][vec] =
-                  read_row<Vec<W, 1>>(weights[vec], term.sample, problem.groups * sizeof(W));
+                  load_row<Vec<W, 1>>(weights[vec], term.sample, problem.groups * sizeof(W));
             }
           }
           __syncwarp();

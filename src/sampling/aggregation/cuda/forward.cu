@@ -49,9 +49,9 @@ __device__ __forceinline__ void sum_samples(const ForwardParams& params,
 #pragma unroll
           for (int corner = 0; corner < kCorners; ++corner) {
             corners[nth][corner] =
-                read_row<RowVec>(features, sample.rows[corner], problem.channels * sizeof(T));
+                load_row<RowVec>(features, sample.rows[corner], problem.channels * sizeof(T));
           }
-          factors[nth] = read_row<Vec<W, 1>>(weights, sample.number, problem.groups * sizeof(W));
+          factors[nth] = load_row<Vec<W, 1>>(weights, sample.number, problem.groups * sizeof(W));
         }
         __syncwarp();
 #pragma unroll

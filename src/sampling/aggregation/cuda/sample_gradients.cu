@@ -107,7 +107,7 @@ class WarpGradients {
                                            Real (&totals)[kCorners]) const {
     const T* features = features_ + channel;
     const int32_t idle = has_channel ? 0 : -1;  // Makes any row negative.
-    const auto gradient = read_row<RowVec>(static_cast<const T*>(params_.grad_output) + channel,
+    const auto gradient = load_row<RowVec>(static_cast<const T*>(params_.grad_output) + channel,
                                            anchor_ | idle, problem_.channels * sizeof(T));
     RowVec corners[kUnroll][kCorners];
     const auto load = [&](int nth) {
@@ -115,7 +115,7 @@ class WarpGradients {
 #pragma unroll
       for (int corner = 0; corner < kCorners; ++corner) {
         corners[nth][corner] =
-            read_row<RowVec>(features, sample.rows[corner] | idle, problem_.channels * sizeof(T));
+            load_row<RowVec>(features, sample.rows[corner] | idle, problem_.channels * sizeof(T));
       }
     };
     Real dots[kUnroll][kCorners] = {};
@@ -153,7 +153,7 @@ class WarpGradients {
     for (int place = 0; place < count; place += kUnroll) {
       const int own = place + lane() % kUnroll;
       const auto weight =
-          read_row<Vec<W, 1>>(static_cast<const W*>(problem_.weights) + group_weight,
+          load_row<Vec<W, 1>>(static_cast<const W*>(problem_.weights) + group_weight,
                               has_group ? iterator_.staged(own).number : -1, sample_bytes);
       Real dots[kCorners] = {};
       int first = 0;

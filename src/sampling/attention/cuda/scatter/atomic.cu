@@ -45,12 +45,12 @@ struct ScatterParams {
 template <class Real>
 struct Tile {
   Sort<Real>& sort;
-  LaneChannels<Real>* gradients;  // [queries, kSliceLanes]: the slice of the output's gradient.
+  Vec4<Real>* gradients;  // [queries, kSliceLanes]: the slice of the output's gradient.
   int* queries;
 
   __device__ Tile(void* shared, int tile_queries)
       : sort(*static_cast<Sort<Real>*>(shared)),
-        gradients(reinterpret_cast<LaneChannels<Real>*>(&sort + 1)),
+        gradients(reinterpret_cast<Vec4<Real>*>(&sort + 1)),
         queries(reinterpret_cast<int*>(gradients + tile_queries * kSliceLanes)) {}
 
   static int bytes(int tile_queries) {

@@ -49,7 +49,7 @@ struct alignas(16) Shared {
   // Each row's count, then its first term, and after the terms are placed its end.
   int places[kMaxBandRows + 4];
   // What a group has summed of a row that an earlier group began.
-  LaneChannels<float> continued[kGroups][kSliceLanes];
+  Vec4<float> continued[kGroups][kSliceLanes];
   Scan::TempStorage scan;
 };
 
@@ -68,7 +68,7 @@ class LaneSlice {
   struct Stored {
     Vec<T, kWidth> vecs[kLaneChannels / kWidth];
 
-    __device__ __forceinline__ void add_to(LaneChannels<float>& sums, float factor) const {
+    __device__ __forceinline__ void add_to(Vec4<float>& sums, float factor) const {
 #pragma unroll
       for (int i = 0; i < kLaneChannels; ++i) sums.at[i] += factor * vecs[i / kWidth][i % kWidth];
     }
@@ -81,17 +81,17 @@ class LaneSlice {
 
   // Past the last channel it reads others.
   __device__ __forceinline__ Stored read(const T* head, int row) const {
-    const T* source = offset_by(head + first_, row, row_bytes_);
     Stored stored;
 #pragma unroll
     for (int i = 0; i < kLaneChannels / kWidth; ++i) {
-      stored.vecs[i] = Vec<T, kWidth>::read_now(source + (i < channels_ ? i : 0));
+      stored.vecs[i] = load_row<Vec<T, kWidth>>(head + first_, row, row_bytes_, true,
+                                                (i < channels_ ? i : 0) * sizeof(T));
     }
     return stored;
   }
 
   __device__ __forceinline__ void write_if(bool is_wanted, T* head, int row,
-                                           const LaneChannels<float>& sums) const {
+                                           const Vec4<float>& sums) const {
     T* target = offset_by(head + first_, row, row_bytes_);
     __builtin_assume(__isGlobal(target));
     if constexpr (kVector) {
@@ -158,7 +158,7 @@ __device__ __forceinline__ Range rows_of_band(const BandParams& params, const Le
 
 template <class T, bool kVector>
 class Band {
-  using Sums = LaneChannels<float>;
+  using Sums = Vec4<float>;
   using Slice = LaneSlice<T, kVector>;
 
  public:

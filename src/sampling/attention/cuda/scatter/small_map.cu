@@ -75,7 +75,7 @@ struct Shared {
 };
 
 struct Channels {
-  LaneChannels<float> slices[kSlices];
+  Vec4<float> slices[kSlices];
 };
 
 template <class T>
@@ -257,13 +257,12 @@ __device__ __forceinline__ void add_bundles(const SmallMapParams& params, const 
     return slice * kSliceChannels + channel < problem.channels;
   };
   const auto read_value = [&](int pixel, bool is_wanted) {
-    const T* row = offset_by(values, pixel, problem.value.pixel_stride);
     StoredChannels<T> stored;
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice) {
-      if (is_wanted && pixel >= 0 && has_slice(slice)) {
-        stored.slices[slice] = Vec<T, kLaneChannels>::read_now(row + slice * kSliceChannels);
-      }
+      stored.slices[slice] = load_row<Vec<T, kLaneChannels>>(
+          values, pixel, problem.value.pixel_stride, is_wanted && pixel >= 0 && has_slice(slice),
+          slice * kSliceChannels * sizeof(T));
     }
     return stored;
   };
