@@ -45,11 +45,9 @@ __global__ void __launch_bounds__(kMostThreads)
     for (const Argmax<T>& tap : taps) best = best.then(tap);
   }
 
-  for (int distance = lanes / 2; distance > 0; distance /= 2) {
-    const Argmax<T> other{__shfl_xor_sync(kWholeWarp, best.value, distance),
-                          __shfl_xor_sync(kWholeWarp, best.position, distance)};
-    best = best.position < other.position ? best.then(other) : other.then(best);
-  }
+  best = warp_reduce(best, lanes, 1, [](const Argmax<T>& own, const Argmax<T>& other) {
+    return own.position < other.position ? own.then(other) : other.then(own);
+  });
   if (place.vec > 0 || place.row >= rows.count) return;
   best.moved_by(row_taps.first << problem.column_bits | column_taps.first)
       .write(problem, data, (window.image * y.outputs + window.y) * x.outputs + place.x);

@@ -157,8 +157,7 @@ struct Token {
       squares += x * x;
       any_bits |= __float_as_uint(x);
     }
-    squares += __shfl_xor_sync(kWholeWarp, squares, 1);
-    squares += __shfl_xor_sync(kWholeWarp, squares, 2);
+    squares = warp_reduce<4>(squares);
     const bool is_zero =
         (__ballot_sync(kWholeWarp, any_bits << 1 != 0) >> (threadIdx.x % kWarpSize & ~3) & 15) == 0;
     // To a length from 2^13 to 2^14.

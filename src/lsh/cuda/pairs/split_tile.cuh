@@ -6,22 +6,12 @@
 
 #include <climits>
 
+#include "cuda/warp.cuh"
 #include "lsh/cuda/pairs/staged.cuh"
 #include "lsh/cuda/split.cuh"
 #include "lsh/cuda/vec4.cuh"
 
 namespace warpgather::lsh {
-
-__device__ __forceinline__ int largest_in_warp(int number) {
-#if __CUDA_ARCH__ >= 800
-  return __reduce_max_sync(kWholeWarp, number);
-#else
-#pragma unroll
-  for (int apart = 1; apart < kWarpSize; apart *= 2)
-    number = max(number, __shfl_xor_sync(kWholeWarp, number, apart));
-  return number;
-#endif
-}
 
 __device__ __forceinline__ void add_atomically(float* sums, const Vec4<float>& vec4) {
 #if __CUDA_ARCH__ >= 900
@@ -127,7 +117,7 @@ class SplitTile {
     float largest = 0;
 #pragma unroll
     for (int i = 0; i < kWidth / 2; ++i) largest = fmaxf(largest, finite_magnitude(element(i)));
-    int exponent = largest_in_warp(split_exponent(largest));
+    int exponent = warp_max(split_exponent(largest));
     if (lane_ == 0) exponents[first_channel / kTileRows] = exponent;
     __syncthreads();
 #pragma unroll
@@ -188,7 +178,7 @@ class SplitTile {
     for (int done = kWarpSize; range.has(done); done += kWarpSize) {
       largest = max(largest, rows.term_exponents[range[done + lane_]]);
     }
-    return largest_in_warp(largest);
+    return warp_max(largest);
   }
 
   // What brings rows 2t and 2t + 1 of the eight from `first` to a common exponent; 0 past the end.

@@ -131,7 +131,7 @@ class PixelTerms {
       }
       const bool is_last = exists && chunk + 1 == plan.chunks && skipped_levels + 1 == most_levels_;
       const uint32_t last_runs = __ballot_sync(kWholeWarp, is_last);
-      const int both_lines = run.length() + __shfl_xor_sync(kWholeWarp, run.length(), 1);
+      const int both_lines = warp_reduce<2>(run.length());
       const sorted_scatter::TermList<Real> terms(records, run,
                                                  is_last && both_lines == 0 ? lane % 2 : 0);
       auto term = terms.at(lane);

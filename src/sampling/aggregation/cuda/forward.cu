@@ -99,11 +99,7 @@ __global__ __launch_bounds__(kMaxForwardThreads, kWidth == 1 ? 1 : 2) void forwa
   for (int level = threadIdx.x; level < problem.levels(); level += blockDim.x) {
     has_bad_level |= is_bad(iterator.levels[level]);
   }
-#pragma unroll 1
-  for (int apart = lanes; apart < kWarpSize; apart *= 2) {
-#pragma unroll
-    for (Real& sum : sums) sum += __shfl_xor_sync(kWholeWarp, sum, apart);
-  }
+  warp_reduce_each(sums, kWarpSize, lanes);
   has_bad_level = __syncthreads_or(has_bad_level);
 
   struct alignas(sizeof(sums) < 16 ? sizeof(sums) : 16) LaneSums {

@@ -169,18 +169,11 @@ class WarpGradients {
       const Level level = iterator_.levels[sample.level];
       auto [u, v, weight_gradient] =
           sample_gradient(dots, sample.fx, sample.fy, weight[0], level.height, level.width, true);
-      Real sum = reduce_scatter(u, v, kUnroll);
-#pragma unroll
-      for (int apart = 2 * kUnroll; apart < kWarpSize; apart *= 2) {
-        sum += __shfl_xor_sync(kWholeWarp, sum, apart);
-      }
+      const Real sum = warp_reduce<kWarpSize, 2 * kUnroll>(reduce_scatter(u, v, kUnroll));
       Real& location_sum = location_sums_[2 * own + lane() / kUnroll % 2];
       if (lane() < 2 * kUnroll) location_sum = first_group == 0 ? sum : location_sum + sum;
 
-#pragma unroll 1
-      for (int apart = kUnroll; apart < group_lanes; apart *= 2) {
-        weight_gradient += __shfl_xor_sync(kWholeWarp, weight_gradient, apart);
-      }
+      weight_gradient = warp_reduce(weight_gradient, group_lanes, kUnroll);
       W* target = offset_by(static_cast<W*>(params_.gradients.weights) + group_weight,
                             sample.number, sample_bytes);
       __builtin_assume(__isGlobal(target));

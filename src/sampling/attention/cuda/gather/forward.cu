@@ -67,11 +67,7 @@ __global__ __launch_bounds__(G::kMaxThreads,
       }
 #pragma unroll
       for (int vec = 0; vec < G::kVecs; ++vec) {
-#pragma unroll 1
-        for (int apart = G::kLanes; apart < subwarp.size; apart *= 2) {
-#pragma unroll
-          for (Real& sum : sums[vec]) sum += __shfl_xor_sync(kWholeWarp, sum, apart);
-        }
+        warp_reduce_each(sums[vec], subwarp.size, G::kLanes);
         const int channel = slice + G::channel(vec);
         if (subwarp.has_query && subwarp.lane < G::kLanes && channel < problem.channels) {
           RowReader<G>::RowVec::write(

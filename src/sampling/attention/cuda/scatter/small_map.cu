@@ -293,7 +293,7 @@ __device__ __forceinline__ void add_bundles(const SmallMapParams& params, const 
     }
     float dot =
         reduce_scatter(reduce_scatter(dots[0], dots[1], 1), reduce_scatter(dots[2], dots[3], 1), 2);
-    dot += __shfl_xor_sync(kWholeWarp, dot, kBundle);
+    dot = warp_reduce<kSliceLanes, kBundle>(dot);
     if (threadIdx.x % kSliceLanes < kBundle) {
       reinterpret_cast<float*>(&bundles.weights[bundle])[threadIdx.x % kBundle] = dot;
     }

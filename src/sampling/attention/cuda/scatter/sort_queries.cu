@@ -38,11 +38,7 @@ __global__ __launch_bounds__(kKeyThreads) void query_keys_kernel(
       middle.x += location.x / (kKeyLanes * kKeySamples);
       middle.y += location.y / (kKeyLanes * kKeySamples);
     }
-#pragma unroll
-    for (int apart = 1; apart < kKeyLanes; apart *= 2) {
-      middle.x += __shfl_xor_sync(kWholeWarp, middle.x, apart);
-      middle.y += __shfl_xor_sync(kWholeWarp, middle.y, apart);
-    }
+    middle = {warp_reduce<kKeyLanes>(middle.x), warp_reduce<kKeyLanes>(middle.y)};
   }
   const auto bits = [](float location) {
     return spread_bits(min(whole_coordinate(location * (1 << kSideBits)), (1 << kSideBits) - 1));
