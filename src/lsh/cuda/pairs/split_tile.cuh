@@ -6,24 +6,13 @@
 
 #include <climits>
 
+#include "cuda/atomic.cuh"
 #include "cuda/warp.cuh"
 #include "lsh/cuda/pairs/staged.cuh"
 #include "lsh/cuda/split.cuh"
 #include "lsh/cuda/vec4.cuh"
 
 namespace warpgather::lsh {
-
-__device__ __forceinline__ void add_atomically(float* sums, const Vec4<float>& vec4) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};"
-               :
-               : "l"(__cvta_generic_to_global(sums)), "f"(vec4.at[0]), "f"(vec4.at[1]),
-                 "f"(vec4.at[2]), "f"(vec4.at[3]));
-#else
-#pragma unroll
-  for (int i = 0; i < kVec4Size; ++i) atomicAdd(sums + i, vec4.at[i]);
-#endif
-}
 
 // A tile starts as zeros, and either is set once, or is 16 rows of the matrix weights^T x values.
 template <int kChannels, bool kKeysAreShort>
@@ -160,8 +149,8 @@ class SplitTile {
       for (int step = 0; step < kSteps; ++step) {
         const float* first = products_[2 * step].at[half];
         const float* second = products_[2 * step + 1].at[half];
-        add_atomically(sums + 16 * step, {first[0] * factor, first[1] * factor, second[0] * factor,
-                                          second[1] * factor});
+        atomic_add(sums + 16 * step,
+                   {first[0] * factor, first[1] * factor, second[0] * factor, second[1] * factor});
       }
     }
   }

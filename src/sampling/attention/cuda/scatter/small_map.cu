@@ -302,10 +302,7 @@ __device__ __forceinline__ void add_bundles(const SmallMapParams& params, const 
     float* row = offset_by(target, pixel, row_elements * sizeof(float));
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice) {
-      if (has_slice(slice)) {
-        atomic_add_lane_channels<true>(row + slice * kSliceChannels, sums.slices[slice],
-                                       kLaneChannels);
-      }
+      if (has_slice(slice)) atomic_add(row + slice * kSliceChannels, sums.slices[slice]);
     }
     sums = {};
     value = next_value.widened();
