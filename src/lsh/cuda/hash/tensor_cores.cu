@@ -230,7 +230,7 @@ class ProductWorker {
     for (float& magnitude : least) magnitude = FLT_MAX;
 #pragma unroll 3
     for (int bit = job_.hasher.code_bits - 1; bit >= 0; --bit) {
-      Product results[kTiles]{};
+      MmaSums results[kTiles]{};
       multiply(columns + bit * kBitVecs<kWidth> + lane(), results);
 #pragma unroll
       for (int i = 0; i < kCodes; ++i) {
@@ -270,7 +270,7 @@ class ProductWorker {
   }
 
   // Low halves first, where they are rounded least. 16-bit tokens have none.
-  __device__ __forceinline__ void multiply(const uint4* columns, Product (&results)[kTiles]) const {
+  __device__ __forceinline__ void multiply(const uint4* columns, MmaSums (&results)[kTiles]) const {
     constexpr int kProducts = kSteps * kTiles;
     uint4 pairs[kSteps / 2];
 #pragma unroll
@@ -284,8 +284,8 @@ class ProductWorker {
         return i < kProducts ? found.low : found.high;
       };
       const uint4& two = pairs[step / 2];
-      add_product(results[tile], {word(0, 0), word(1, 0), word(0, 1), word(1, 1)},
-                  step % 2 == 0 ? uint2{two.x, two.y} : uint2{two.z, two.w});
+      mma(results[tile], {word(0, 0), word(1, 0), word(0, 1), word(1, 1)},
+          step % 2 == 0 ? uint2{two.x, two.y} : uint2{two.z, two.w});
     }
   }
 

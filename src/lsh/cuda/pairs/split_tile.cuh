@@ -36,19 +36,19 @@ class SplitTile {
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) held[step] = own_weights(rows, own, step, own_lows);
     const auto scaled_dots = [&](int eight, SplitWord(&words)[2]) {
-      Product dots{};
-      Product corrections[2]{};
+      MmaSums dots{};
+      MmaSums corrections[2]{};
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
-        const uint4 found = read_matrices<false>(rows.weights.address(
+        const uint4 found = load_fragments<false>(rows.weights.address(
             others[eight + lane_ % 8], lane_ / 8 % 2 + lane_ / 16 * other_lows, 2 * step));
         if constexpr (kHasShortKeys) {
-          add_product(corrections[0], held[step].low, {found.z, found.w});
+          mma(corrections[0], held[step].low, {found.z, found.w});
         } else {
-          add_product(corrections[0], held[step].low, {found.x, found.y});
-          add_product(corrections[1], held[step].high, {found.z, found.w});
+          mma(corrections[0], held[step].low, {found.x, found.y});
+          mma(corrections[1], held[step].high, {found.z, found.w});
         }
-        add_product(dots, held[step].high, {found.x, found.y});
+        mma(dots, held[step].high, {found.x, found.y});
       }
       const float2 factors = term_factors(rows, others, eight, exponent_);
 #pragma unroll
@@ -87,7 +87,7 @@ class SplitTile {
       const float2 far = term_factors(rows, others, 8, exponent);
       const uint32_t factors[2]{word_of(__float22half2_rn(near)), word_of(__float22half2_rn(far))};
       const auto scaled_weights = [&](int first_vec) -> uint4 {
-        const uint4 found = read_matrices<true>(rows.weights.address(
+        const uint4 found = load_fragments<true>(rows.weights.address(
             others[lane_ % 8 + lane_ / 16 * 8], first_channel / 8 + lane_ / 8 % 2, first_vec));
         return {multiply_pairs(found.x, factors[0]), multiply_pairs(found.y, factors[0]),
                 multiply_pairs(found.z, factors[1]), multiply_pairs(found.w, factors[1])};
@@ -183,7 +183,7 @@ class SplitTile {
   __device__ __forceinline__ Left own_weights(const Rows& rows, RowRange own, int step,
                                               int lows) const {
     const auto halves = [&](int first_vec) {
-      return read_matrices<false>(
+      return load_fragments<false>(
           rows.weights.address(own[lane_ % 16], lane_ / 16 + first_vec, 2 * step));
     };
     return {halves(0), halves(lows)};
@@ -197,22 +197,22 @@ class SplitTile {
       uint4 found[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        found[i] = read_matrices<true>(
+        found[i] = load_fragments<true>(
             rows.values.address(range[lane_ % 16], lane_ / 16 * kVecs, first + i));
       }
       // Four sums alternate, so that none waits for its own last product.
 #pragma unroll
       for (int i = 0; i < 12; ++i) {
         const uint4& words = found[i % 4];
-        add_product(products_[first + i % 4], i < 4 ? factors.low : factors.high,
-                    i / 4 == 1 ? uint2{words.z, words.w} : uint2{words.x, words.y});
+        mma(products_[first + i % 4], i < 4 ? factors.low : factors.high,
+            i / 4 == 1 ? uint2{words.z, words.w} : uint2{words.x, words.y});
       }
     }
   }
 
   const int lane_ = threadIdx.x % kWarpSize;
   int exponent_ = 0;  // Beside that of a row's own weights.
-  Product products_[kVecs]{};
+  MmaSums products_[kVecs]{};
 };
 
 }  // namespace warpgather::lsh
