@@ -8,11 +8,10 @@
 // Work:     a warp owns 16 or 32 tokens, which stay in its registers as mma fragments.
 // Shared:   the matrix's columns for some octets of hashes, copied asynchronously.
 // Schedule: for each octet, one product gives one bit of eight codes. Uncertain codes come last.
-#include <cuda_pipeline_primitives.h>
-
 #include <algorithm>
 #include <cfloat>
 
+#include "cuda/async_copy.cuh"
 #include "cuda/warp.cuh"
 #include "lsh/cuda/hash/job.cuh"
 #include "lsh/cuda/split.cuh"
@@ -324,9 +323,7 @@ __global__ void __launch_bounds__(kThreads, 4)
   const auto stage = [&](int32_t first) {
     const uint4* source = projections + (int64_t{share.entry} * octets + first) * octet_vecs;
     const int vecs = min(staged_octets, octets - first) * octet_vecs;
-    for (int i = threadIdx.x; i < vecs; i += kThreads)
-      __pipeline_memcpy_async(columns + i, source + i, kVecBytes);
-    __pipeline_commit();
+    for (int i = threadIdx.x; i < vecs; i += kThreads) copy_async(columns + i, source + i);
   };
   stage(0);
   ProductWorker<kWidth, T> worker(job, share);
@@ -335,7 +332,7 @@ __global__ void __launch_bounds__(kThreads, 4)
       __syncthreads();
       stage(first);
     }
-    __pipeline_wait_prior(0);
+    wait_for_copies();
     __syncthreads();
 #pragma unroll 1
     for (int32_t octet = first; octet < min(first + staged_octets, octets); ++octet) {

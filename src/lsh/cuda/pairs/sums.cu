@@ -165,8 +165,9 @@ class StageWorker {
       const Eight eight = *reinterpret_cast<const Eight*>(lists_.tokens + row);
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        start_copy(target.vec(i, vec) + row * kRowBytes, offset_by(source, eight.at[i], row_bytes),
-                   eight.at[i] - first < wanted, !Tile::kHasShortKeys || eight.at[i] < stored);
+        copy_async_if(target.vec(i, vec) + row * kRowBytes,
+                      offset_by(source, eight.at[i], row_bytes), eight.at[i] - first < wanted,
+                      !Tile::kHasShortKeys || eight.at[i] < stored);
       }
     }
   }
@@ -214,7 +215,8 @@ class StageWorker {
         if (threadIdx.x < stage.matches)
           list_tiles(match.first - stage.first, match.queries, match_end - stage.first);
       }
-      await_copies();
+      wait_for_copies();
+      __syncthreads();
       const int count = lists_.tile_count;
       for (int index = warp_in_block(); index < count; index += kPairWarps) {
         const TileRows found = lists_.tiles[index];
@@ -238,7 +240,8 @@ class StageWorker {
       set_members(member);
       start_copies(pass, rows, with_values);
       member = member_of(first + done + rows, min(count - done - rows, most));
-      await_copies();
+      wait_for_copies();
+      __syncthreads();
       body(RowRange{0, rows - 1});
     }
   }

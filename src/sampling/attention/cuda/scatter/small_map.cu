@@ -7,8 +7,7 @@
 // Shared:   the tile of the output's gradient, and the sorted samples. Both are double-buffered.
 // Schedule: named barrier 2 exchanges the two buffers between producers and consumers.
 // Atomics:  about one for each pixel and tile.
-#include <cuda_pipeline_primitives.h>
-
+#include "cuda/async_copy.cuh"
 #include "cuda/counting_sort.cuh"
 #include "cuda/warp.cuh"
 #include "sampling/attention/cuda/kernels.cuh"
@@ -103,7 +102,7 @@ class GradientTile {
   __device__ __forceinline__ explicit GradientTile(std::byte* shared)
       : first_(shared + threadIdx.x % kSliceLanes * kVecBytes) {}
 
-  // Done after the next __pipeline_wait_prior.
+  // Done after the next wait_for_copies.
   __device__ __forceinline__ void fetch(const Problem& problem, const T* grad_output,
                                         const Tile& tile) const {
     for (int query = threadIdx.x / kSliceLanes; query < tile.queries;
@@ -114,12 +113,10 @@ class GradientTile {
       for (int slice = 0; slice < kSlices; ++slice) {
         const int channel = slice * kSliceChannels + slice_channel<true>(0);
         if (channel >= problem.channels) continue;
-        __pipeline_memcpy_async(first_ + (query + 1) * kRowBytes + slice * kSliceStep,
-                                grad_output + query_head * problem.channels + channel,
-                                sizeof(Part));
+        copy_async<sizeof(Part)>(first_ + (query + 1) * kRowBytes + slice * kSliceStep,
+                                 grad_output + query_head * problem.channels + channel);
       }
     }
-    __pipeline_commit();
   }
 
   __device__ __forceinline__ Channels read(int source) const {
@@ -350,7 +347,7 @@ __global__ __launch_bounds__(kThreads, 1) void small_map_kernel(
     if (iteration < iterations)
       newer = sort_tile(params, problem, levels, Tile(params, iteration), shared, bundles);
     if (iteration + 1 < iterations) prefetch_tile(problem, Tile(params, iteration + 1));
-    __pipeline_wait_prior(0);
+    wait_for_copies();
     // Only for racecheck, which otherwise does not count the barrier as following these warps' last
     // writes. It passes an mbarrier in that barrier's place too, but older GPUs have none.
     shared.sort.synchronise();
