@@ -26,10 +26,6 @@ inline constexpr int kSliceChannels = kSliceLanes * kLaneChannels;
 // Throws std::runtime_error; where the build does not suit the machine, with the remedy.
 void check_cuda(cudaError_t status);
 
-inline void check_launch() {
-  check_cuda(cudaGetLastError());
-}
-
 inline void clear_async(void* data, int64_t bytes, cudaStream_t stream) {
   if (bytes > 0) check_cuda(cudaMemsetAsync(data, 0, bytes, stream));
 }
@@ -44,17 +40,11 @@ inline int64_t multiprocessors() {
 // Of a block, on the current device.
 int shared_memory_limit();
 
+// No kernel with much dynamic shared memory has more static than this.
 inline constexpr int kStaticSharedBytes = 1024;
 
-// Lets a kernel have `bytes` of dynamic shared memory beside that much static. It asks for all
-// that there is: another thread may be about to launch the same kernel with more.
-template <class... Parameters>
-void allow_shared_memory(void (*kernel)(Parameters...), int64_t bytes) {
-  constexpr int kUnaskedBytes = 48 * 1024;
-  if (bytes + kStaticSharedBytes <= kUnaskedBytes) return;
-  check_cuda(cudaFuncSetAttribute(reinterpret_cast<const void*>(kernel),
-                                  cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                  shared_memory_limit() - kStaticSharedBytes));
+inline int most_dynamic_shared_bytes() {
+  return device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - kStaticSharedBytes;
 }
 
 void check_current_device(const Checker& check, Device device);

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cfloat>
 
+#include "cuda/launch.cuh"
 #include "cuda/warp.cuh"
 #include "lsh/cuda/split.cuh"
 #include "lsh/cuda/vec4.cuh"
@@ -214,9 +215,10 @@ void launch(const Problem& problem, const Party& party, const Vec4Rows& source, 
   const auto kernel = problem.real == DType::float64 ? row_kernel<double, false>
                       : split.rows.data == nullptr   ? row_kernel<float, false>
                                                      : row_kernel<float, true>;
-  kernel<<<checked_grid(problem.check, int64_t{job.entry_blocks} * problem.entries), kThreads, 0,
-           stream>>>(job);
-  check_launch();
+  launch_kernel(kernel,
+                Grid(checked_grid(problem.check, int64_t{job.entry_blocks} * problem.entries),
+                     kThreads, 0, stream),
+                job);
 }
 
 }  // namespace

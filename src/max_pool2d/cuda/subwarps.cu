@@ -1,5 +1,6 @@
 // The forward pass of large windows on planes, where they lie far apart: up to the whole plane.
 // With a thread for each window, no load would coalesce, so a subwarp shares out a window's taps.
+#include "cuda/launch.cuh"
 #include "max_pool2d/cuda/argmax.cuh"
 #include "max_pool2d/cuda/cover.cuh"
 
@@ -60,7 +61,7 @@ void launch_subwarps(const Problem& problem, const ForwardData& data, const Subw
   dispatch_float(problem.dtype, [&]<class T>() {
     cover(problem.images, problem.y.outputs, problem.x.outputs, plan.lanes, [&](const Rows& rows) {
       const int blocks = ceil_div(rows.count * rows.row_vecs(), plan.threads);
-      subwarp_maxima<T><<<blocks, plan.threads, 0, stream>>>(problem, data, rows);
+      launch_kernel(subwarp_maxima<T>, Grid(blocks, plan.threads, 0, stream), problem, data, rows);
     });
   });
 }

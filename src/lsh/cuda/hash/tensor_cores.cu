@@ -12,6 +12,7 @@
 #include <cfloat>
 
 #include "cuda/async_copy.cuh"
+#include "cuda/launch.cuh"
 #include "cuda/warp.cuh"
 #include "lsh/cuda/hash/job.cuh"
 #include "lsh/cuda/split.cuh"
@@ -348,22 +349,19 @@ int64_t octets_of(const Problem& problem) {
 template <int kWidth>
 void launch(const Problem& problem, HashJob job, float* projections, cudaStream_t stream) {
   const int64_t octets = octets_of(problem);
-  projection_kernel<kWidth>
-      <<<checked_grid(problem.check, octets * problem.entries * job.hasher.code_bits),
-         kOctet * kWarpSize, 0, stream>>>(job.hasher, job.hashes, octets,
-                                          reinterpret_cast<__half*>(projections));
-  check_launch();
+  launch_kernel(projection_kernel<kWidth>,
+                Grid(checked_grid(problem.check, octets * problem.entries * job.hasher.code_bits),
+                     kOctet * kWarpSize, 0, stream),
+                job.hasher, job.hashes, octets, reinterpret_cast<__half*>(projections));
   const unsigned blocks =
       job.share_out(problem.check, kThreads / kWarpSize * 16 * kWarpTiles<kWidth>);
   const int64_t octet_bytes = job.hasher.code_bits * kBitVecs<kWidth> * kVecBytes;
   const int32_t staged_octets = std::clamp<int64_t>(kStagedBytes / octet_bytes, 1, octets);
   dispatch_computed_in<float>(job.sides[kQueries].vectors.rows.dtype, [&]<class T>() {
     const auto kernel = product_kernel<kWidth, T>;
-    allow_shared_memory(kernel, staged_octets * octet_bytes);
-    kernel<<<blocks, kThreads, staged_octets * octet_bytes, stream>>>(
-        job, reinterpret_cast<const uint4*>(projections), staged_octets);
+    launch_kernel(kernel, Grid(blocks, kThreads, staged_octets * octet_bytes, stream), job,
+                  reinterpret_cast<const uint4*>(projections), staged_octets);
   });
-  check_launch();
 }
 
 }  // namespace

@@ -8,6 +8,7 @@
 //           (A B^T) C for each tile, and add it with vector atomics. A bucket that is too large for
 //           a stage goes by A (B^T C), which is linear in its size.
 // Limit:    the L2 cache's atomics, or memory once a head outgrows that cache.
+#include "cuda/launch.cuh"
 #include "cuda/warp.cuh"
 #include "lsh/cuda/pairs/double_tile.cuh"
 #include "lsh/cuda/pairs/split_tile.cuh"
@@ -295,13 +296,11 @@ template <class Tile>
 void launch(const Problem& problem, Job job, cudaStream_t stream) {
   const PairPlan& plan = job.pairs.plan;
   const int bytes = StageWorker<Tile>::shared_bytes(plan.stage_rows);
-  allow_shared_memory(pair_kernel<Tile>, bytes);
   for (; job.first_hash < problem.hashes; job.first_hash += plan.launch_hashes) {
     job.hashes = smaller(plan.launch_hashes, problem.hashes - job.first_hash);
     const unsigned blocks =
         checked_grid(problem.check, int64_t{problem.entries} * job.hashes * plan.blocks);
-    pair_kernel<Tile><<<blocks, kPairThreads, bytes, stream>>>(job);
-    check_launch();
+    launch_kernel(pair_kernel<Tile>, Grid(blocks, kPairThreads, bytes, stream), job);
   }
 }
 

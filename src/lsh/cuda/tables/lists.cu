@@ -2,6 +2,7 @@
 // of tables/sums.cu read them. All slices of the channels share the lists.
 #include <algorithm>
 
+#include "cuda/launch.cuh"
 #include "lsh/cuda/sort.cuh"
 #include "lsh/cuda/tables/terms.cuh"
 #include "lsh/cuda/vec4.cuh"
@@ -133,10 +134,10 @@ void launch_table_lists(const Problem& problem, const Buckets& buckets, const Ta
   const int64_t lookup_blocks = ceil_div(buckets.size(tables.side), kLookupTokens) *
                                 plan.bundles() * plan.groups * problem.entries;
   const auto kernel = plan.slice_vec4s == 1 ? lists_kernel<1> : lists_kernel<2>;
-  allow_shared_memory(kernel, bytes);
-  kernel<<<checked_grid(problem.check, std::max(term_blocks, lookup_blocks)), kSortThreads, bytes,
-           stream>>>(buckets, tables, warps, term_blocks, lookup_blocks);
-  check_launch();
+  launch_kernel(kernel,
+                Grid(checked_grid(problem.check, std::max(term_blocks, lookup_blocks)),
+                     kSortThreads, bytes, stream),
+                buckets, tables, warps, term_blocks, lookup_blocks);
 }
 
 }  // namespace warpgather::lsh

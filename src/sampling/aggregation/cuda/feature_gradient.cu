@@ -7,6 +7,7 @@
 // Schedule: lanes look up the pixels' runs of records, and stage 32 terms at a time. For each, the
 //           warp loads the anchor's gradient and the weights. A pixel's last term writes it.
 // Limit:    memory latency; with many points, the warp of the most crowded pixel.
+#include "cuda/launch.cuh"
 #include "cuda/warp.cuh"
 #include "sampling/aggregation/cuda/pair_iterator.cuh"
 #include "sampling/aggregation/cuda/tuning.h"
@@ -283,8 +284,8 @@ void launch_sums(const Launch& launch, const Partition& partition, const void* g
                          .group_channels = Divisor(problem.group_channels)};
   const unsigned blocks =
       checked_grid(kCheck, partition.tables * image_blocks * params.slices.value());
-  sum_pixels_kernel<T, kWidth, kVecs><<<blocks, kThreads, 0, launch.stream>>>(params);
-  check_launch();
+  launch_kernel(sum_pixels_kernel<T, kWidth, kVecs>, Grid(blocks, kThreads, 0, launch.stream),
+                params);
 }
 
 }  // namespace

@@ -8,6 +8,7 @@
 // Limit:    L2 bandwidth, since anchors share few rows.
 #include <bit>
 
+#include "cuda/launch.cuh"
 #include "sampling/aggregation/cuda/pair_iterator.cuh"
 #include "sampling/aggregation/cuda/tuning.h"
 
@@ -136,10 +137,10 @@ void launch_as(const Launch& launch, void* output) {
       .group_channels = Divisor(problem.group_channels)};
   const unsigned blocks = checked_grid(kCheck, problem.all_anchors() * params.slices.value());
   const int threads = shape.warps * kWarpSize;
-  forward_kernel<T, kWidth>
-      <<<blocks, threads, PairIterator<RealFor<T>, Pass::forward>::shared_bytes(threads),
-         launch.stream>>>(params, static_cast<T*>(output));
-  check_launch();
+  launch_kernel(forward_kernel<T, kWidth>,
+                Grid(blocks, threads,
+                     PairIterator<RealFor<T>, Pass::forward>::shared_bytes(threads), launch.stream),
+                params, static_cast<T*>(output));
 }
 
 }  // namespace

@@ -239,9 +239,9 @@ void launch_as(const Launch& launch, const void* grad_output, const Gradients& g
       .group_lanes_log2 = std::countr_zero(std::bit_ceil(group_lanes)),
       .warps = static_cast<int>(checked_grid(kCheck, problem.all_anchors() * parts.value())),
       .parts = parts};
-  const Grid grid{static_cast<unsigned>(ceil_div(params.warps, kWarps)), kSampleGradientThreads,
+  const Grid grid(static_cast<unsigned>(ceil_div(params.warps, kWarps)), kSampleGradientThreads,
                   PairIterator<RealFor<T>, Pass::backward>::shared_bytes(kSampleGradientThreads),
-                  launch.stream, uses_pdl};
+                  launch.stream, uses_pdl);
   launch_kernel(sample_gradients_kernel<T, kWidth>, grid, params);
 }
 

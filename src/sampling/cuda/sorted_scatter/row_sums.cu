@@ -9,6 +9,7 @@
 // Limit:    L1 bandwidth, since a source row is read once for each corner.
 #include "sampling/cuda/sorted_scatter/row_sums.cuh"
 
+#include "cuda/launch.cuh"
 #include "cuda/warp.cuh"
 #include "sampling/cuda/slice.cuh"
 #include "sampling/cuda/sorted_scatter/term_list.cuh"
@@ -231,10 +232,9 @@ void launch_row_sums(const Checker& check, const Partition& partition, const voi
         kernel = row_sums_kernel<T, true>;
       }
     }
-    kernel<<<blocks, kThreads, 0, stream>>>(params, static_cast<const T*>(source),
-                                            static_cast<T*>(target));
+    launch_kernel(kernel, Grid(blocks, kThreads, 0, stream), params, static_cast<const T*>(source),
+                  static_cast<T*>(target));
   });
-  check_launch();
 }
 
 }  // namespace warpgather::sorted_scatter

@@ -7,6 +7,7 @@
 //           those samples' rows, several in flight, as coalesced vectors. Shuffles add up the
 //           groups, and the output is written once.
 // Limit:    in an encoder, L1 bandwidth in float32 and instruction issue in 16 bits.
+#include "cuda/launch.cuh"
 #include "sampling/attention/cuda/gather/rows.cuh"
 
 namespace warpgather::ms_deform_attn {
@@ -84,11 +85,11 @@ __global__ __launch_bounds__(G::kMaxThreads,
 void launch_forward(const Launch& launch, const GatherShape& shape, void* output) {
   const GatherParams params(launch, shape);
   dispatch_gather(launch.problem, shape, [&]<class G>() {
-    forward_kernel<G>
-        <<<params.blocks(), shape.threads, TermStaging<G>::bytes(shape.threads), launch.stream>>>(
-            params, static_cast<typename G::T*>(output));
+    launch_kernel(
+        forward_kernel<G>,
+        Grid(params.blocks(), shape.threads, TermStaging<G>::bytes(shape.threads), launch.stream),
+        params, static_cast<typename G::T*>(output));
   });
-  check_launch();
 }
 
 }  // namespace warpgather::ms_deform_attn

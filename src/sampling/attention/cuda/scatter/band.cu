@@ -57,7 +57,7 @@ struct alignas(16) Shared {
 constexpr int shared_bytes(int capacity) {
   return sizeof(Shared) + (capacity + 2 * kTermsInFlight * kGroups) * sizeof(Term);
 }
-static_assert(shared_bytes(1) + sizeof(Level) * kInlineLevels <= kBandFixedBytes + kBandTermBytes);
+static_assert(shared_bytes(1) + kStaticSharedBytes <= kBandFixedBytes + kBandTermBytes);
 
 // One lane's channels of a slice, in any row of one head. They move together if `kVector`.
 template <class T, bool kVector>
@@ -417,8 +417,8 @@ void launch_band_scatter(const Launch& launch, const BandShape& shape, const Sca
                           .points = Divisor(problem.points),
                           .heads = Divisor(problem.heads),
                           .bands = Divisor(shape.bands)};
-  const Grid grid{checked_grid(problem.check, int64_t{problem.batch} * problem.heads * shape.bands),
-                  kBandThreads, shared_bytes(shape.capacity), launch.stream, uses_pdl};
+  const Grid grid(checked_grid(problem.check, int64_t{problem.batch} * problem.heads * shape.bands),
+                  kBandThreads, shared_bytes(shape.capacity), launch.stream, uses_pdl);
   dispatch_float(problem.value_dtype, [&]<class T>() {
     if constexpr (!std::is_same_v<T, double>) {
       constexpr int kBytes = kLaneChannels * sizeof(T);
@@ -431,9 +431,6 @@ void launch_band_scatter(const Launch& launch, const BandShape& shape, const Sca
                  : spec == Specialization::plain ? band_kernel<T, true, Specialization::plain>
                                                  : band_kernel<T, true, Specialization::general>;
       }
-      // Always the most that any shape needs: another thread may be about to launch a larger one.
-      check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                      most_dynamic_shared_bytes()));
       launch_kernel(kernel, grid, params);
     }
   });

@@ -9,6 +9,7 @@
 // Atomics:  about one for each pixel and tile.
 #include "cuda/async_copy.cuh"
 #include "cuda/counting_sort.cuh"
+#include "cuda/launch.cuh"
 #include "cuda/warp.cuh"
 #include "sampling/attention/cuda/kernels.cuh"
 #include "sampling/attention/cuda/samples.cuh"
@@ -375,13 +376,9 @@ void launch_as(const Launch& launch, const void* grad_output, void* sums, void* 
                               .samples = Divisor(problem.samples),
                               .heads = Divisor(problem.heads),
                               .image_tiles = Divisor(image_tiles)};
-  // Always the most that any shape needs: another thread may be about to launch a larger one.
-  check_cuda(cudaFuncSetAttribute(small_map_kernel<T, kSpec>,
-                                  cudaFuncAttributeMaxDynamicSharedMemorySize, most_bytes));
   const int blocks = std::min(tiles, device_attribute(cudaDevAttrMultiProcessorCount));
   const int bytes = sizeof(Shared) + 2 * (tile_queries + 1) * kRowBytes;
-  small_map_kernel<T, kSpec><<<blocks, kThreads, bytes, launch.stream>>>(params);
-  check_launch();
+  launch_kernel(small_map_kernel<T, kSpec>, Grid(blocks, kThreads, bytes, launch.stream), params);
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 // Sorts each image's queries along a Z-order curve, by the mean location of some of their samples.
 // A tile of the atomic scatter then has queries that share cells.
 #include "cuda/counting_sort.cuh"
+#include "cuda/launch.cuh"
 #include "sampling/attention/cuda/kernels.cuh"
 #include "sampling/attention/cuda/samples.cuh"
 
@@ -71,13 +72,13 @@ __global__ __launch_bounds__(kSortThreads) void sort_queries_kernel(int32_t* key
 
 void launch_sort_queries(const Problem& problem, int32_t* sorted, cudaStream_t stream) {
   const int64_t threads = int64_t{problem.batch} * problem.queries * kKeyLanes;
-  query_keys_kernel<<<checked_grid(problem.check, ceil_div(threads, kKeyThreads)), kKeyThreads, 0,
-                      stream>>>(problem, sorted);
-  check_launch();
+  launch_kernel(
+      query_keys_kernel,
+      Grid(checked_grid(problem.check, ceil_div(threads, kKeyThreads)), kKeyThreads, 0, stream),
+      problem, sorted);
   const Divisor runs(ceil_div(problem.queries, kSortThreads * kSortEach));
-  sort_queries_kernel<<<problem.batch * runs.value(), kSortThreads, 0, stream>>>(
-      sorted, problem.queries, runs, ceil_div(problem.queries, runs.value()));
-  check_launch();
+  launch_kernel(sort_queries_kernel, Grid(problem.batch * runs.value(), kSortThreads, 0, stream),
+                sorted, problem.queries, runs, ceil_div(problem.queries, runs.value()));
 }
 
 }  // namespace warpgather::ms_deform_attn
