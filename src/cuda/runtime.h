@@ -38,13 +38,15 @@ inline int64_t multiprocessors() {
 }
 
 // Of a block, on the current device.
-int shared_memory_limit();
+inline int shared_memory_limit() {
+  return device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
+}
 
 // No kernel with much dynamic shared memory has more static than this.
 inline constexpr int kStaticSharedBytes = 1024;
 
 inline int most_dynamic_shared_bytes() {
-  return device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - kStaticSharedBytes;
+  return shared_memory_limit() - kStaticSharedBytes;
 }
 
 void check_current_device(const Checker& check, Device device);

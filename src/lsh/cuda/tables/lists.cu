@@ -125,9 +125,9 @@ __global__ void __launch_bounds__(kSortThreads, kResidentBlocks)
 }  // namespace
 
 void launch_table_lists(const Problem& problem, const Buckets& buckets, const Tables& tables,
-                        cudaStream_t stream) {
+                        int64_t shared, cudaStream_t stream) {
   const TablePlan& plan = tables.plan;
-  const int warps = sort_plan(buckets.count).warps;
+  const int warps = sort_plan(buckets.count, shared).warps;
   const int bytes = (warps * buckets.count + spaced(plan.chunk_tokens)) * sizeof(int32_t);
   const int64_t term_blocks =
       int64_t{problem.entries} * plan.groups * plan.group_hashes * plan.chunks;
