@@ -7,8 +7,7 @@
 // Schedule: locate all samples of the band's level and count the terms; write zeros to the rows
 //           that have none; locate them again and place the terms; add up the runs.
 // Limit:    the most crowded band, for which the other blocks wait.
-#include <cub/block/block_scan.cuh>
-
+#include "cuda/counting_sort.cuh"
 #include "cuda/launch.cuh"
 #include "sampling/attention/cuda/kernels.cuh"
 #include "sampling/attention/cuda/samples.cuh"
@@ -19,7 +18,6 @@ namespace warpgather::ms_deform_attn {
 namespace {
 
 constexpr int kGroups = kBandThreads / kSliceLanes;
-constexpr int kRowsEach = kMaxBandRows / kBandThreads;
 constexpr int kSamplesInFlight = 3;
 constexpr int kTermsInFlight = 6;
 constexpr uint16_t kNoRow = kMaxBandRows;
@@ -43,14 +41,10 @@ struct alignas(8) Term {
   float factor;
 };
 
-using Scan = cub::BlockScan<int, kBandThreads, cub::BLOCK_SCAN_WARP_SCANS>;
-
 struct alignas(16) Shared {
-  // Each row's count, then its first term, and after the terms are placed its end.
-  int places[kMaxBandRows + 4];
+  CountingSort<kBandThreads, kMaxBandRows> sort;  // Of the terms, by row.
   // What a group has summed of a row that an earlier group began.
   Vec4<float> continued[kGroups][kSliceLanes];
-  Scan::TempStorage scan;
 };
 
 // The terms follow in shared memory, with room to pad the groups' runs.
@@ -179,12 +173,12 @@ class Band {
   __device__ __forceinline__ void write() const {
     count_terms();
     clear_empty_rows();
-    find_places();
+    const int total = shared_.sort.scan();
     // All rows at once, unless their terms do not fit.
     for (int first = 0, end; first < rows_; first = end) {
-      const int base = shared_.places[first];
-      end = end_of_rows_that_fit(first);
-      const int count = shared_.places[max(end, first + 1)] - base;
+      const int base = shared_.sort[first];
+      end = end_of_rows_that_fit(first, total);
+      const int count = (end < rows_ ? shared_.sort[end] : total) - base;
       __syncthreads();
       if (end == first) {
         for (int slice = 0; slice < problem_.channels; slice += kSliceChannels) {
@@ -192,9 +186,8 @@ class Band {
         }
         ++end;
       } else if (count > 0) {
-        for_each_term({first, end}, [&](const Term& term) {
-          terms_[atomicAdd(&shared_.places[term.row], 1) - base] = term;
-        });
+        for_each_term({first, end},
+                      [&](const Term& term) { terms_[shared_.sort.take(term.row) - base] = term; });
         // An odd number of steps puts the groups of a warp in different banks.
         const int run = (((count - 1) / (kGroups * kTermsInFlight) + 1) | 1) * kTermsInFlight;
         for (int place = count + threadIdx.x; place < run * kGroups; place += kBandThreads) {
@@ -255,33 +248,18 @@ class Band {
   }
 
   __device__ __forceinline__ void count_terms() const {
-#pragma unroll
-    for (int i = 0; i < kRowsEach; ++i) shared_.places[threadIdx.x * kRowsEach + i] = 0;
-    __syncthreads();
-    for_each_term({0, rows_}, [&](const Term& term) { atomicAdd(&shared_.places[term.row], 1); });
+    shared_.sort.clear();
+    for_each_term({0, rows_}, [&](const Term& term) { shared_.sort.take(term.row); });
     __syncthreads();
   }
 
-  __device__ __forceinline__ void find_places() const {
-    int counts[kRowsEach];
-#pragma unroll
-    for (int i = 0; i < kRowsEach; ++i) counts[i] = shared_.places[threadIdx.x * kRowsEach + i];
-    __syncthreads();
-    int total = 0;
-    Scan(shared_.scan).ExclusiveSum(counts, counts, total);
-#pragma unroll
-    for (int i = 0; i < kRowsEach; ++i) shared_.places[threadIdx.x * kRowsEach + i] = counts[i];
-    if (threadIdx.x == 0) shared_.places[kMaxBandRows] = total;
-    __syncthreads();
-  }
-
-  __device__ __forceinline__ int end_of_rows_that_fit(int first) const {
-    const int limit = shared_.places[first] + params_.shape.capacity;
-    if (shared_.places[rows_] <= limit) return rows_;
+  __device__ __forceinline__ int end_of_rows_that_fit(int first, int total) const {
+    const int limit = shared_.sort[first] + params_.shape.capacity;
+    if (total <= limit) return rows_;
     int end = first;
 #pragma unroll 1
     for (int step = kMaxBandRows; step > 0; step /= 2) {
-      if (end + step < rows_ && shared_.places[end + step] <= limit) end += step;
+      if (end + step < rows_ && shared_.sort[end + step] <= limit) end += step;
     }
     return end;
   }
@@ -302,7 +280,7 @@ class Band {
       const Slice slice(problem_, first);
 #pragma unroll 4
       for (int row = group(); row < rows_; row += kGroups) {
-        slice.write_if(shared_.places[row] == 0, target(), row, {});
+        slice.write_if(shared_.sort[row] == 0, target(), row, {});
       }
     }
   }
