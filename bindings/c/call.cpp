@@ -44,8 +44,6 @@ Device current_cuda_device() {
 
 }  // namespace
 
-const CudaOverrides* cuda_overrides = nullptr;
-
 warpgather_status status_of_exception() noexcept {
   try {
     throw;

@@ -1,5 +1,5 @@
-// Kernel launches. Programmatic dependent launch (PDL) lets a kernel start while the one before it
-// in the stream is still running, from architecture 9.0 on.
+// Programmatic dependent launch (PDL) lets a kernel start while the one before it in the stream is
+// still running, from architecture 9.0 on.
 #pragma once
 
 #include "cuda/runtime.h"
@@ -21,17 +21,11 @@ __device__ __forceinline__ void pdl_wait() {
 #endif
 }
 
-// What goes between <<< and >>>.
 struct Grid {
-  Grid(dim3 blocks, unsigned threads, size_t shared_bytes, cudaStream_t stream,
-       bool uses_pdl = false)
-      : config{.gridDim = blocks,
-               .blockDim = threads,
-               .dynamicSmemBytes = shared_bytes,
-               .stream = stream},
-        uses_pdl(uses_pdl) {}
-
-  cudaLaunchConfig_t config;
+  unsigned blocks;
+  int threads;
+  int shared_bytes;
+  cudaStream_t stream;
   bool uses_pdl;
 };
 
@@ -46,19 +40,18 @@ inline bool supports_pdl(const void* kernel) {
 }
 
 template <class... Parameters, class... Arguments>
-void launch_kernel(void (*kernel)(Parameters...), Grid grid, const Arguments&... arguments) {
-  constexpr size_t kSharedBytesWithoutOptIn = 48 * 1024;
-  if (grid.config.dynamicSmemBytes + kStaticSharedBytes > kSharedBytesWithoutOptIn) {
-    // All that there is, because another thread may be about to launch this kernel with more.
-    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                    most_dynamic_shared_bytes()));
-  }
+void launch_kernel(void (*kernel)(Parameters...), const Grid& grid, const Arguments&... arguments) {
   cudaLaunchAttribute pdl{};
   pdl.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   pdl.val.programmaticStreamSerializationAllowed = 1;
-  grid.config.attrs = &pdl;
-  grid.config.numAttrs = grid.uses_pdl && supports_pdl(reinterpret_cast<const void*>(kernel));
-  check_cuda(cudaLaunchKernelEx(&grid.config, kernel, arguments...));
+  const cudaLaunchConfig_t config{
+      .gridDim = grid.blocks,
+      .blockDim = static_cast<unsigned>(grid.threads),
+      .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
+      .stream = grid.stream,
+      .attrs = &pdl,
+      .numAttrs = grid.uses_pdl && supports_pdl(reinterpret_cast<const void*>(kernel))};
+  check_cuda(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 
 }  // namespace warpgather

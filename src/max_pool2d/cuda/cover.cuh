@@ -57,6 +57,7 @@ void cover(int64_t images, int64_t height, int width, int vecs, const LaunchRows
                 .vecs = Divisor(vecs),
                 .width = Divisor(width),
                 .height = Divisor(height)});
+    check_launch();
   }
 }
 

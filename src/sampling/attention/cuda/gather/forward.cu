@@ -7,7 +7,6 @@
 //           those samples' rows, several in flight, as coalesced vectors. Shuffles add up the
 //           groups, and the output is written once.
 // Limit:    in an encoder, L1 bandwidth in float32 and instruction issue in 16 bits.
-#include "cuda/launch.cuh"
 #include "sampling/attention/cuda/gather/rows.cuh"
 
 namespace warpgather::ms_deform_attn {
@@ -68,7 +67,11 @@ __global__ __launch_bounds__(G::kMaxThreads,
       }
 #pragma unroll
       for (int vec = 0; vec < G::kVecs; ++vec) {
-        warp_reduce_each(sums[vec], subwarp.size, G::kLanes);
+#pragma unroll 1
+        for (int apart = G::kLanes; apart < subwarp.size; apart *= 2) {
+#pragma unroll
+          for (Real& sum : sums[vec]) sum += __shfl_xor_sync(kWholeWarp, sum, apart);
+        }
         const int channel = slice + G::channel(vec);
         if (subwarp.has_query && subwarp.lane < G::kLanes && channel < problem.channels) {
           RowReader<G>::RowVec::write(
@@ -85,11 +88,11 @@ __global__ __launch_bounds__(G::kMaxThreads,
 void launch_forward(const Launch& launch, const GatherShape& shape, void* output) {
   const GatherParams params(launch, shape);
   dispatch_gather(launch.problem, shape, [&]<class G>() {
-    launch_kernel(
-        forward_kernel<G>,
-        Grid(params.blocks(), shape.threads, TermStaging<G>::bytes(shape.threads), launch.stream),
-        params, static_cast<typename G::T*>(output));
+    forward_kernel<G>
+        <<<params.blocks(), shape.threads, TermStaging<G>::bytes(shape.threads), launch.stream>>>(
+            params, static_cast<typename G::T*>(output));
   });
+  check_launch();
 }
 
 }  // namespace warpgather::ms_deform_attn
