@@ -1,6 +1,6 @@
 """Times the operators on the GPU beyond their workloads: patterns, variants, the layer and sizes.
 
-It prints tables for docs/reference/benchmarks.md. The tests, not this, check these results.
+It prints tables for docs/reference/results/variations.md. The tests check these results.
 """
 
 from collections.abc import Callable, Iterator, Sequence

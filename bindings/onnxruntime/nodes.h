@@ -1,4 +1,4 @@
-// Version 1 of the domain, as docs/guide/deployment.md defines it. Exported models depend on every
+// Version 1 of the domain, as docs/reference/onnx.md defines it. Exported models depend on every
 // name, position and meaning here. A new meaning needs a new node: ONNX Runtime would give an older
 // library a model of a later version, and hide the attributes that it does not ask for.
 #pragma once

@@ -65,7 +65,7 @@ __device__ __forceinline__ Vec4<T> read_stored(const Vec4Rows& source, int64_t r
   return stored;
 }
 
-// Calls `body(read)` with the fastest `read(row, Vec4)` for the source, which is stored as T.
+// Calls `body(read)` with the fastest `read(row, vec4)` for the source, which is stored as T.
 template <class T, class Body>
 __device__ __forceinline__ void with_reader(const Vec4Rows& source, const Body& body) {
   if (source.is_aligned) {
