@@ -42,8 +42,8 @@ if(WARPGATHER_FUZZ)
 endif()
 
 # The public functions, which each library has for its own context.
-set(entries src/sampling/attention/entry.cpp src/sampling/geometric_kernel_attn/entry.cpp src/lsh/entry.cpp
-            src/sampling/aggregation/entry.cpp src/max_pool2d/entry.cpp)
+set(entries src/sampling/attention/entry.cpp src/sampling/geometric_kernel_attn/entry.cpp
+            src/sampling/aggregation/entry.cpp src/lsh/entry.cpp src/max_pool2d/entry.cpp)
 
 add_library(warpgather STATIC
   ${entries}
@@ -90,6 +90,7 @@ if(WARPGATHER_HAS_CUDA)
     src/sampling/attention/cuda/gather/sample_gradients.cu
     src/sampling/attention/cuda/scatter/atomic.cu
     src/sampling/attention/cuda/scatter/band.cu
+    src/sampling/attention/cuda/scatter/choice.cpp
     src/sampling/attention/cuda/scatter/small_map.cu
     src/sampling/attention/cuda/scatter/sort_queries.cu
     src/sampling/attention/cuda/scatter/sorted.cu

@@ -44,6 +44,8 @@ Device current_cuda_device() {
 
 }  // namespace
 
+const CudaOverrides* cuda_overrides = nullptr;
+
 warpgather_status status_of_exception() noexcept {
   try {
     throw;

@@ -23,6 +23,9 @@ template <>
 inline constexpr size_t kFirstSize<warpgather_max_pool2d_args> =
     offsetof(warpgather_max_pool2d_args, block_threads);
 
+// Null, unless the Python package's tests have set it through bindings/torch/host.h.
+extern const CudaOverrides* cuda_overrides;
+
 // Views point into it, so it outlives them.
 class Call {
  public:

@@ -22,7 +22,8 @@ void size_or_run(const Call& call, Device device, const warpgather_context* poin
   if (device.is_host()) return pass(call.cpu_context(given));
 #ifdef WARPGATHER_HAS_CUDA
   pass(CudaContext{.stream = static_cast<CUstream_st*>(given.stream),
-                   .repeatable = given.repeatable != 0});
+                   .repeatable = given.repeatable != 0,
+                   .overrides = cuda_overrides});
 #else
   throw std::runtime_error("warpgather: a tensor is on CUDA, but this build is for the CPU only");
 #endif

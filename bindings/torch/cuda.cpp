@@ -6,6 +6,7 @@
 
 #include "deformable_aggregation.h"
 #include "geometric_kernel_attn.h"
+#include "host.h"
 #include "lsh.h"
 #include "max_pool2d.h"
 #include "ms_deform_attn.h"
@@ -16,7 +17,9 @@ namespace {
 class CudaBackend {
  public:
   explicit CudaBackend(Device device, bool repeatable = false)
-      : context{.repeatable = repeatable}, device_(device), guard_(device.ordinal) {
+      : context{.repeatable = repeatable, .overrides = warpgather_host_cuda_overrides()},
+        device_(device),
+        guard_(device.ordinal) {
     void* stream = nullptr;
     TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device.ordinal, &stream));
     context.stream = static_cast<CUstream_st*>(stream);

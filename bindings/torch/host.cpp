@@ -4,6 +4,9 @@
 
 #include <atomic>
 
+#include "../c/call.h"
+#include "cuda/overrides.h"
+
 namespace {
 
 // The runtimes of GNU, LLVM and Intel all have it.
@@ -41,4 +44,14 @@ void warpgather_host_ask_for_huge_pages([[maybe_unused]] void* data,
   madvise(static_cast<std::byte*>(data) + skipped, (bytes - skipped) / kHugePage * kHugePage,
           MADV_HUGEPAGE);
 #endif
+}
+
+void warpgather_host_override_cuda(int32_t scatter, int32_t lsh_shared_bytes) {
+  static warpgather::CudaOverrides overrides;
+  overrides = {static_cast<warpgather::ForcedScatter>(scatter), lsh_shared_bytes};
+  warpgather::c::cuda_overrides = &overrides;
+}
+
+const warpgather::CudaOverrides* warpgather_host_cuda_overrides() {
+  return warpgather::c::cuda_overrides;
 }

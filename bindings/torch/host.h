@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "warpgather/c_api.h"
+#include "warpgather/context.h"
 
 extern "C" {
 
@@ -14,4 +15,8 @@ void warpgather_host_parallel_for(void* pool, int32_t count, warpgather_task tas
 
 // Touching fresh memory 4 KB at a time can take longer than the kernel that fills it.
 void warpgather_host_ask_for_huge_pages(void* data, size_t bytes);
+
+// For the tests: sets the fields of CudaOverrides for all later calls, by either route.
+void warpgather_host_override_cuda(int32_t scatter, int32_t lsh_shared_bytes);
+const warpgather::CudaOverrides* warpgather_host_cuda_overrides();
 }

@@ -21,11 +21,15 @@ struct CpuContext {
   std::function<void(int count, const std::function<void(int)>& task)> parallel_for;
 };
 
+struct CudaOverrides;
+
 struct CudaContext {
   /// Work is queued here and never waited for. The inputs' device must be the current one.
   CUstream_st* stream = nullptr;
   /// Asks for the same bits on every run, also where atomics would be faster.
   bool repeatable = false;
+  /// For the library's own tests. Leave it null.
+  const CudaOverrides* overrides = nullptr;
 };
 
 /// The instruction set that CPU kernels use: "baseline", "avx2" or "avx512". It is the widest

@@ -1,5 +1,6 @@
 #include "cuda/cast.h"
 
+#include "cuda/launch.cuh"
 #include "cuda/runtime.h"
 #include "cuda/vec.cuh"
 
@@ -27,11 +28,10 @@ void launch_cast(const float* sums, void* target, DType dtype, int64_t count, cu
   const auto blocks = static_cast<unsigned>(ceil_div(count, kThreads * kWidth));
   dispatch_float(dtype, [&]<class T>() {
     if constexpr (sizeof(T) == 2) {
-      cast_kernel<<<blocks, kThreads, 0, stream>>>(sums, static_cast<T*>(target), count,
-                                                   is_aligned(target, sizeof(T) * kWidth));
+      launch_kernel(cast_kernel<T>, Grid(blocks, kThreads, 0, stream), sums,
+                    static_cast<T*>(target), count, is_aligned(target, sizeof(T) * kWidth));
     }
   });
-  check_launch();
 }
 
 }  // namespace warpgather

@@ -16,15 +16,33 @@ class CountingSort {
   // bin is no item, and stays as it is. Each bin is padded to a multiple of `kMultiple`.
   template <int kMultiple = 1, int kEach>
   __device__ __forceinline__ int place(int (&bins)[kEach]) {
-    Counts& own_counts = reinterpret_cast<Counts*>(counts_)[threadIdx.x];
-    own_counts = Counts{};
-    synchronise();
+    clear();
     int ranks[kEach];
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) ranks[i] = bins[i] >= 0 ? atomicAdd(&counts_[bins[i]], 1) : 0;
+    for (int i = 0; i < kEach; ++i) ranks[i] = bins[i] >= 0 ? take(bins[i]) : 0;
     synchronise();
+    const int total = scan<kMultiple>();
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      if (bins[i] >= 0) bins[i] = counts_[bins[i]] + ranks[i];
+    }
+    synchronise();
+    return total;
+  }
 
-    Counts counts = own_counts;
+  // For more items than the threads can hold, these are the steps: clear, take a place for each
+  // item, synchronise, scan, and take each item's place again.
+  __device__ __forceinline__ void clear() {
+    own_counts() = Counts{};
+    synchronise();
+  }
+
+  __device__ __forceinline__ int take(int bin) { return atomicAdd(&counts_[bin], 1); }
+
+  // Turns the counts into each bin's first place, and returns their total.
+  template <int kMultiple = 1>
+  __device__ __forceinline__ int scan() {
+    Counts counts = own_counts();
     int own_total = 0;
 #pragma unroll
     for (int& count : counts.at) {
@@ -36,16 +54,13 @@ class CountingSort {
     const int first = sum_before(own_total, total);
 #pragma unroll
     for (int& count : counts.at) count += first;
-    own_counts = counts;
-    synchronise();
-
-#pragma unroll
-    for (int i = 0; i < kEach; ++i) {
-      if (bins[i] >= 0) bins[i] = counts_[bins[i]] + ranks[i];
-    }
+    own_counts() = counts;
     synchronise();
     return total;
   }
+
+  // A bin's count, or after the scan its next place.
+  __device__ __forceinline__ int operator[](int bin) const { return counts_[bin]; }
 
   __device__ __forceinline__ static void synchronise() { named_barrier<1, kThreads>(); }
 
@@ -57,6 +72,10 @@ class CountingSort {
     int at[kBins / kThreads];
   };
   static_assert(sizeof(Counts) * kThreads == sizeof(int) * kBins);
+
+  __device__ __forceinline__ Counts& own_counts() {
+    return reinterpret_cast<Counts*>(counts_)[threadIdx.x];
+  }
 
   // cub::BlockScan would wait for the whole block.
   __device__ __forceinline__ int sum_before(int own, int& total) {

@@ -1,5 +1,5 @@
-// Programmatic dependent launch (PDL) lets a kernel start while the one before it in the stream is
-// still running, from architecture 9.0 on.
+// Kernel launches. Programmatic dependent launch (PDL) lets a kernel start while the one before it
+// in the stream is still running, from architecture 9.0 on.
 #pragma once
 
 #include "cuda/runtime.h"
@@ -21,11 +21,17 @@ __device__ __forceinline__ void pdl_wait() {
 #endif
 }
 
+// What goes between <<< and >>>.
 struct Grid {
-  unsigned blocks;
-  int threads;
-  int shared_bytes;
-  cudaStream_t stream;
+  Grid(dim3 blocks, unsigned threads, size_t shared_bytes, cudaStream_t stream,
+       bool uses_pdl = false)
+      : config{.gridDim = blocks,
+               .blockDim = threads,
+               .dynamicSmemBytes = shared_bytes,
+               .stream = stream},
+        uses_pdl(uses_pdl) {}
+
+  cudaLaunchConfig_t config;
   bool uses_pdl;
 };
 
@@ -40,18 +46,19 @@ inline bool supports_pdl(const void* kernel) {
 }
 
 template <class... Parameters, class... Arguments>
-void launch_kernel(void (*kernel)(Parameters...), const Grid& grid, const Arguments&... arguments) {
+void launch_kernel(void (*kernel)(Parameters...), Grid grid, const Arguments&... arguments) {
+  constexpr size_t kSharedBytesWithoutOptIn = 48 * 1024;
+  if (grid.config.dynamicSmemBytes + kStaticSharedBytes > kSharedBytesWithoutOptIn) {
+    // All that there is, because another thread may be about to launch this kernel with more.
+    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                    most_dynamic_shared_bytes()));
+  }
   cudaLaunchAttribute pdl{};
   pdl.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   pdl.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{
-      .gridDim = grid.blocks,
-      .blockDim = static_cast<unsigned>(grid.threads),
-      .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
-      .stream = grid.stream,
-      .attrs = &pdl,
-      .numAttrs = grid.uses_pdl && supports_pdl(reinterpret_cast<const void*>(kernel))};
-  check_cuda(cudaLaunchKernelEx(&config, kernel, arguments...));
+  grid.config.attrs = &pdl;
+  grid.config.numAttrs = grid.uses_pdl && supports_pdl(reinterpret_cast<const void*>(kernel));
+  check_cuda(cudaLaunchKernelEx(&grid.config, kernel, arguments...));
 }
 
 }  // namespace warpgather

@@ -1,7 +1,5 @@
 #include "cuda/runtime.h"
 
-#include <algorithm>
-#include <cstdlib>
 #include <stdexcept>
 #include <string>
 
@@ -62,17 +60,6 @@ int device_attribute(cudaDeviceAttr attribute) {
   check_cuda(cudaGetDevice(&device));
   check_cuda(cudaDeviceGetAttribute(&result, attribute, device));
   return result;
-}
-
-int shared_memory_limit() {
-  constexpr int64_t kKilobyte = 1024;
-  constexpr int64_t kTuring = 64;
-  const int limit = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
-  // Lets the tests take the paths of smaller GPUs, and fail where those would.
-  const char* forced = std::getenv("WARPGATHER_CUDA_SHARED_KB");
-  if (forced == nullptr || *forced == '\0') return limit;
-  const int64_t kilobytes = std::strtol(forced, nullptr, 10);
-  return static_cast<int>(std::clamp(kilobytes, kTuring, limit / kKilobyte) * kKilobyte);
 }
 
 void check_current_device(const Checker& check, Device device) {

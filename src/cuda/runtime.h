@@ -12,6 +12,7 @@ namespace warpgather {
 inline constexpr int kWarpSize = 32;
 inline constexpr unsigned kWholeWarp = 0xffffffff;
 inline constexpr int kVecBytes = 16;  // The widest load.
+inline constexpr int kVec4Size = 4;
 
 // Up to this many levels travel with a kernel, whose blocks each check them. More are put in the
 // workspace by launches of their own.
@@ -19,15 +20,11 @@ inline constexpr int kInlineLevels = kWarpSize;
 
 // See slice.cuh.
 inline constexpr int kSliceLanes = 8;
-inline constexpr int kLaneChannels = 4;
+inline constexpr int kLaneChannels = kVec4Size;
 inline constexpr int kSliceChannels = kSliceLanes * kLaneChannels;
 
 // Throws std::runtime_error; where the build does not suit the machine, with the remedy.
 void check_cuda(cudaError_t status);
-
-inline void check_launch() {
-  check_cuda(cudaGetLastError());
-}
 
 inline void clear_async(void* data, int64_t bytes, cudaStream_t stream) {
   if (bytes > 0) check_cuda(cudaMemsetAsync(data, 0, bytes, stream));
@@ -41,19 +38,15 @@ inline int64_t multiprocessors() {
 }
 
 // Of a block, on the current device.
-int shared_memory_limit();
+inline int shared_memory_limit() {
+  return device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
+}
 
+// No kernel with much dynamic shared memory has more static than this.
 inline constexpr int kStaticSharedBytes = 1024;
 
-// Lets a kernel have `bytes` of dynamic shared memory beside that much static. It asks for all
-// that there is: another thread may be about to launch the same kernel with more.
-template <class... Parameters>
-void allow_shared_memory(void (*kernel)(Parameters...), int64_t bytes) {
-  constexpr int kUnaskedBytes = 48 * 1024;
-  if (bytes + kStaticSharedBytes <= kUnaskedBytes) return;
-  check_cuda(cudaFuncSetAttribute(reinterpret_cast<const void*>(kernel),
-                                  cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                  shared_memory_limit() - kStaticSharedBytes));
+inline int most_dynamic_shared_bytes() {
+  return shared_memory_limit() - kStaticSharedBytes;
 }
 
 void check_current_device(const Checker& check, Device device);

@@ -88,6 +88,18 @@ struct Vec {
   }
 };
 
+// Four adjacent channels, as separate elements.
+template <class T>
+struct alignas(sizeof(T) == 2 ? 8 : 16) Vec4 {
+  T at[kVec4Size];
+
+  __device__ __forceinline__ Vec4& operator+=(const Vec4& other) {
+#pragma unroll
+    for (int i = 0; i < kVec4Size; ++i) at[i] += other.at[i];
+    return *this;
+  }
+};
+
 // `base` plus `index * stride` bytes, neither negative, in one instruction. Written in C++, or as
 // mad.wide, it becomes three to five.
 template <class T>
@@ -101,6 +113,23 @@ __device__ __forceinline__ T* offset_by(T* base, int32_t index, int32_t stride) 
       : "=l"(address)
       : "r"(index), "r"(stride), "l"(base));
   return address;
+}
+
+// A vector of one row of a table, where `first` is that vector in row 0. If it does not exist, the
+// result is zeros and nothing is read.
+template <class RowVec>
+__device__ __forceinline__ RowVec load_row(const void* first, int32_t row, int32_t row_bytes,
+                                           bool exists, int skipped_bytes = 0) {
+  const std::byte* address = offset_by(static_cast<const std::byte*>(first), row, row_bytes);
+  RowVec vec;
+  if (exists) vec = RowVec::read_now(address + skipped_bytes);
+  return vec;
+}
+
+// A negative row does not exist.
+template <class RowVec>
+__device__ __forceinline__ RowVec load_row(const void* first, int32_t row, int32_t row_bytes) {
+  return load_row<RowVec>(first, row, row_bytes, row >= 0);
 }
 
 // Keeps a value in a register, where the compiler would work it out again at each use.

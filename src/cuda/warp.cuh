@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstring>
+#include <cuda/std/functional>
 #include <type_traits>
 
 #include "cuda/runtime.h"
@@ -77,12 +78,59 @@ __device__ __forceinline__ void named_barrier() {
   asm volatile("bar.sync %0, %1;" : : "n"(kBarrier), "n"(kThreads) : "memory");
 }
 
+// The value of the lane that is `apart` from this one. A struct can have an overload of its own.
+template <class T>
+__device__ __forceinline__ T exchange(T value, int apart) {
+  return __shfl_xor_sync(kWholeWarp, value, apart);
+}
+
+using Plus = cuda::std::plus<>;
+
+// A butterfly reduction, by the whole warp. Each group of `lanes` adjacent lanes combines the
+// values of those that are a multiple of `stride` apart, and all of them get the result. Both
+// counts are powers of two. Several values are reduced side by side, so that their shuffles
+// overlap.
+template <class T, int kCount, class Combine = Plus>
+__device__ __forceinline__ void warp_reduce_each(T (&values)[kCount], int lanes, int stride = 1,
+                                                 const Combine& combine = {}) {
+#pragma unroll 1
+  for (int apart = stride; apart < lanes; apart *= 2) {
+#pragma unroll
+    for (T& value : values) value = combine(value, exchange(value, apart));
+  }
+}
+
+template <class T, class Combine = Plus>
+__device__ __forceinline__ T warp_reduce(T value, int lanes, int stride = 1,
+                                         const Combine& combine = {}) {
+  T values[] = {value};
+  warp_reduce_each(values, lanes, stride, combine);
+  return values[0];
+}
+
+// The same, unrolled.
+template <int kLanes, int kStride = 1, class T, class Combine = Plus>
+__device__ __forceinline__ T warp_reduce(T value, const Combine& combine = {}) {
+#pragma unroll
+  for (int apart = kStride; apart < kLanes; apart *= 2)
+    value = combine(value, exchange(value, apart));
+  return value;
+}
+
+__device__ __forceinline__ int warp_max(int number) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_max_sync(kWholeWarp, number);
+#else
+  return warp_reduce<kWarpSize>(number, [](int a, int b) { return max(a, b); });
+#endif
+}
+
 // Two sums over two lanes that are `apart`, in one shuffle: the lower lane gets that of `lower`,
 // and the upper lane that of `upper`.
 template <class Real>
 __device__ __forceinline__ Real reduce_scatter(Real lower, Real upper, int apart) {
   const bool is_upper = (threadIdx.x & apart) != 0;
-  return (is_upper ? upper : lower) + __shfl_xor_sync(kWholeWarp, is_upper ? lower : upper, apart);
+  return (is_upper ? upper : lower) + exchange(is_upper ? lower : upper, apart);
 }
 
 }  // namespace warpgather

@@ -4,13 +4,21 @@ import pytest
 import torch
 
 from warpgather import _backend
+from warpgather._backend.libraries import core
 
 CPU_BACKENDS = ["baseline", "avx2", "avx512"]
+_SCATTERS = ["", "atomic", "bands", "sorted", "global"]  # In the order of ForcedScatter.
+
+
+def override_cuda(request, scatter="", lsh_shared_bytes=0):
+    """Until the test ends. See src/cuda/overrides.h."""
+    core.warpgather_host_override_cuda(_SCATTERS.index(scatter), lsh_shared_bytes)
+    request.addfinalizer(lambda: core.warpgather_host_override_cuda(0, 0))
 
 
 def select_backend(request, monkeypatch, name):
     if name.startswith("cuda"):
-        monkeypatch.setenv("WARPGATHER_CUDA_SCATTER", name.partition("-")[2])
+        override_cuda(request, name.partition("-")[2])
         if not torch.cuda.is_available():
             (pytest.fail if request.config.getoption("--require-gpu") else pytest.skip)("no GPU")
         return torch.device("cuda", 0)

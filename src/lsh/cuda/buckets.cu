@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "cuda/launch.cuh"
 #include "lsh/cuda/kernels.h"
 
 namespace warpgather::lsh {
@@ -14,14 +15,15 @@ constexpr int kRenumberThreads = 1024;
 using Cell = unsigned long long;
 constexpr Cell kEmpty = ~Cell{0};
 
-struct Codes {
+struct GivenCodes {
   Rows codes[2];
   Rows masks[2];
   int64_t capacity;
 };
 
 __global__ void __launch_bounds__(kThreads)
-    read_codes_kernel(const __grid_constant__ Codes given, Buckets buckets, uint32_t entry_blocks) {
+    read_codes_kernel(const __grid_constant__ GivenCodes given, Buckets buckets,
+                      uint32_t entry_blocks) {
   const int32_t entry = blockIdx.x / entry_blocks;
   const int32_t place = blockIdx.x % entry_blocks * kThreads + threadIdx.x;
   if (place >= buckets.tokens) return;
@@ -95,11 +97,11 @@ int64_t renumber_blocks(const Problem& problem) {
 void launch_read_codes(const Problem& problem, const Buckets& buckets, cudaStream_t stream) {
   const auto& [queries, keys] = problem.parties;
   const int64_t entry_blocks = ceil_div(buckets.tokens, kThreads);
-  read_codes_kernel<<<checked_grid(problem.check, entry_blocks * problem.entries), kThreads, 0,
-                      stream>>>(
-      {{queries.source, keys.source}, {queries.mask, keys.mask}, problem.capacity}, buckets,
-      entry_blocks);
-  check_launch();
+  launch_kernel(
+      read_codes_kernel,
+      Grid(checked_grid(problem.check, entry_blocks * problem.entries), kThreads, 0, stream),
+      GivenCodes{{queries.source, keys.source}, {queries.mask, keys.mask}, problem.capacity},
+      buckets, entry_blocks);
 }
 
 int64_t renumber_scratch_size(const Problem& problem) {
@@ -108,10 +110,9 @@ int64_t renumber_scratch_size(const Problem& problem) {
 
 void launch_renumber(const Problem& problem, const Buckets& buckets, void* scratch,
                      cudaStream_t stream) {
-  renumber_kernel<<<renumber_blocks(problem), kRenumberThreads, 0, stream>>>(
-      buckets, int64_t{problem.entries} * problem.hashes, static_cast<Cell*>(scratch),
-      table_cells(problem));
-  check_launch();
+  launch_kernel(renumber_kernel, Grid(renumber_blocks(problem), kRenumberThreads, 0, stream),
+                buckets, int64_t{problem.entries} * problem.hashes, static_cast<Cell*>(scratch),
+                table_cells(problem));
 }
 
 }  // namespace warpgather::lsh

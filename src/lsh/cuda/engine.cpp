@@ -57,10 +57,11 @@ class BucketFinder {
 // The weighted sums.
 class PairSums {
  public:
-  PairSums(const Problem& problem, const Buckets& buckets, bool repeatable, Arena& arena)
-      : buckets_(buckets), real_(problem.real) {
-    const PairPlan plan = pair_plan(problem, repeatable);
-    const SortPlan sort = sort_plan(buckets.count);
+  PairSums(const Problem& problem, const Buckets& buckets, bool repeatable, int64_t shared,
+           Arena& arena)
+      : buckets_(buckets), real_(problem.real), shared_(shared) {
+    const PairPlan plan = pair_plan(problem, repeatable, shared);
+    const SortPlan sort = sort_plan(buckets.count, shared);
     const int64_t tasks = int64_t{problem.entries} * problem.hashes;
     const auto width = [&](int32_t channels) {
       return static_cast<int32_t>(round_up(std::max(channels, 1), plan.width));
@@ -114,7 +115,7 @@ class PairSums {
       pack(party.values, pairs_.values, pairs_.value_width, first.values, true, {});
     }
     launch_stages(problem, buckets_, pairs_, pairs_.plan.planes * plane_sums * size_of(real_),
-                  stream);
+                  shared_, stream);
     launch_pair_sums(problem, buckets_, pairs_, stream);
     for (const int side : {kQueries, kKeys}) {
       const Party& party = problem.parties[side];
@@ -132,6 +133,7 @@ class PairSums {
  private:
   Buckets buckets_;
   DType real_;
+  int64_t shared_;
   Pairs pairs_{};
 };
 
@@ -139,8 +141,8 @@ class PairSums {
 class TableSums {
  public:
   TableSums(const Problem& problem, const Buckets& buckets, int side, const TablePlan& plan,
-            Arena& arena)
-      : buckets_(buckets) {
+            int64_t shared, Arena& arena)
+      : buckets_(buckets), shared_(shared) {
     const int64_t groups = int64_t{problem.entries} * plan.groups;
     const int64_t receivers = buckets.size(side);
     const int32_t width = plan.slices * plan.slice_vec4s * kVec4Size;
@@ -166,7 +168,7 @@ class TableSums {
     const Rows rows = stepped_.data == nullptr ? problem.parties[1 - tables_.side].weights.rows
                                                : dense_rows(stepped_.data, stepped_.dtype, width,
                                                             stepped_.entry_stride, width);
-    launch_table_lists(problem, buckets_, tables_, stream);
+    launch_table_lists(problem, buckets_, tables_, shared_, stream);
     launch_table_sums(problem, buckets_, tables_, rows, stream);
     const int64_t entry_sums = int64_t{receiver.tokens} * width;
     launch_finish(
@@ -182,6 +184,7 @@ class TableSums {
 
  private:
   Buckets buckets_;
+  int64_t shared_;
   Tables tables_{};
   DenseRows stepped_{};
 };
@@ -202,13 +205,16 @@ class Partition {
   Partition(const Problem& problem, const CudaContext& context, Workspace workspace = {})
       : stream_(context.stream), arena_(workspace.data()), finder_(problem, arena_) {
     const Buckets& buckets = finder_.buckets;
-    if (problem.wants_weighted()) weighted_.emplace(problem, buckets, context.repeatable, arena_);
+    const int64_t shared = shared_budget(context);
+    if (problem.wants_weighted()) {
+      weighted_.emplace(problem, buckets, context.repeatable, shared, arena_);
+    }
     if (!problem.wants_plain()) return;
     const int side = problem.parties[kQueries].plain.wanted ? kQueries : kKeys;
-    if (const auto plan = table_plan(problem, side)) {
-      tables_.emplace(problem, buckets, side, *plan, arena_);
+    if (const auto plan = table_plan(problem, side, shared)) {
+      tables_.emplace(problem, buckets, side, *plan, shared, arena_);
     } else {
-      plain_.emplace(plain_as_weighted(problem), buckets, true, arena_);
+      plain_.emplace(plain_as_weighted(problem), buckets, true, shared, arena_);
     }
   }
 

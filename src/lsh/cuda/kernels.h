@@ -104,7 +104,7 @@ struct Tables {
 };
 
 void launch_table_lists(const Problem& problem, const Buckets& buckets, const Tables& tables,
-                        cudaStream_t stream);
+                        int64_t shared, cudaStream_t stream);
 void launch_table_sums(const Problem& problem, const Buckets& buckets, const Tables& tables,
                        const Rows& rows, cudaStream_t stream);
 
@@ -150,7 +150,7 @@ struct Pairs {
 // The rows must have been packed.
 // Also clears that many bytes of the sums.
 void launch_stages(const Problem& problem, const Buckets& buckets, const Pairs& pairs,
-                   int64_t sum_bytes, cudaStream_t stream);
+                   int64_t sum_bytes, int64_t shared, cudaStream_t stream);
 // Adds to the sums.
 void launch_pair_sums(const Problem& problem, const Buckets& buckets, const Pairs& pairs,
                       cudaStream_t stream);

@@ -3,8 +3,9 @@
 // Eight lanes own a row. They reduce its norm by shuffles, so there is no shared memory.
 #include <algorithm>
 #include <cfloat>
-#include <cuda/std/functional>
 
+#include "cuda/launch.cuh"
+#include "cuda/warp.cuh"
 #include "lsh/cuda/split.cuh"
 #include "lsh/cuda/vec4.cuh"
 
@@ -36,14 +37,6 @@ struct Job {
   Target unstepped;
   SplitRows split;
 };
-
-template <class Real, class Combine>
-__device__ __forceinline__ Real over_row(Real part, const Combine& combine) {
-#pragma unroll
-  for (int apart = 1; apart < kRowLanes; apart *= 2)
-    part = combine(part, __shfl_xor_sync(kWholeWarp, part, apart));
-  return part;
-}
 
 // A lane's share of kSegmentVec4s Vec4s of a row. A row of one segment is read only once.
 template <class Real>
@@ -94,7 +87,7 @@ struct Segment {
     for (int i = 0; i < kLaneVec4s; ++i) {
       const float* own = vec4s[i].at;
       const auto pair = [&](int element) {
-        const float got = __shfl_xor_sync(kWholeWarp, is_odd ? own[element] : own[element + 2], 1);
+        const float got = exchange(is_odd ? own[element] : own[element + 2], 1);
         return float2{(is_odd ? got : own[element]) * factor,
                       (is_odd ? own[element + 2] : got) * factor};
       };
@@ -165,16 +158,16 @@ __global__ void __launch_bounds__(kThreads) row_kernel(const __grid_constant__ J
   }
   Real inverse = 1;
   if (is_scaled) {
-    const Real norm = sqrt(over_row(squares, cuda::std::plus()));
+    const Real norm = sqrt(warp_reduce<kRowLanes>(squares));
     const bool is_clamped = norm < static_cast<Real>(kLeastNorm);
     inverse = 1 / (is_clamped ? static_cast<Real>(kLeastNorm) : norm);
-    along = over_row(along, cuda::std::plus()) * inverse;
+    along = warp_reduce<kRowLanes>(along) * inverse;
     if (is_clamped) along = 0;
   }
   const bool writes = place < job.tokens;
   int exponent = 0;
   if constexpr (kSplits) {
-    largest = over_row(largest, [](float a, float b) { return fmaxf(a, b); });
+    largest = warp_reduce<kRowLanes>(largest, [](float a, float b) { return fmaxf(a, b); });
     const float bound = (largest + (pulls_back ? fabsf(along) : 0)) * inverse;
     exponent = split_exponent(fminf(bound, FLT_MAX));
     const int64_t index = int64_t{entry} * job.split.entry_tokens + token;
@@ -222,9 +215,10 @@ void launch(const Problem& problem, const Party& party, const Vec4Rows& source, 
   const auto kernel = problem.real == DType::float64 ? row_kernel<double, false>
                       : split.rows.data == nullptr   ? row_kernel<float, false>
                                                      : row_kernel<float, true>;
-  kernel<<<checked_grid(problem.check, int64_t{job.entry_blocks} * problem.entries), kThreads, 0,
-           stream>>>(job);
-  check_launch();
+  launch_kernel(kernel,
+                Grid(checked_grid(problem.check, int64_t{job.entry_blocks} * problem.entries),
+                     kThreads, 0, stream),
+                job);
 }
 
 }  // namespace

@@ -11,6 +11,7 @@
 #include <cstdint>
 #include <cstring>
 
+#include "cuda/mma.cuh"
 #include "cuda/runtime.h"
 
 namespace warpgather::lsh {
@@ -52,49 +53,10 @@ __device__ __forceinline__ uint32_t multiply_pairs(uint32_t a, uint32_t b) {
   return a;
 }
 
-// The fragments of an mma. Lane 4g + t holds, of a 16x8 result, rows g and g + 8 of columns 2t and
-// 2t + 1.
-struct Product {
-  float at[2][2];
-};
-
-// Of a 16x16 left factor, it holds the same in x and y, and in z and w eight columns on.
+// Both halves of an mma's left factor.
 struct Left {
   uint4 high;
   uint4 low;
 };
-
-// Of the 16x8 right factor, it holds rows 2t and 2t + 1 of column g in x, and in y eight rows on.
-// Tensor cores round toward zero, so a long sum should be made of short ones.
-__device__ __forceinline__ void add_product(Product& sum, uint4 left, uint2 right) {
-#if __CUDA_ARCH__ >= 800
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
-      "{%8, %9}, {%0, %1, %2, %3};"
-#else
-  asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%8}, "
-      "{%0, %1, %2, %3};\n"
-      "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%6, %7}, {%9}, "
-      "{%0, %1, %2, %3};"
-#endif
-      : "+f"(sum.at[0][0]), "+f"(sum.at[0][1]), "+f"(sum.at[1][0]), "+f"(sum.at[1][1])
-      : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "r"(right.x), "r"(right.y));
-}
-
-// Every eight lanes name the eight vectors of an 8x8 matrix in shared memory, and the four matrices
-// arrive in x, y, z and w: word t of vector g, or element g of vectors 2t and 2t + 1.
-template <bool kTransposed>
-__device__ __forceinline__ uint4 read_matrices(uint32_t vec) {
-  uint4 words;
-  if constexpr (kTransposed) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
-                 : "r"(vec));
-  } else {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
-                 : "r"(vec));
-  }
-  return words;
-}
 
 }  // namespace warpgather::lsh

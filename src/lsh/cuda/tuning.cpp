@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "cuda/overrides.h"
 #include "cuda/runtime.h"
 
 namespace warpgather::lsh {
@@ -23,23 +24,27 @@ int64_t floor_of_two(int64_t count) {
 
 }  // namespace
 
+int64_t shared_budget(const CudaContext& context) {
+  const int forced = overrides_of(context).lsh_shared_bytes;
+  return forced > 0 ? std::min(forced, shared_memory_limit()) : shared_memory_limit();
+}
+
 int32_t bucket_count(const Problem& problem) {
   const int64_t keys = problem.parties[kKeys].tokens;
   return narrowed(problem.capacity <= std::max<int64_t>(2 * keys, 512) ? problem.capacity : keys);
 }
 
-SortPlan sort_plan(int32_t buckets) {
-  const SortPlan shared{.warps = std::min(kSharedCounters / buckets, kSortThreads / kWarpSize),
-                        .is_shared = true};
-  const int64_t bytes = shared.counters(buckets) * size_of(DType::int32);
-  const bool fits = shared.warps > 0 && bytes <= shared_memory_limit() - kStaticSharedBytes;
-  return fits ? shared : SortPlan{.warps = 4, .is_shared = false};
+SortPlan sort_plan(int32_t buckets, int64_t shared) {
+  const SortPlan in_shared{.warps = std::min(kSharedCounters / buckets, kSortThreads / kWarpSize),
+                           .is_shared = true};
+  const int64_t bytes = in_shared.counters(buckets) * size_of(DType::int32);
+  const bool fits = in_shared.warps > 0 && bytes <= shared - kStaticSharedBytes;
+  return fits ? in_shared : SortPlan{.warps = 4, .is_shared = false};
 }
 
-std::optional<TablePlan> table_plan(const Problem& problem, int side) {
+std::optional<TablePlan> table_plan(const Problem& problem, int side, int64_t shared) {
   if (problem.real != DType::float32) return {};
   const Party& giver = problem.parties[1 - side];
-  const int64_t shared = shared_memory_limit();
   const int64_t processors = multiprocessors();
   const int64_t buckets = bucket_count(problem);
   const int64_t vec4s = ceil_div(problem.weight_channels(), kVec4Size);
@@ -90,12 +95,11 @@ std::optional<TablePlan> table_plan(const Problem& problem, int side) {
                    .planes = narrowed(planes)};
 }
 
-PairPlan pair_plan(const Problem& problem, bool repeatable) {
+PairPlan pair_plan(const Problem& problem, bool repeatable, int64_t shared) {
   const bool is_wide = problem.real == DType::float32 &&
                        std::max(problem.weight_channels(), problem.value_channels()) > 32;
   const int32_t width = is_wide ? 64 : 32;
   const int64_t row_bytes = 2 * width * size_of(problem.real);
-  const int64_t shared = shared_memory_limit();
   const int32_t stage_rows = narrowed(
       std::clamp<int64_t>((shared / 3 - 3 * kKilobyte) / row_bytes / 8 * 8, 64, kPairThreads));
   const int64_t tokens = problem.all_tokens();

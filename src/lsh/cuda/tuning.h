@@ -4,11 +4,11 @@
 #include <cstdint>
 #include <optional>
 
+#include "cuda/runtime.h"
 #include "lsh/problem.h"
 
 namespace warpgather::lsh {
 
-inline constexpr int kVec4Size = 4;  // Channels that a thread moves together.
 inline constexpr int kSortThreads = 256;
 
 // See tables/sums.cu.
@@ -49,6 +49,9 @@ struct PairPlan {
   bool has_short_keys;
 };
 
+// The shared memory that a block may have, which the functions below take as `shared`.
+int64_t shared_budget(const CudaContext& context);
+
 // The problem's capacity, or the number of keys if that is far smaller.
 int32_t bucket_count(const Problem& problem);
 
@@ -61,12 +64,12 @@ struct SortPlan {
   // For the stages, which keep one more of each bucket.
   [[nodiscard]] int64_t counters(int32_t buckets) const { return int64_t{warps + 1} * buckets; }
 };
-SortPlan sort_plan(int32_t buckets);
+SortPlan sort_plan(int32_t buckets, int64_t shared);
 
 // For the plain sum into `side`. Empty if the tables would not fit in shared memory.
-std::optional<TablePlan> table_plan(const Problem& problem, int side);
+std::optional<TablePlan> table_plan(const Problem& problem, int side, int64_t shared);
 
-PairPlan pair_plan(const Problem& problem, bool repeatable);
+PairPlan pair_plan(const Problem& problem, bool repeatable, int64_t shared);
 
 // How many entries are worked on at once, given the workspace that all would take.
 int32_t entries_per_partition(const Problem& problem, size_t bytes_for_all);

@@ -11,17 +11,6 @@ __device__ __forceinline__ uint32_t block_from_the_end() {
   return gridDim.x - 1 - blockIdx.x;
 }
 
-template <class T>
-struct alignas(sizeof(T) == 2 ? 8 : 16) Vec4 {
-  T at[kVec4Size];
-
-  __device__ __forceinline__ Vec4& operator+=(const Vec4& other) {
-#pragma unroll
-    for (int i = 0; i < kVec4Size; ++i) at[i] += other.at[i];
-    return *this;
-  }
-};
-
 // With the whole Vec4 in one instruction.
 template <class T>
 __device__ __forceinline__ Vec4<T> read_whole(const Vec4<T>* source) {

@@ -6,6 +6,7 @@
 #include <type_traits>
 
 #include "cuda/vec.cuh"
+#include "cuda/warp.cuh"
 #include "max_pool2d/cuda/kernels.h"
 
 namespace warpgather::max_pool2d {
@@ -161,6 +162,11 @@ struct Argmax {
 
   __device__ __forceinline__ Argmax then(const Argmax& later) const {
     return beats(later.value, value) ? later : *this;
+  }
+
+  // For warp_reduce.
+  __device__ __forceinline__ friend Argmax exchange(Argmax own, int apart) {
+    return {warpgather::exchange(own.value, apart), warpgather::exchange(own.position, apart)};
   }
 
   __device__ __forceinline__ Argmax moved_by(int distance) const {

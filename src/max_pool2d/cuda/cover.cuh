@@ -57,7 +57,6 @@ void cover(int64_t images, int64_t height, int width, int vecs, const LaunchRows
                 .vecs = Divisor(vecs),
                 .width = Divisor(width),
                 .height = Divisor(height)});
-    check_launch();
   }
 }
 

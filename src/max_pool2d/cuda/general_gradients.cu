@@ -6,6 +6,7 @@
 // takes as many steps as a window is wide, whatever its height.
 #include <numeric>
 
+#include "cuda/launch.cuh"
 #include "cuda/vec.cuh"
 #include "max_pool2d/cuda/cover.cuh"
 
@@ -128,8 +129,9 @@ void launch(const Problem& problem, const BackwardData& data, int strip_rows, cu
   cover(problem.images, ceil_div(problem.y.inputs, strip_rows), problem.x.inputs,
         problem.channels / kChannels, [&](const Rows& strips) {
           const int blocks = ceil_div(strips.count * strips.row_vecs(), kStripThreads);
-          strip_gradients<T, Position, kChannels><<<blocks, kStripThreads, shared_bytes, stream>>>(
-              problem, data, strips, strip_rows, steps);
+          launch_kernel(strip_gradients<T, Position, kChannels>,
+                        Grid(blocks, kStripThreads, shared_bytes, stream), problem, data, strips,
+                        strip_rows, steps);
         });
 }
 

@@ -1,6 +1,7 @@
 // The forward pass for any window, layout and dtype. A thread takes a few windows of one column.
 // They have the same taps across, so one loop serves several rows, whose loads are in flight
 // together.
+#include "cuda/launch.cuh"
 #include "max_pool2d/cuda/argmax.cuh"
 #include "max_pool2d/cuda/cover.cuh"
 
@@ -166,7 +167,8 @@ void launch(const Problem& problem, const ForwardData& data, const GeneralMaxima
         problem.channels / Found::kElements, [&](const Rows& rows) {
           const int64_t threads =
               ceil_div(rows.count, plan.shares_rows ? 1 : kRowsAtOnce) * rows.row_vecs();
-          kernel<<<ceil_div(threads, plan.threads), plan.threads, 0, stream>>>(problem, data, rows);
+          launch_kernel(kernel, Grid(ceil_div(threads, plan.threads), plan.threads, 0, stream),
+                        problem, data, rows);
         });
 }
 

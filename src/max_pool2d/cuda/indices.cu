@@ -1,4 +1,5 @@
 // Turns positions within windows into PyTorch's indices.
+#include "cuda/launch.cuh"
 #include "max_pool2d/cuda/cover.cuh"
 
 namespace warpgather::max_pool2d {
@@ -34,7 +35,8 @@ void launch_indices(const Problem& problem, const void* positions, int64_t* indi
   cover(problem.images, problem.y.outputs, problem.x.outputs, problem.channels,
         [&](const Rows& rows) {
           const int blocks = ceil_div(rows.count * rows.row_vecs(), kThreads * kIndicesInAThread);
-          indices_of_positions<<<blocks, kThreads, 0, stream>>>(problem, positions, indices, rows);
+          launch_kernel(indices_of_positions, Grid(blocks, kThreads, 0, stream), problem, positions,
+                        indices, rows);
         });
 }
 

@@ -4,6 +4,7 @@
 //
 // Input and output are as wide, so pixels count straight through the rows. Those that the next
 // few windows reach form a ring, and the first of them are complete once these windows are added.
+#include "cuda/launch.cuh"
 #include "cuda/vec.cuh"
 #include "max_pool2d/cuda/kernels.h"
 
@@ -166,10 +167,10 @@ __global__ void __launch_bounds__(kWarpSize, 16)
 void launch_rings(const Problem& problem, const BackwardData& data, const RingPlan& plan,
                   cudaStream_t stream) {
   dispatch_computed_in<float>(problem.dtype, [&]<class T>() {
-    allow_shared_memory(ring_gradients<T>, plan.shared_bytes);
-    ring_gradients<T><<<checked_grid(kBackwardCheck, problem.images * plan.strips * plan.slices),
-                        kWarpSize, plan.shared_bytes, stream>>>(problem, data, plan);
-    check_launch();
+    launch_kernel(ring_gradients<T>,
+                  Grid(checked_grid(kBackwardCheck, problem.images * plan.strips * plan.slices),
+                       kWarpSize, plan.shared_bytes, stream),
+                  problem, data, plan);
   });
 }
 

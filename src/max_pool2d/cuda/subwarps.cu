@@ -1,5 +1,6 @@
 // The forward pass of large windows on planes, where they lie far apart: up to the whole plane.
 // With a thread for each window, no load would coalesce, so a subwarp shares out a window's taps.
+#include "cuda/launch.cuh"
 #include "max_pool2d/cuda/argmax.cuh"
 #include "max_pool2d/cuda/cover.cuh"
 
@@ -45,11 +46,9 @@ __global__ void __launch_bounds__(kMostThreads)
     for (const Argmax<T>& tap : taps) best = best.then(tap);
   }
 
-  for (int distance = lanes / 2; distance > 0; distance /= 2) {
-    const Argmax<T> other{__shfl_xor_sync(kWholeWarp, best.value, distance),
-                          __shfl_xor_sync(kWholeWarp, best.position, distance)};
-    best = best.position < other.position ? best.then(other) : other.then(best);
-  }
+  best = warp_reduce(best, lanes, 1, [](const Argmax<T>& own, const Argmax<T>& other) {
+    return own.position < other.position ? own.then(other) : other.then(own);
+  });
   if (place.vec > 0 || place.row >= rows.count) return;
   best.moved_by(row_taps.first << problem.column_bits | column_taps.first)
       .write(problem, data, (window.image * y.outputs + window.y) * x.outputs + place.x);
@@ -62,7 +61,7 @@ void launch_subwarps(const Problem& problem, const ForwardData& data, const Subw
   dispatch_float(problem.dtype, [&]<class T>() {
     cover(problem.images, problem.y.outputs, problem.x.outputs, plan.lanes, [&](const Rows& rows) {
       const int blocks = ceil_div(rows.count * rows.row_vecs(), plan.threads);
-      subwarp_maxima<T><<<blocks, plan.threads, 0, stream>>>(problem, data, rows);
+      launch_kernel(subwarp_maxima<T>, Grid(blocks, plan.threads, 0, stream), problem, data, rows);
     });
   });
 }

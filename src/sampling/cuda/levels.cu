@@ -1,3 +1,4 @@
+#include "cuda/launch.cuh"
 #include "sampling/cuda/levels.cuh"
 #include "warpgather/context.h"
 
@@ -60,9 +61,8 @@ LevelSource make_level_source(const Geometry& geometry, Pass pass, const PassRes
   source.results = results;
   if (geometry.levels <= kInlineLevels) return source;
   for (int64_t first = 0; first < geometry.levels; first += kInlineLevels) {
-    resolve_levels_kernel<<<1, kWarpSize, 0, stream>>>(inline_levels(geometry, first), workspace,
-                                                       static_cast<int>(first), pass);
-    check_launch();
+    launch_kernel(resolve_levels_kernel, Grid(1, kWarpSize, 0, stream),
+                  inline_levels(geometry, first), workspace, static_cast<int>(first), pass);
   }
   source.resolved = workspace;
   return source;

@@ -46,10 +46,7 @@ inline Level* take_level_workspace(Arena& arena, const Geometry& geometry) {
   return arena.take<Level>(geometry.levels > kInlineLevels ? geometry.levels : 0);
 }
 
-// What a block that stages the levels can have besides.
-inline int most_dynamic_shared_bytes() {
-  return device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - sizeof(Level) * kInlineLevels;
-}
+static_assert(sizeof(Level) * kInlineLevels <= kStaticSharedBytes);
 
 // Only a forward pass prints a message about levels that do not fit.
 enum class Pass : uint8_t { forward, backward };

@@ -4,6 +4,7 @@ import functools
 
 import pytest
 import torch
+from backends import override_cuda
 from lsh_cases import (
     assert_matches_reference,
     codes_of_buckets,
@@ -154,8 +155,8 @@ def test_results_repeat_bit_for_bit(backend, dtype, capacity_bits):
 
 
 @pytest.mark.parametrize("kilobytes", [pytest.param(64, marks=SANITIZE), 99, 163])
-def test_the_plans_for_gpus_with_less_shared_memory(gpu, kilobytes, monkeypatch):
-    monkeypatch.setenv("WARPGATHER_CUDA_SHARED_KB", str(kilobytes))
+def test_the_plans_for_gpus_with_less_shared_memory(gpu, kilobytes, request):
+    override_cuda(request, lsh_shared_bytes=kilobytes * 1024)
     check_attention_on_buckets(gpu, "mixed", torch.float32, 64, 64)
     check_attention_on_buckets(gpu, "mixed", torch.float64, 32, 30)
     # Turing has room for the counters of 8064 buckets.

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from backends import override_cuda
 from msda_cases import LEVELS, assert_matches_reference, make_case, make_geometric_case
 from tensors import bytes_beyond_results
 
@@ -72,8 +73,8 @@ def test_a_gpu_that_is_not_the_current_one(gpu):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_memory_is_the_results_and_a_float32_sum(gpu, dtype, monkeypatch):
-    monkeypatch.setenv("WARPGATHER_CUDA_SCATTER", "atomic")
+def test_memory_is_the_results_and_a_float32_sum(gpu, dtype, request):
+    override_cuda(request, "atomic")
     case = make_case(gpu, dtype, shapes=[(40, 50)], queries=2000)
     assert bytes_beyond_results(lambda: [case.forward()]) == 0
     sums = 0 if dtype == torch.float32 else 4 * case.value.numel()

@@ -2,6 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from backends import override_cuda
 from msda_cases import assert_matches_reference, make_case
 from tensors import assert_same_bits
 from versions import zip_equal
@@ -115,10 +116,22 @@ def test_deterministic_mode_states_its_limit(gpu):
         case.results()
 
 
-def test_an_unknown_scatter_is_refused(gpu, monkeypatch):
-    monkeypatch.setenv("WARPGATHER_CUDA_SCATTER", "fast")
-    with pytest.raises(RuntimeError, match="must be atomic, bands, sorted or global, but is fast"):
-        make_case(gpu).results()
+@pytest.mark.parametrize(
+    ("scatter", "kernel"),
+    [
+        ("atomic", "scatter_kernel"),
+        ("bands", "band_kernel"),
+        ("sorted", "chunk_sort_kernel"),
+        ("global", "records_kernel"),
+    ],
+)
+def test_a_forced_scatter_is_the_one_that_runs(gpu, request, scatter, kernel):
+    override_cuda(request, scatter)
+    case = make_case(gpu)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        case.results()
+        torch.cuda.synchronize()
+    assert any(f"::{kernel}" in event.name for event in profile.events())
 
 
 def test_calls_from_several_threads_at_once(device):

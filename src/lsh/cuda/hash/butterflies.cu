@@ -6,6 +6,7 @@
 // Schedule: for each part, read the token, transform it three times, and cut its signs into codes.
 #include <algorithm>
 
+#include "cuda/launch.cuh"
 #include "lsh/cuda/hash/job.cuh"
 #include "lsh/cuda/vec4.cuh"
 
@@ -262,8 +263,8 @@ void launch_hash(const Problem& problem, const CodeTargets& targets, float* scra
   if (is_aligned && projections_size(problem) > 0)
     return launch_hash_by_products(problem, job, scratch, stream);
   if (const int64_t blocks = wide_blocks(problem); blocks > 0) {
-    wide_hash_kernel<<<blocks, kThreads, 0, stream>>>(job, scratch);
-    return check_launch();
+    launch_kernel(wide_hash_kernel, Grid(blocks, kThreads, 0, stream), job, scratch);
+    return;
   }
 
   const unsigned blocks =
@@ -278,10 +279,9 @@ void launch_hash(const Problem& problem, const CodeTargets& targets, float* scra
   const int each = std::min(hasher.width, kMostEach);
   const int bytes = (kThreads + kRounds * block_parts * (hasher.width / each)) * pitch(each) *
                     sizeof(Vec4<float>);
-  allow_shared_memory(kernel, bytes);
-  kernel<<<dim3(blocks, ceil_div(hasher.parts, block_parts)), kThreads, bytes, stream>>>(
-      job, block_parts);
-  check_launch();
+  launch_kernel(kernel,
+                Grid(dim3(blocks, ceil_div(hasher.parts, block_parts)), kThreads, bytes, stream),
+                job, block_parts);
 }
 
 }  // namespace warpgather::lsh

@@ -1,6 +1,7 @@
 // What the hash's kernels share.
 #pragma once
 
+#include "cuda/warp.cuh"
 #include "lsh/cuda/kernels.h"
 
 namespace warpgather::lsh {
@@ -71,8 +72,7 @@ __device__ __forceinline__ void butterflies_across_lanes(float (&z)[kEach], int 
   for (int apart = lanes / 2; apart > 0; apart /= 2) {
     const float own_sign = (threadIdx.x & apart) != 0 ? -1.0F : 1.0F;
 #pragma unroll
-    for (int i = 0; i < kEach; ++i)
-      z[i] = fmaf(z[i], own_sign, __shfl_xor_sync(kWholeWarp, z[i], apart));
+    for (int i = 0; i < kEach; ++i) z[i] = fmaf(z[i], own_sign, exchange(z[i], apart));
   }
 }
 

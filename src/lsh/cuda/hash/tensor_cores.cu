@@ -8,11 +8,11 @@
 // Work:     a warp owns 16 or 32 tokens, which stay in its registers as mma fragments.
 // Shared:   the matrix's columns for some octets of hashes, copied asynchronously.
 // Schedule: for each octet, one product gives one bit of eight codes. Uncertain codes come last.
-#include <cuda_pipeline_primitives.h>
-
 #include <algorithm>
 #include <cfloat>
 
+#include "cuda/async_copy.cuh"
+#include "cuda/launch.cuh"
 #include "cuda/warp.cuh"
 #include "lsh/cuda/hash/job.cuh"
 #include "lsh/cuda/split.cuh"
@@ -157,8 +157,7 @@ struct Token {
       squares += x * x;
       any_bits |= __float_as_uint(x);
     }
-    squares += __shfl_xor_sync(kWholeWarp, squares, 1);
-    squares += __shfl_xor_sync(kWholeWarp, squares, 2);
+    squares = warp_reduce<4>(squares);
     const bool is_zero =
         (__ballot_sync(kWholeWarp, any_bits << 1 != 0) >> (threadIdx.x % kWarpSize & ~3) & 15) == 0;
     // To a length from 2^13 to 2^14.
@@ -231,7 +230,7 @@ class ProductWorker {
     for (float& magnitude : least) magnitude = FLT_MAX;
 #pragma unroll 3
     for (int bit = job_.hasher.code_bits - 1; bit >= 0; --bit) {
-      Product results[kTiles]{};
+      MmaSums results[kTiles]{};
       multiply(columns + bit * kBitVecs<kWidth> + lane(), results);
 #pragma unroll
       for (int i = 0; i < kCodes; ++i) {
@@ -271,7 +270,7 @@ class ProductWorker {
   }
 
   // Low halves first, where they are rounded least. 16-bit tokens have none.
-  __device__ __forceinline__ void multiply(const uint4* columns, Product (&results)[kTiles]) const {
+  __device__ __forceinline__ void multiply(const uint4* columns, MmaSums (&results)[kTiles]) const {
     constexpr int kProducts = kSteps * kTiles;
     uint4 pairs[kSteps / 2];
 #pragma unroll
@@ -285,8 +284,8 @@ class ProductWorker {
         return i < kProducts ? found.low : found.high;
       };
       const uint4& two = pairs[step / 2];
-      add_product(results[tile], {word(0, 0), word(1, 0), word(0, 1), word(1, 1)},
-                  step % 2 == 0 ? uint2{two.x, two.y} : uint2{two.z, two.w});
+      mma(results[tile], {word(0, 0), word(1, 0), word(0, 1), word(1, 1)},
+          step % 2 == 0 ? uint2{two.x, two.y} : uint2{two.z, two.w});
     }
   }
 
@@ -325,9 +324,7 @@ __global__ void __launch_bounds__(kThreads, 4)
   const auto stage = [&](int32_t first) {
     const uint4* source = projections + (int64_t{share.entry} * octets + first) * octet_vecs;
     const int vecs = min(staged_octets, octets - first) * octet_vecs;
-    for (int i = threadIdx.x; i < vecs; i += kThreads)
-      __pipeline_memcpy_async(columns + i, source + i, kVecBytes);
-    __pipeline_commit();
+    for (int i = threadIdx.x; i < vecs; i += kThreads) copy_async(columns + i, source + i);
   };
   stage(0);
   ProductWorker<kWidth, T> worker(job, share);
@@ -336,7 +333,7 @@ __global__ void __launch_bounds__(kThreads, 4)
       __syncthreads();
       stage(first);
     }
-    __pipeline_wait_prior(0);
+    wait_for_copies();
     __syncthreads();
 #pragma unroll 1
     for (int32_t octet = first; octet < min(first + staged_octets, octets); ++octet) {
@@ -352,22 +349,19 @@ int64_t octets_of(const Problem& problem) {
 template <int kWidth>
 void launch(const Problem& problem, HashJob job, float* projections, cudaStream_t stream) {
   const int64_t octets = octets_of(problem);
-  projection_kernel<kWidth>
-      <<<checked_grid(problem.check, octets * problem.entries * job.hasher.code_bits),
-         kOctet * kWarpSize, 0, stream>>>(job.hasher, job.hashes, octets,
-                                          reinterpret_cast<__half*>(projections));
-  check_launch();
+  launch_kernel(projection_kernel<kWidth>,
+                Grid(checked_grid(problem.check, octets * problem.entries * job.hasher.code_bits),
+                     kOctet * kWarpSize, 0, stream),
+                job.hasher, job.hashes, octets, reinterpret_cast<__half*>(projections));
   const unsigned blocks =
       job.share_out(problem.check, kThreads / kWarpSize * 16 * kWarpTiles<kWidth>);
   const int64_t octet_bytes = job.hasher.code_bits * kBitVecs<kWidth> * kVecBytes;
   const int32_t staged_octets = std::clamp<int64_t>(kStagedBytes / octet_bytes, 1, octets);
   dispatch_computed_in<float>(job.sides[kQueries].vectors.rows.dtype, [&]<class T>() {
     const auto kernel = product_kernel<kWidth, T>;
-    allow_shared_memory(kernel, staged_octets * octet_bytes);
-    kernel<<<blocks, kThreads, staged_octets * octet_bytes, stream>>>(
-        job, reinterpret_cast<const uint4*>(projections), staged_octets);
+    launch_kernel(kernel, Grid(blocks, kThreads, staged_octets * octet_bytes, stream), job,
+                  reinterpret_cast<const uint4*>(projections), staged_octets);
   });
-  check_launch();
 }
 
 }  // namespace

@@ -6,34 +6,13 @@
 
 #include <climits>
 
+#include "cuda/atomic.cuh"
+#include "cuda/warp.cuh"
 #include "lsh/cuda/pairs/staged.cuh"
 #include "lsh/cuda/split.cuh"
 #include "lsh/cuda/vec4.cuh"
 
 namespace warpgather::lsh {
-
-__device__ __forceinline__ int largest_in_warp(int number) {
-#if __CUDA_ARCH__ >= 800
-  return __reduce_max_sync(kWholeWarp, number);
-#else
-#pragma unroll
-  for (int apart = 1; apart < kWarpSize; apart *= 2)
-    number = max(number, __shfl_xor_sync(kWholeWarp, number, apart));
-  return number;
-#endif
-}
-
-__device__ __forceinline__ void add_atomically(float* sums, const Vec4<float>& vec4) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};"
-               :
-               : "l"(__cvta_generic_to_global(sums)), "f"(vec4.at[0]), "f"(vec4.at[1]),
-                 "f"(vec4.at[2]), "f"(vec4.at[3]));
-#else
-#pragma unroll
-  for (int i = 0; i < kVec4Size; ++i) atomicAdd(sums + i, vec4.at[i]);
-#endif
-}
 
 // A tile starts as zeros, and either is set once, or is 16 rows of the matrix weights^T x values.
 template <int kChannels, bool kKeysAreShort>
@@ -57,19 +36,19 @@ class SplitTile {
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) held[step] = own_weights(rows, own, step, own_lows);
     const auto scaled_dots = [&](int eight, SplitWord(&words)[2]) {
-      Product dots{};
-      Product corrections[2]{};
+      MmaSums dots{};
+      MmaSums corrections[2]{};
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
-        const uint4 found = read_matrices<false>(rows.weights.address(
+        const uint4 found = load_fragments<false>(rows.weights.address(
             others[eight + lane_ % 8], lane_ / 8 % 2 + lane_ / 16 * other_lows, 2 * step));
         if constexpr (kHasShortKeys) {
-          add_product(corrections[0], held[step].low, {found.z, found.w});
+          mma(corrections[0], held[step].low, {found.z, found.w});
         } else {
-          add_product(corrections[0], held[step].low, {found.x, found.y});
-          add_product(corrections[1], held[step].high, {found.z, found.w});
+          mma(corrections[0], held[step].low, {found.x, found.y});
+          mma(corrections[1], held[step].high, {found.z, found.w});
         }
-        add_product(dots, held[step].high, {found.x, found.y});
+        mma(dots, held[step].high, {found.x, found.y});
       }
       const float2 factors = term_factors(rows, others, eight, exponent_);
 #pragma unroll
@@ -108,7 +87,7 @@ class SplitTile {
       const float2 far = term_factors(rows, others, 8, exponent);
       const uint32_t factors[2]{word_of(__float22half2_rn(near)), word_of(__float22half2_rn(far))};
       const auto scaled_weights = [&](int first_vec) -> uint4 {
-        const uint4 found = read_matrices<true>(rows.weights.address(
+        const uint4 found = load_fragments<true>(rows.weights.address(
             others[lane_ % 8 + lane_ / 16 * 8], first_channel / 8 + lane_ / 8 % 2, first_vec));
         return {multiply_pairs(found.x, factors[0]), multiply_pairs(found.y, factors[0]),
                 multiply_pairs(found.z, factors[1]), multiply_pairs(found.w, factors[1])};
@@ -127,7 +106,7 @@ class SplitTile {
     float largest = 0;
 #pragma unroll
     for (int i = 0; i < kWidth / 2; ++i) largest = fmaxf(largest, finite_magnitude(element(i)));
-    int exponent = largest_in_warp(split_exponent(largest));
+    int exponent = warp_max(split_exponent(largest));
     if (lane_ == 0) exponents[first_channel / kTileRows] = exponent;
     __syncthreads();
 #pragma unroll
@@ -170,8 +149,8 @@ class SplitTile {
       for (int step = 0; step < kSteps; ++step) {
         const float* first = products_[2 * step].at[half];
         const float* second = products_[2 * step + 1].at[half];
-        add_atomically(sums + 16 * step, {first[0] * factor, first[1] * factor, second[0] * factor,
-                                          second[1] * factor});
+        atomic_add(sums + 16 * step,
+                   {first[0] * factor, first[1] * factor, second[0] * factor, second[1] * factor});
       }
     }
   }
@@ -188,7 +167,7 @@ class SplitTile {
     for (int done = kWarpSize; range.has(done); done += kWarpSize) {
       largest = max(largest, rows.term_exponents[range[done + lane_]]);
     }
-    return largest_in_warp(largest);
+    return warp_max(largest);
   }
 
   // What brings rows 2t and 2t + 1 of the eight from `first` to a common exponent; 0 past the end.
@@ -204,7 +183,7 @@ class SplitTile {
   __device__ __forceinline__ Left own_weights(const Rows& rows, RowRange own, int step,
                                               int lows) const {
     const auto halves = [&](int first_vec) {
-      return read_matrices<false>(
+      return load_fragments<false>(
           rows.weights.address(own[lane_ % 16], lane_ / 16 + first_vec, 2 * step));
     };
     return {halves(0), halves(lows)};
@@ -218,22 +197,22 @@ class SplitTile {
       uint4 found[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        found[i] = read_matrices<true>(
+        found[i] = load_fragments<true>(
             rows.values.address(range[lane_ % 16], lane_ / 16 * kVecs, first + i));
       }
       // Four sums alternate, so that none waits for its own last product.
 #pragma unroll
       for (int i = 0; i < 12; ++i) {
         const uint4& words = found[i % 4];
-        add_product(products_[first + i % 4], i < 4 ? factors.low : factors.high,
-                    i / 4 == 1 ? uint2{words.z, words.w} : uint2{words.x, words.y});
+        mma(products_[first + i % 4], i < 4 ? factors.low : factors.high,
+            i / 4 == 1 ? uint2{words.z, words.w} : uint2{words.x, words.y});
       }
     }
   }
 
   const int lane_ = threadIdx.x % kWarpSize;
   int exponent_ = 0;  // Beside that of a row's own weights.
-  Product products_[kVecs]{};
+  MmaSums products_[kVecs]{};
 };
 
 }  // namespace warpgather::lsh

@@ -1,6 +1,7 @@
-// Packed rows in shared memory, and how they get there.
+// Packed rows in shared memory.
 #pragma once
 
+#include "cuda/async_copy.cuh"
 #include "lsh/cuda/kernels.h"
 
 namespace warpgather::lsh {
@@ -22,7 +23,7 @@ struct SharedRows {
   // For instructions that name shared memory. `own` differs between lanes, `common` is known at
   // compile time, and they have no bit in common.
   [[nodiscard]] __device__ __forceinline__ uint32_t address(int row, int own, int common) const {
-    const auto address = static_cast<uint32_t>(__cvta_generic_to_shared(vec(row, own)));
+    const uint32_t address = shared_address(vec(row, own));
     return (address ^ (common & 7) * kVecBytes) + (common & ~7) * kVecBytes;
   }
 };
@@ -48,33 +49,5 @@ struct RowRange {
     return first + index <= last;
   }
 };
-
-// Starts to copy a vector to shared memory, if it is wanted, with no branch. One that is not stored
-// arrives as zeros.
-__device__ __forceinline__ void start_copy(void* target, const void* source, bool is_wanted,
-                                           bool is_stored) {
-#if __CUDA_ARCH__ >= 800
-  asm volatile(
-      "{.reg .pred wanted, absent;\n"
-      "setp.ne.u32 wanted, %2, 0;\n"
-      "setp.eq.u32 absent, %3, 0;\n"
-      "@wanted cp.async.cg.shared.global [%0], [%1], 16, absent;}"
-      :
-      : "r"(static_cast<uint32_t>(__cvta_generic_to_shared(target))),
-        "l"(__cvta_generic_to_global(source)), "r"(static_cast<uint32_t>(is_wanted)),
-        "r"(static_cast<uint32_t>(is_stored)));
-#else
-  if (is_wanted)
-    *static_cast<uint4*>(target) = is_stored ? __ldg(static_cast<const uint4*>(source)) : uint4{};
-#endif
-}
-
-// Of the whole block.
-__device__ __forceinline__ void await_copies() {
-#if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.wait_all;" : : : "memory");
-#endif
-  __syncthreads();
-}
 
 }  // namespace warpgather::lsh

@@ -1,5 +1,6 @@
 // Sorts each task's queries and keys together by bucket, and packs the buckets that have both into
 // the stages of pairs/sums.cu.
+#include "cuda/launch.cuh"
 #include "lsh/cuda/sort.cuh"
 
 namespace warpgather::lsh {
@@ -105,18 +106,18 @@ __global__ void __launch_bounds__(kSortThreads)
 }  // namespace
 
 void launch_stages(const Problem& problem, const Buckets& buckets, const Pairs& pairs,
-                   int64_t sum_bytes, cudaStream_t stream) {
-  const SortPlan sort = sort_plan(buckets.count);
+                   int64_t sum_bytes, int64_t shared, cudaStream_t stream) {
+  const SortPlan sort = sort_plan(buckets.count, shared);
   const int64_t counter_bytes = sort.is_shared ? sort.counters(buckets.count) * sizeof(int32_t) : 0;
   const int64_t with_order = counter_bytes + buckets.tokens * sizeof(int32_t);
   const bool has_shared_order =
-      buckets.tokens <= UINT16_MAX && with_order < shared_memory_limit() - kStaticSharedBytes;
+      buckets.tokens <= UINT16_MAX && with_order < shared - kStaticSharedBytes;
   const int bytes = has_shared_order ? with_order : counter_bytes;
   const auto kernel = sort.is_shared ? stages_kernel<true> : stages_kernel<false>;
-  allow_shared_memory(kernel, bytes);
-  kernel<<<checked_grid(problem.check, int64_t{problem.entries} * problem.hashes), kSortThreads,
-           bytes, stream>>>(buckets, pairs, sort.warps, has_shared_order, sum_bytes / kVecBytes);
-  check_launch();
+  launch_kernel(kernel,
+                Grid(checked_grid(problem.check, int64_t{problem.entries} * problem.hashes),
+                     kSortThreads, bytes, stream),
+                buckets, pairs, sort.warps, has_shared_order, sum_bytes / kVecBytes);
 }
 
 }  // namespace warpgather::lsh

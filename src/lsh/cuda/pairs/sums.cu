@@ -8,6 +8,7 @@
 //           (A B^T) C for each tile, and add it with vector atomics. A bucket that is too large for
 //           a stage goes by A (B^T C), which is linear in its size.
 // Limit:    the L2 cache's atomics, or memory once a head outgrows that cache.
+#include "cuda/launch.cuh"
 #include "cuda/warp.cuh"
 #include "lsh/cuda/pairs/double_tile.cuh"
 #include "lsh/cuda/pairs/split_tile.cuh"
@@ -165,8 +166,9 @@ class StageWorker {
       const Eight eight = *reinterpret_cast<const Eight*>(lists_.tokens + row);
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        start_copy(target.vec(i, vec) + row * kRowBytes, offset_by(source, eight.at[i], row_bytes),
-                   eight.at[i] - first < wanted, !Tile::kHasShortKeys || eight.at[i] < stored);
+        copy_async_if(target.vec(i, vec) + row * kRowBytes,
+                      offset_by(source, eight.at[i], row_bytes), eight.at[i] - first < wanted,
+                      !Tile::kHasShortKeys || eight.at[i] < stored);
       }
     }
   }
@@ -214,7 +216,8 @@ class StageWorker {
         if (threadIdx.x < stage.matches)
           list_tiles(match.first - stage.first, match.queries, match_end - stage.first);
       }
-      await_copies();
+      wait_for_copies();
+      __syncthreads();
       const int count = lists_.tile_count;
       for (int index = warp_in_block(); index < count; index += kPairWarps) {
         const TileRows found = lists_.tiles[index];
@@ -238,7 +241,8 @@ class StageWorker {
       set_members(member);
       start_copies(pass, rows, with_values);
       member = member_of(first + done + rows, min(count - done - rows, most));
-      await_copies();
+      wait_for_copies();
+      __syncthreads();
       body(RowRange{0, rows - 1});
     }
   }
@@ -292,13 +296,11 @@ template <class Tile>
 void launch(const Problem& problem, Job job, cudaStream_t stream) {
   const PairPlan& plan = job.pairs.plan;
   const int bytes = StageWorker<Tile>::shared_bytes(plan.stage_rows);
-  allow_shared_memory(pair_kernel<Tile>, bytes);
   for (; job.first_hash < problem.hashes; job.first_hash += plan.launch_hashes) {
     job.hashes = smaller(plan.launch_hashes, problem.hashes - job.first_hash);
     const unsigned blocks =
         checked_grid(problem.check, int64_t{problem.entries} * job.hashes * plan.blocks);
-    pair_kernel<Tile><<<blocks, kPairThreads, bytes, stream>>>(job);
-    check_launch();
+    launch_kernel(pair_kernel<Tile>, Grid(blocks, kPairThreads, bytes, stream), job);
   }
 }
 

@@ -2,6 +2,7 @@
 // of tables/sums.cu read them. All slices of the channels share the lists.
 #include <algorithm>
 
+#include "cuda/launch.cuh"
 #include "lsh/cuda/sort.cuh"
 #include "lsh/cuda/tables/terms.cuh"
 #include "lsh/cuda/vec4.cuh"
@@ -124,19 +125,19 @@ __global__ void __launch_bounds__(kSortThreads, kResidentBlocks)
 }  // namespace
 
 void launch_table_lists(const Problem& problem, const Buckets& buckets, const Tables& tables,
-                        cudaStream_t stream) {
+                        int64_t shared, cudaStream_t stream) {
   const TablePlan& plan = tables.plan;
-  const int warps = sort_plan(buckets.count).warps;
+  const int warps = sort_plan(buckets.count, shared).warps;
   const int bytes = (warps * buckets.count + spaced(plan.chunk_tokens)) * sizeof(int32_t);
   const int64_t term_blocks =
       int64_t{problem.entries} * plan.groups * plan.group_hashes * plan.chunks;
   const int64_t lookup_blocks = ceil_div(buckets.size(tables.side), kLookupTokens) *
                                 plan.bundles() * plan.groups * problem.entries;
   const auto kernel = plan.slice_vec4s == 1 ? lists_kernel<1> : lists_kernel<2>;
-  allow_shared_memory(kernel, bytes);
-  kernel<<<checked_grid(problem.check, std::max(term_blocks, lookup_blocks)), kSortThreads, bytes,
-           stream>>>(buckets, tables, warps, term_blocks, lookup_blocks);
-  check_launch();
+  launch_kernel(kernel,
+                Grid(checked_grid(problem.check, std::max(term_blocks, lookup_blocks)),
+                     kSortThreads, bytes, stream),
+                buckets, tables, warps, term_blocks, lookup_blocks);
 }
 
 }  // namespace warpgather::lsh

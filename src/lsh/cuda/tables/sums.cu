@@ -6,6 +6,7 @@
 // Schedule: for each group, add the terms to the tables, add the carries of buckets that span
 //           threads, and look up each receiver's slots. Its sums stay in registers between groups.
 // Limit:    shared-memory bandwidth.
+#include "cuda/launch.cuh"
 #include "lsh/cuda/tables/terms.cuh"
 #include "lsh/cuda/vec4.cuh"
 
@@ -258,9 +259,7 @@ __global__ void __launch_bounds__(kTableThreads, 1) table_kernel(const __grid_co
 template <class T, int kSliceVec4s>
 void launch(const Job& job, unsigned blocks, cudaStream_t stream) {
   const int bytes = TableWorker<T, kSliceVec4s>::shared_bytes(job);
-  allow_shared_memory(table_kernel<T, kSliceVec4s>, bytes);
-  table_kernel<T, kSliceVec4s><<<blocks, kTableThreads, bytes, stream>>>(job);
-  check_launch();
+  launch_kernel(table_kernel<T, kSliceVec4s>, Grid(blocks, kTableThreads, bytes, stream), job);
 }
 
 }  // namespace

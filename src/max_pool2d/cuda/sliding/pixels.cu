@@ -2,6 +2,7 @@
 // strip of one or two columns, and loads it straight from global memory. The columns that it shares
 // with its neighbours come from the L1 cache, so there is no shared memory.
 #include "cuda/divisor.cuh"
+#include "cuda/launch.cuh"
 #include "max_pool2d/cuda/sliding/gradients.cuh"
 #include "max_pool2d/cuda/sliding/maxima.cuh"
 
@@ -196,9 +197,8 @@ __global__ void __launch_bounds__(kStride == 1 ? 384 : kMostThreads)
 template <class Data>
 void launch(void (*kernel)(Problem, Data, Numbering), const Problem& problem, const Data& data,
             const PixelPlan& plan, cudaStream_t stream) {
-  kernel<<<ceil_div(plan.all_threads, plan.threads), plan.threads, 0, stream>>>(problem, data,
-                                                                                Numbering(plan));
-  check_launch();
+  launch_kernel(kernel, Grid(ceil_div(plan.all_threads, plan.threads), plan.threads, 0, stream),
+                problem, data, Numbering(plan));
 }
 
 }  // namespace

@@ -2,18 +2,13 @@
 // the shared copy begins at the same place within a cache line as the global one.
 #pragma once
 
-#include <cuda_pipeline_primitives.h>
-
 #include <cstdint>
 #include <type_traits>
 
+#include "cuda/async_copy.cuh"
 #include "max_pool2d/cuda/kernels.h"
 
 namespace warpgather::max_pool2d {
-
-__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
-  return __cvta_generic_to_shared(pointer);
-}
 
 template <class T>
 class SharedSpan {
@@ -36,24 +31,13 @@ class SharedSpan {
   __device__ __forceinline__ void write_ends() const { copy_ends(global_, shared_); }
 
   // By one thread, from architecture 9.0 on.
-  __device__ __forceinline__ void start_bulk_copy(uint32_t barrier) const {
-    if (tail_ == head_) return;
-    asm volatile(
-    // On architecture 12.0 a copy to the cluster's memory is a system call, for which the driver
-    // sets gigabytes aside. One to the block's needs PTX 8.6, as 12.0 itself does.
-#if CUDART_VERSION >= 12080
-        "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-#else
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-#endif
-        :
-        : "r"(shared_address(shared_ + head_)), "l"(global_ + head_), "r"(vec_bytes()), "r"(barrier)
-        : "memory");
+  __device__ __forceinline__ void start_bulk_copy(const BulkCopies& copies) const {
+    if (tail_ != head_) copies.start(shared_ + head_, global_ + head_, vec_bytes());
   }
 
   // By all threads.
   __device__ __forceinline__ void fetch_vecs() const {
-    for_each_vec([&](int i) { __pipeline_memcpy_async(shared_ + i, global_ + i, kVecBytes); });
+    for_each_vec([&](int i) { copy_async(shared_ + i, global_ + i); });
   }
 
   __device__ __forceinline__ void write_vecs() const {
@@ -94,9 +78,8 @@ class SharedSpan {
 template <class... Spans>
 __device__ __forceinline__ void fetch(const Spans&... spans) {
   (spans.fetch_vecs(), ...);
-  __pipeline_commit();
   (spans.fetch_ends(), ...);
-  __pipeline_wait_prior(0);
+  wait_for_copies();
   __syncthreads();
 }
 
@@ -105,28 +88,15 @@ __device__ __forceinline__ void fetch(const Spans&... spans) {
 template <class... Spans>
 __device__ __forceinline__ void fetch_in_bulk(const Spans&... spans) {
 #if __CUDA_ARCH__ >= 900
-  __shared__ uint64_t arrival;
-  const uint32_t barrier = shared_address(&arrival);
+  __shared__ uint64_t mbarrier;
+  const BulkCopies copies(mbarrier);
   if (threadIdx.x == 0) {
-    asm volatile(
-        "mbarrier.init.shared::cta.b64 [%0], 1;\n"
-        "fence.proxy.async.shared::cta;\n"
-        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
-        :
-        : "r"(barrier), "r"((spans.vec_bytes() + ...))
-        : "memory");
-    (spans.start_bulk_copy(barrier), ...);
+    copies.expect((spans.vec_bytes() + ...));
+    (spans.start_bulk_copy(copies), ...);
   }
   (spans.fetch_ends(), ...);
   __syncthreads();
-  uint32_t has_arrived = 0;
-  while (!has_arrived) {
-    asm volatile(
-        "{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], 0; selp.u32 %0, 1, 0, p;}"
-        : "=r"(has_arrived)
-        : "r"(barrier)
-        : "memory");
-  }
+  copies.wait();
 #else
   fetch(spans...);
 #endif

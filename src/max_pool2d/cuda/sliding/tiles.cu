@@ -11,6 +11,7 @@
 #include <initializer_list>
 
 #include "cuda/divisor.cuh"
+#include "cuda/launch.cuh"
 #include "max_pool2d/cuda/sliding/gradients.cuh"
 #include "max_pool2d/cuda/sliding/maxima.cuh"
 #include "max_pool2d/cuda/sliding/shared_span.cuh"
@@ -300,10 +301,10 @@ template <class Data>
 void launch(void (*kernel)(Problem, Data, Tiling), const Problem& problem, const Data& data,
             const Tiling& tiling, cudaStream_t stream) {
   const TilePlan& plan = tiling.plan;
-  allow_shared_memory(kernel, plan.shared_bytes);
-  kernel<<<checked_grid(kForwardCheck, plan.blocks), plan.threads, plan.shared_bytes, stream>>>(
+  launch_kernel(
+      kernel,
+      Grid(checked_grid(kForwardCheck, plan.blocks), plan.threads, plan.shared_bytes, stream),
       problem, data, tiling);
-  check_launch();
 }
 
 }  // namespace

@@ -15,11 +15,12 @@ struct Scratch {
   size_t bytes;
 };
 
-Scratch lay_out(const Problem& problem, const Gradients& gradients, Workspace workspace = {}) {
+Scratch lay_out(const Problem& problem, const Gradients& gradients, const CudaContext& context,
+                Workspace workspace = {}) {
   Arena arena(workspace.data());
   Scratch scratch{.levels = take_level_workspace(arena, problem.geometry)};
   if (gradients.features != nullptr && problem.pixels > 0) {
-    scratch.plan = scatter_plan(problem);
+    scratch.plan = scatter_plan(problem, overrides_of(context).scatter);
     scratch.buffers = take_buffers(arena, *scratch.plan);
   }
   scratch.bytes = arena.bytes_needed();
@@ -36,8 +37,8 @@ Launch prepare(const Problem& problem, const Scratch& scratch, Pass pass,
 }  // namespace
 
 size_t workspace_bytes(const Problem& problem, const Gradients& gradients,
-                       const CudaContext& /*context*/) {
-  return lay_out(problem, gradients).bytes;
+                       const CudaContext& context) {
+  return lay_out(problem, gradients, context).bytes;
 }
 
 void clear(const Problem& problem, const Result& result, const CudaContext& context) {
@@ -47,14 +48,14 @@ void clear(const Problem& problem, const Result& result, const CudaContext& cont
 
 void aggregate(const Problem& problem, void* output, Workspace workspace,
                const CudaContext& context) {
-  const Scratch scratch = lay_out(problem, {}, workspace);
+  const Scratch scratch = lay_out(problem, {}, context, workspace);
   checked_output(problem, output);
   launch_forward(prepare(problem, scratch, Pass::forward, {}, context.stream), output);
 }
 
 void find_gradients(const Problem& problem, const void* grad_output, const Gradients& gradients,
                     Workspace workspace, const CudaContext& context) {
-  const Scratch scratch = lay_out(problem, gradients, workspace);
+  const Scratch scratch = lay_out(problem, gradients, context, workspace);
   const auto [of_features, of_locations, of_weights] = gradient_results(problem, gradients);
   const Launch launch = prepare(problem, scratch, Pass::backward,
                                 {of_features, of_locations, of_weights}, context.stream);

@@ -7,6 +7,7 @@
 // Schedule: lanes look up the pixels' runs of records, and stage 32 terms at a time. For each, the
 //           warp loads the anchor's gradient and the weights. A pixel's last term writes it.
 // Limit:    memory latency; with many points, the warp of the most crowded pixel.
+#include "cuda/launch.cuh"
 #include "cuda/warp.cuh"
 #include "sampling/aggregation/cuda/pair_iterator.cuh"
 #include "sampling/aggregation/cuda/tuning.h"
@@ -131,7 +132,7 @@ class PixelTerms {
       }
       const bool is_last = exists && chunk + 1 == plan.chunks && skipped_levels + 1 == most_levels_;
       const uint32_t last_runs = __ballot_sync(kWholeWarp, is_last);
-      const int both_lines = run.length() + __shfl_xor_sync(kWholeWarp, run.length(), 1);
+      const int both_lines = warp_reduce<2>(run.length());
       const sorted_scatter::TermList<Real> terms(records, run,
                                                  is_last && both_lines == 0 ? lane % 2 : 0);
       auto term = terms.at(lane);
@@ -207,9 +208,9 @@ __device__ __forceinline__ void sum_pixels(const SumParams& params, int table, i
             const StagedTerm<Real> term = staging.read(place + nth);
 #pragma unroll
             for (int vec = 0; vec < kVecs; ++vec) {
-              rows[nth][vec] = read_row<RowVec>(sources[vec], term.anchor, row_bytes);
+              rows[nth][vec] = load_row<RowVec>(sources[vec], term.anchor, row_bytes);
               factors[nth][vec] =
-                  read_row<Vec<W, 1>>(weights[vec], term.sample, problem.groups * sizeof(W));
+                  load_row<Vec<W, 1>>(weights[vec], term.sample, problem.groups * sizeof(W));
             }
           }
           __syncwarp();
@@ -283,8 +284,8 @@ void launch_sums(const Launch& launch, const Partition& partition, const void* g
                          .group_channels = Divisor(problem.group_channels)};
   const unsigned blocks =
       checked_grid(kCheck, partition.tables * image_blocks * params.slices.value());
-  sum_pixels_kernel<T, kWidth, kVecs><<<blocks, kThreads, 0, launch.stream>>>(params);
-  check_launch();
+  launch_kernel(sum_pixels_kernel<T, kWidth, kVecs>, Grid(blocks, kThreads, 0, launch.stream),
+                params);
 }
 
 }  // namespace

@@ -8,6 +8,7 @@
 // Limit:    L2 bandwidth, since anchors share few rows.
 #include <bit>
 
+#include "cuda/launch.cuh"
 #include "sampling/aggregation/cuda/pair_iterator.cuh"
 #include "sampling/aggregation/cuda/tuning.h"
 
@@ -49,9 +50,9 @@ __device__ __forceinline__ void sum_samples(const ForwardParams& params,
 #pragma unroll
           for (int corner = 0; corner < kCorners; ++corner) {
             corners[nth][corner] =
-                read_row<RowVec>(features, sample.rows[corner], problem.channels * sizeof(T));
+                load_row<RowVec>(features, sample.rows[corner], problem.channels * sizeof(T));
           }
-          factors[nth] = read_row<Vec<W, 1>>(weights, sample.number, problem.groups * sizeof(W));
+          factors[nth] = load_row<Vec<W, 1>>(weights, sample.number, problem.groups * sizeof(W));
         }
         __syncwarp();
 #pragma unroll
@@ -99,11 +100,7 @@ __global__ __launch_bounds__(kMaxForwardThreads, kWidth == 1 ? 1 : 2) void forwa
   for (int level = threadIdx.x; level < problem.levels(); level += blockDim.x) {
     has_bad_level |= is_bad(iterator.levels[level]);
   }
-#pragma unroll 1
-  for (int apart = lanes; apart < kWarpSize; apart *= 2) {
-#pragma unroll
-    for (Real& sum : sums) sum += __shfl_xor_sync(kWholeWarp, sum, apart);
-  }
+  warp_reduce_each(sums, kWarpSize, lanes);
   has_bad_level = __syncthreads_or(has_bad_level);
 
   struct alignas(sizeof(sums) < 16 ? sizeof(sums) : 16) LaneSums {
@@ -140,10 +137,10 @@ void launch_as(const Launch& launch, void* output) {
       .group_channels = Divisor(problem.group_channels)};
   const unsigned blocks = checked_grid(kCheck, problem.all_anchors() * params.slices.value());
   const int threads = shape.warps * kWarpSize;
-  forward_kernel<T, kWidth>
-      <<<blocks, threads, PairIterator<RealFor<T>, Pass::forward>::shared_bytes(threads),
-         launch.stream>>>(params, static_cast<T*>(output));
-  check_launch();
+  launch_kernel(forward_kernel<T, kWidth>,
+                Grid(blocks, threads,
+                     PairIterator<RealFor<T>, Pass::forward>::shared_bytes(threads), launch.stream),
+                params, static_cast<T*>(output));
 }
 
 }  // namespace

@@ -38,15 +38,6 @@ struct alignas(16) StagedSample {
   int32_t level;
 };
 
-// Zeros, and no access, for a negative row.
-template <class RowVec>
-__device__ __forceinline__ RowVec read_row(const void* first, int32_t row, int32_t row_bytes) {
-  const std::byte* address = offset_by(static_cast<const std::byte*>(first), row, row_bytes);
-  RowVec vec;
-  if (row >= 0) vec = RowVec::read_now(address);
-  return vec;
-}
-
 template <class Real, Pass kPass>
 class PairIterator {
   using Samples = WarpStaging<StagedSample<Real>, kWarpSize>;

@@ -107,7 +107,7 @@ class WarpGradients {
                                            Real (&totals)[kCorners]) const {
     const T* features = features_ + channel;
     const int32_t idle = has_channel ? 0 : -1;  // Makes any row negative.
-    const auto gradient = read_row<RowVec>(static_cast<const T*>(params_.grad_output) + channel,
+    const auto gradient = load_row<RowVec>(static_cast<const T*>(params_.grad_output) + channel,
                                            anchor_ | idle, problem_.channels * sizeof(T));
     RowVec corners[kUnroll][kCorners];
     const auto load = [&](int nth) {
@@ -115,7 +115,7 @@ class WarpGradients {
 #pragma unroll
       for (int corner = 0; corner < kCorners; ++corner) {
         corners[nth][corner] =
-            read_row<RowVec>(features, sample.rows[corner] | idle, problem_.channels * sizeof(T));
+            load_row<RowVec>(features, sample.rows[corner] | idle, problem_.channels * sizeof(T));
       }
     };
     Real dots[kUnroll][kCorners] = {};
@@ -153,7 +153,7 @@ class WarpGradients {
     for (int place = 0; place < count; place += kUnroll) {
       const int own = place + lane() % kUnroll;
       const auto weight =
-          read_row<Vec<W, 1>>(static_cast<const W*>(problem_.weights) + group_weight,
+          load_row<Vec<W, 1>>(static_cast<const W*>(problem_.weights) + group_weight,
                               has_group ? iterator_.staged(own).number : -1, sample_bytes);
       Real dots[kCorners] = {};
       int first = 0;
@@ -169,18 +169,11 @@ class WarpGradients {
       const Level level = iterator_.levels[sample.level];
       auto [u, v, weight_gradient] =
           sample_gradient(dots, sample.fx, sample.fy, weight[0], level.height, level.width, true);
-      Real sum = reduce_scatter(u, v, kUnroll);
-#pragma unroll
-      for (int apart = 2 * kUnroll; apart < kWarpSize; apart *= 2) {
-        sum += __shfl_xor_sync(kWholeWarp, sum, apart);
-      }
+      const Real sum = warp_reduce<kWarpSize, 2 * kUnroll>(reduce_scatter(u, v, kUnroll));
       Real& location_sum = location_sums_[2 * own + lane() / kUnroll % 2];
       if (lane() < 2 * kUnroll) location_sum = first_group == 0 ? sum : location_sum + sum;
 
-#pragma unroll 1
-      for (int apart = kUnroll; apart < group_lanes; apart *= 2) {
-        weight_gradient += __shfl_xor_sync(kWholeWarp, weight_gradient, apart);
-      }
+      weight_gradient = warp_reduce(weight_gradient, group_lanes, kUnroll);
       W* target = offset_by(static_cast<W*>(params_.gradients.weights) + group_weight,
                             sample.number, sample_bytes);
       __builtin_assume(__isGlobal(target));
@@ -246,9 +239,9 @@ void launch_as(const Launch& launch, const void* grad_output, const Gradients& g
       .group_lanes_log2 = std::countr_zero(std::bit_ceil(group_lanes)),
       .warps = static_cast<int>(checked_grid(kCheck, problem.all_anchors() * parts.value())),
       .parts = parts};
-  const Grid grid{static_cast<unsigned>(ceil_div(params.warps, kWarps)), kSampleGradientThreads,
+  const Grid grid(static_cast<unsigned>(ceil_div(params.warps, kWarps)), kSampleGradientThreads,
                   PairIterator<RealFor<T>, Pass::backward>::shared_bytes(kSampleGradientThreads),
-                  launch.stream, uses_pdl};
+                  launch.stream, uses_pdl);
   launch_kernel(sample_gradients_kernel<T, kWidth>, grid, params);
 }
 

@@ -3,6 +3,7 @@
 
 #include <initializer_list>
 
+#include "cuda/overrides.h"
 #include "sampling/aggregation/problem.h"
 #include "sampling/cuda/sorted_scatter/plan.h"
 
@@ -47,6 +48,6 @@ constexpr int sum_blocks(int width, int vecs) {
 
 int sum_pixels_in_a_warp(const Problem& problem);
 
-sorted_scatter::Plan scatter_plan(const Problem& problem);
+sorted_scatter::Plan scatter_plan(const Problem& problem, ForcedScatter forced);
 
 }  // namespace warpgather::deformable_aggregation

@@ -5,6 +5,7 @@
 #include "core/dtype.h"
 #include "cuda/cast.h"
 #include "sampling/attention/cuda/kernels.cuh"
+#include "sampling/attention/cuda/scatter/choice.h"
 #include "sampling/attention/engine.h"
 
 namespace warpgather::ms_deform_attn::engine {
@@ -15,17 +16,28 @@ struct Scratch {
   std::optional<std::byte*> packed_value;
   std::optional<int32_t*> sorted_queries;
   SampleResults sample_results;
-  // At most one of these three is used for the value's gradient.
-  std::optional<BandShape> bands;
-  std::optional<sorted_scatter::Plan> sorted_plan;
+  Scatter scatter;     // If the value's gradient is not wanted, an atomic one with no sums.
   Result atomic_sums;  // The gradient itself, unless it has only 16 bits.
   sorted_scatter::Buffers sorted_buffers;
   size_t bytes;
 };
 
+// The problem, with its value in a dense copy.
+Problem with_packed_value(Problem problem, const std::byte* copy) {
+  const int64_t element = size_of(problem.value_dtype);
+  const int64_t pixel = element * problem.heads * problem.channels;
+  problem.value = {.data = copy,
+                   .batch_stride = pixel * problem.pixels,
+                   .pixel_stride = pixel,
+                   .head_stride = element * problem.channels,
+                   .channel_stride = element};
+  problem.reads_in_place = true;
+  return problem;
+}
+
 // Without gradients, for the forward pass.
 Scratch lay_out(const Problem& problem, const CudaContext& context, const Gradients* gradients,
-                Workspace workspace = {}) {
+                const void* grad_output = nullptr, Workspace workspace = {}) {
   problem.check.runs_on(problem.device, context);
   if (gradients != nullptr) check_gradients(problem, *gradients);
   if (problem.is_empty()) return {};
@@ -51,12 +63,14 @@ Scratch lay_out(const Problem& problem, const CudaContext& context, const Gradie
   if (gradients != nullptr && gradients->value != nullptr && elements > 0) {
     if (problem.softmax)
       scratch.sample_results.softmax_stats = take(problem.query_heads() * 2 * real_bytes);
-    scratch.bands = band_shape(problem, context.repeatable);
-    scratch.sorted_plan = sorted_scatter_plan(problem, context.repeatable);
-    if (scratch.sorted_plan) {
-      scratch.sorted_buffers = take_buffers(arena, *scratch.sorted_plan);
-    } else if (!scratch.bands) {
-      if (sorts_queries(problem)) {
+    scratch.scatter = choose_scatter(
+        scratch.packed_value ? with_packed_value(problem, *scratch.packed_value) : problem, context,
+        grad_output, gradients->value);
+    if (const auto* plan = std::get_if<sorted_scatter::Plan>(&scratch.scatter)) {
+      scratch.sorted_buffers = take_buffers(arena, *plan);
+    } else if (!std::holds_alternative<BandShape>(scratch.scatter)) {
+      if (const auto* atomic = std::get_if<AtomicScatter>(&scratch.scatter);
+          atomic && atomic->sorts_queries) {
         scratch.sorted_queries = arena.take<int32_t>(int64_t{problem.batch} * problem.queries);
       }
       const int64_t bytes = elements * real_bytes;
@@ -70,25 +84,17 @@ Scratch lay_out(const Problem& problem, const CudaContext& context, const Gradie
 }
 
 Scratch checked_scratch(const Problem& problem, const CudaContext& context,
-                        const Gradients* gradients, Workspace workspace) {
-  const Scratch scratch = lay_out(problem, context, gradients, workspace);
+                        const Gradients* gradients, const void* grad_output, Workspace workspace) {
+  const Scratch scratch = lay_out(problem, context, gradients, grad_output, workspace);
   problem.check.workspace(workspace, scratch.bytes);
   check_current_device(problem.check, problem.device);
   return scratch;
 }
 
-Problem with_readable_value(Problem problem, const Scratch& scratch, cudaStream_t stream) {
+Problem with_readable_value(const Problem& problem, const Scratch& scratch, cudaStream_t stream) {
   if (!scratch.packed_value) return problem;
   launch_pack(problem, *scratch.packed_value, stream);
-  const int64_t element = size_of(problem.value_dtype);
-  const int64_t pixel = element * problem.heads * problem.channels;
-  problem.value = {.data = *scratch.packed_value,
-                   .batch_stride = pixel * problem.pixels,
-                   .pixel_stride = pixel,
-                   .head_stride = element * problem.channels,
-                   .channel_stride = element};
-  problem.reads_in_place = true;
-  return problem;
+  return with_packed_value(problem, *scratch.packed_value);
 }
 
 Launch prepare(const Problem& problem, const Scratch& scratch, Pass pass,
@@ -116,21 +122,23 @@ void gather_and_scatter(const Launch& launch, const Scratch& scratch, const void
     return true;
   };
   const ScatterInputs inputs{grad_output, results.softmax_stats};
-  if (scratch.bands) {
+  if (std::holds_alternative<SmallMapScatter>(scratch.scatter)) {
+    clear_async(sums.data, sums.bytes, launch.stream);
+    launch_small_map(launch, grad_output, sums.data, gradients.weights);
+  } else if (const auto* bands = std::get_if<BandShape>(&scratch.scatter)) {
     // Bands take unequal times, and the sample-gradient kernel fills the gaps. So a softmax has to
     // go ahead.
     const bool has_softmax = sample_gradients({.softmax_stats = results.softmax_stats}, false);
-    launch_band_scatter(launch, *scratch.bands, inputs, gradients.value, has_softmax);
+    launch_band_scatter(launch, *bands, inputs, gradients.value, has_softmax);
     sample_gradients({.gradients = results.gradients,
                       .spilled_weight_gradients = results.spilled_weight_gradients},
                      true);
-  } else if (scratch.sorted_plan) {
+  } else if (const auto* plan = std::get_if<sorted_scatter::Plan>(&scratch.scatter)) {
     // A sort often leaves multiprocessors idle. It goes first, unless it needs the softmax.
     if (problem.softmax) sample_gradients(results, false);
-    launch_sorted_scatter(launch, *scratch.sorted_plan, scratch.sorted_buffers, inputs,
-                          gradients.value, [&] {
-                            if (!problem.softmax) sample_gradients(results, true);
-                          });
+    launch_sorted_scatter(launch, *plan, scratch.sorted_buffers, inputs, gradients.value, [&] {
+      if (!problem.softmax) sample_gradients(results, true);
+    });
   } else {
     const bool has_sample_gradients = sample_gradients(results, false);
     if (sums.bytes > 0) launch_atomic_scatter(launch, inputs, sums.data, has_sample_gradients);
@@ -150,7 +158,7 @@ size_t forward_workspace_bytes(const Problem& problem, const CudaContext& contex
 void forward(const Problem& problem, void* output, Workspace workspace,
              const CudaContext& context) {
   const Result result = checked_output(problem, output);
-  const Scratch scratch = checked_scratch(problem, context, nullptr, workspace);
+  const Scratch scratch = checked_scratch(problem, context, nullptr, nullptr, workspace);
   if (problem.is_empty()) return clear_async(result.data, result.bytes, context.stream);
   const Problem readable = with_readable_value(problem, scratch, context.stream);
   launch_forward(prepare(readable, scratch, Pass::forward, {}, context.stream),
@@ -165,7 +173,8 @@ size_t backward_workspace_bytes(const Problem& problem, const Gradients& gradien
 void backward(const Problem& problem, const TensorView& grad_output, const Gradients& gradients,
               Workspace workspace, const CudaContext& context) {
   check_grad_output(problem, grad_output);
-  const Scratch scratch = checked_scratch(problem, context, &gradients, workspace);
+  const Scratch scratch =
+      checked_scratch(problem, context, &gradients, grad_output.data, workspace);
   if (problem.is_empty()) {
     for (const Result& result : gradient_results(problem, gradients))
       clear_async(result.data, result.bytes, context.stream);
@@ -181,12 +190,7 @@ void backward(const Problem& problem, const TensorView& grad_output, const Gradi
   const PassResults results{sums.bytes > 0 ? sums : of_value, of_locations, of_weights,
                             reference_terms};
   const Launch launch = prepare(readable, scratch, Pass::backward, results, context.stream);
-  if (sums.bytes > 0 && takes_small_map(readable, grad_output.data, sums.data)) {
-    clear_async(sums.data, sums.bytes, context.stream);
-    launch_small_map(launch, grad_output.data, sums.data, gradients.weights);
-  } else {
-    gather_and_scatter(launch, scratch, grad_output.data, gradients);
-  }
+  gather_and_scatter(launch, scratch, grad_output.data, gradients);
   if (sums.bytes > 0 && sums.data != gradients.value) {
     launch_cast(static_cast<const float*>(sums.data), gradients.value, problem.value_dtype,
                 problem.value_elements(), context.stream);

@@ -49,7 +49,7 @@ struct ScatterInputs {
 void launch_atomic_scatter(const Launch& launch, const ScatterInputs& inputs, void* sums,
                            bool follows_sample_gradients);
 
-// Does the same, and writes any gradient of the weights too: see takes_small_map.
+// Does the same, and writes any gradient of the weights too.
 void launch_small_map(const Launch& launch, const void* grad_output, void* sums,
                       void* grad_weights);
 

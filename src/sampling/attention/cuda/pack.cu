@@ -2,6 +2,7 @@
 // tile along the pixels, and writes it along the channels.
 #include "core/dtype.h"
 #include "cuda/divisor.cuh"
+#include "cuda/launch.cuh"
 #include "sampling/attention/cuda/kernels.cuh"
 
 namespace warpgather::ms_deform_attn {
@@ -68,9 +69,9 @@ void launch_pack(const Problem& problem, void* target, cudaStream_t stream) {
                                       params.pixel_tiles.value());
   dispatch_float(problem.value_dtype, [&]<class T>() {
     using Bits = std::conditional_t<sizeof(T) == 2, uint16_t, T>;
-    pack_kernel<<<blocks, kThreads, 0, stream>>>(params, static_cast<Bits*>(target));
+    launch_kernel(pack_kernel<Bits>, Grid(blocks, kThreads, 0, stream), params,
+                  static_cast<Bits*>(target));
   });
-  check_launch();
 }
 
 }  // namespace warpgather::ms_deform_attn

@@ -1,4 +1,5 @@
 // The gradient of the reference points. A thread adds up the samples' terms for one number.
+#include "cuda/launch.cuh"
 #include "sampling/attention/cuda/kernels.cuh"
 #include "sampling/attention/frame.h"
 
@@ -22,12 +23,11 @@ void launch_reference_gradient(const Launch& launch, const void* terms, void* gr
   const unsigned blocks =
       checked_grid(problem.check, ceil_div(problem.reference_elements(), kThreads));
   const auto launch_as = [&]<class Real>() {
-    reference_gradient_kernel<<<blocks, kThreads, 0, launch.stream>>>(
-        problem, static_cast<const Real*>(terms), static_cast<Real*>(gradient));
+    launch_kernel(reference_gradient_kernel<Real>, Grid(blocks, kThreads, 0, launch.stream),
+                  problem, static_cast<const Real*>(terms), static_cast<Real*>(gradient));
   };
   problem.value_dtype == DType::float64 ? launch_as.operator()<double>()
                                         : launch_as.operator()<float>();
-  check_launch();
 }
 
 }  // namespace warpgather::ms_deform_attn

@@ -2,23 +2,12 @@
 
 #include <algorithm>
 #include <bit>
-#include <string_view>
 
 #include "core/dtype.h"
 #include "cuda/runtime.h"
 
 namespace warpgather::ms_deform_attn {
 namespace {
-
-// A guess that only changes the order of work: the queries are the pixels.
-bool looks_like_encoder(const Problem& problem) {
-  return problem.queries == problem.pixels;
-}
-
-// Rows are read often enough to come from a cache, not from memory.
-bool reuses_rows(const Problem& problem) {
-  return int64_t{problem.queries} * problem.samples >= int64_t{4} * problem.pixels;
-}
 
 // A lane waits for its samples' loads a few at a time, so small inputs spread a query head's
 // samples over more lanes: 10% faster at 5,000 query heads, but 20% slower at 350,000.
@@ -36,7 +25,7 @@ int subwarp_size(const Problem& problem, int lanes) {
 // Where rows are read many times, a block's heads fill one cache line and no more, which leaves the
 // most room in L1. Where they come from memory, several lines in a row are up to 10% faster.
 int heads_in_block(const Problem& problem, int64_t row_bytes) {
-  const int64_t filling = (reuses_rows(problem) ? 128 : 512) / row_bytes;
+  const int64_t filling = (reuses_cached_rows(problem) ? 128 : 512) / row_bytes;
   int heads = 1;
   while (heads < 4 && 2 * heads <= filling && problem.heads % (2 * heads) == 0) heads *= 2;
   return heads;
@@ -53,7 +42,7 @@ void choose_bilinear_block(const Problem& problem, GatherShape& shape) {
     if (shape.subwarp > shape.lanes) most_steps = 4;  // A step has half as many queries.
   } else if (is_encoder) {
     most_steps = 4;
-  } else if (!reuses_rows(problem)) {
+  } else if (!reuses_cached_rows(problem)) {
     most_steps = 1;
   }
   shape.steps =
@@ -91,22 +80,6 @@ void choose_pixel_block(const Problem& problem, int64_t row_bytes, GatherShape& 
   }
 }
 
-bool is_small_map(const Problem& problem) {
-  return problem.taps() == 1 && !problem.softmax && problem.value_dtype != DType::float64 &&
-         problem.pixels <= kSmallMapPixels && problem.channels <= kSmallMapChannels &&
-         problem.channels % kLaneChannels == 0 && problem.samples <= kSmallMapTileSamples &&
-         reuses_rows(problem);
-}
-
-// Bands are up to twice as fast as atomics. They lose up to a quarter on narrow rows, on a pixel's
-// many samples that atomics merge, and where a float32 gradient is nearly all a zero fill.
-bool bands_are_faster(const Problem& problem) {
-  const int64_t samples = int64_t{problem.queries} * problem.samples;
-  return !is_small_map(problem) && problem.channels >= kSliceChannels / 2 &&
-         samples <= int64_t{8} * problem.pixels &&
-         (size_of(problem.value_dtype) == 2 || 4 * samples * problem.taps() >= problem.pixels);
-}
-
 }  // namespace
 
 Specialization specialization_of(const Problem& problem) {
@@ -141,7 +114,7 @@ GatherShape gather_shape(const Problem& problem, const void* rows, bool is_backw
                     .block_heads = heads_in_block(problem, row_bytes),
                     .steps = 1,
                     .stripe_lines = 0,
-                    .interleaves_heads = !reuses_rows(problem)};
+                    .interleaves_heads = !reuses_cached_rows(problem)};
   if (problem.value_dtype != DType::float64 && strides % kVecBytes == 0 &&
       is_aligned(value.data, kVecBytes) && is_aligned(rows, kVecBytes)) {
     const int64_t row_vecs = row_bytes / kVecBytes;
@@ -158,7 +131,7 @@ GatherShape gather_shape(const Problem& problem, const void* rows, bool is_backw
   }
   if (problem.taps() == kCorners) {
     choose_bilinear_block(problem, shape);
-  } else if (reuses_rows(problem)) {
+  } else if (reuses_cached_rows(problem)) {
     choose_pixel_block(problem, row_bytes, shape);
   }
   return shape;
@@ -168,63 +141,6 @@ int waiting_bytes_per_thread(const Problem& problem, int subwarp) {
   if (!problem.softmax || spills_weight_gradients(problem)) return 0;
   return static_cast<int>(ceil_div(problem.samples, subwarp) *
                           size_of(real_dtype_for(problem.value_dtype)));
-}
-
-std::optional<sorted_scatter::Plan> sorted_scatter_plan(const Problem& problem, bool repeatable) {
-  using sorted_scatter::kMaxLevelsTimesRows;
-  using sorted_scatter::kMaxTableSamples;
-  const std::string_view forced = sorted_scatter::forced_scatter(problem.check);
-  if (!repeatable && forced != "sorted" && forced != "global") return std::nullopt;
-  const int64_t samples = int64_t{problem.queries} * problem.levels * problem.points;
-  const int64_t level_pixels = int64_t{problem.levels} * problem.pixels;
-  if (samples > kMaxTableSamples || level_pixels > kMaxLevelsTimesRows) {
-    if (!repeatable) return std::nullopt;
-    problem.check.fail("a repeatable gradient of value takes at most ", kMaxTableSamples,
-                       " queries * levels * points and ", kMaxLevelsTimesRows,
-                       " levels * pixels, but got ", samples, " and ", level_pixels);
-  }
-  const sorted_scatter::Sizes sizes{.images = problem.batch,
-                                    .heads = problem.heads,
-                                    .channels = problem.channels,
-                                    .slice_channels = std::min(problem.channels, kSliceChannels),
-                                    .sources = problem.queries,
-                                    .rows = problem.pixels,
-                                    .levels = problem.levels,
-                                    .level_rows = problem.pixels,
-                                    .level_samples = problem.queries * problem.points,
-                                    .taps = problem.taps(),
-                                    .dtype = problem.value_dtype};
-  return make_plan(sizes, forced == "global");
-}
-
-std::optional<BandShape> band_shape(const Problem& problem, bool repeatable) {
-  const std::string_view forced = sorted_scatter::forced_scatter(problem.check);
-  const int64_t level_samples = int64_t{problem.queries} * problem.points;
-  const int64_t room =
-      (device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - kBandFixedBytes) /
-      kBandTermBytes;
-  if (repeatable || problem.value_dtype == DType::float64 ||
-      level_samples > std::min<int64_t>(kMaxBandSamples, room) ||
-      !(forced.empty() ? bands_are_faster(problem) : forced == "bands")) {
-    return std::nullopt;
-  }
-  // As many bands as run at once, unless they would be tiny: each reads all samples of its level.
-  constexpr int kLeastRowsAndTerms = 3000;
-  constexpr double kRowsForASample = 2.5;  // In time. From 1 to 10 are within 5%.
-  constexpr int kMostTermsOfTwoBlocks = 8192;
-  const int64_t level_terms = level_samples * problem.taps();
-  const int64_t at_once = kBandBlocksPerSm * multiprocessors() / problem.batch / problem.heads;
-  const int64_t bands = std::max<int64_t>(
-      std::min(at_once, (problem.pixels + level_terms * problem.levels) / kLeastRowsAndTerms),
-      problem.levels + problem.pixels / (4 * kMaxBandRows));
-  const double level_cost = kRowsForASample * static_cast<double>(level_samples);
-  const double spare =
-      static_cast<double>(bands - problem.levels) / (problem.pixels + problem.levels * level_cost);
-  const int64_t capacity = std::min<int64_t>({level_terms, kMostTermsOfTwoBlocks, room});
-  return BandShape{.bands = static_cast<int>(bands),
-                   .capacity = static_cast<int>(std::max(capacity, level_samples)),
-                   .bands_per_row = static_cast<float>(spare),
-                   .bands_per_level = static_cast<float>(spare * level_cost)};
 }
 
 // Halving the tile costs an encoder 12%, in atomics; it pays only while multiprocessors are idle.
@@ -249,30 +165,10 @@ ScatterShape scatter_shape(const Problem& problem, int most_samples, int most_qu
           .stripe_lines = is_encoder ? 16 : 0};
 }
 
-// It takes about 10 us, and saves over a third of the scatter where queries come in long lines.
-bool sorts_queries(const Problem& problem) {
-  return problem.taps() == kCorners && problem.value_dtype != DType::float64 &&
-         !looks_like_encoder(problem) && problem.queries >= 4 * kMaxScatterTile &&
-         problem.query_heads() * problem.samples >= 1 << 21;
-}
-
 bool scatters_vectors(const Problem& problem, const void* grad_output, const void* sums) {
   return device_attribute(cudaDevAttrComputeCapabilityMajor) >= 9 &&
          problem.channels % kLaneChannels == 0 && is_aligned(sums, kVecBytes) &&
          is_aligned(grad_output, kLaneChannels * size_of(problem.value_dtype));
-}
-
-bool takes_small_map(const Problem& problem, const void* grad_output, const void* sums) {
-  if (!is_small_map(problem) || !problem.reads_in_place ||
-      !sorted_scatter::forced_scatter(problem.check).empty() ||
-      device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) < kSmallMapSharedBytes) {
-    return false;
-  }
-  const StridedValue& value = problem.value;
-  const int64_t part_bytes = kLaneChannels * size_of(problem.value_dtype);
-  return (value.batch_stride | value.head_stride | value.pixel_stride) % part_bytes == 0 &&
-         is_aligned(value.data, part_bytes) && is_aligned(grad_output, part_bytes) &&
-         is_aligned(sums, kVecBytes);
 }
 
 // Equal tiles, made smaller while multiprocessors would be idle.

@@ -2,12 +2,21 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 
 #include "sampling/attention/problem.h"
 #include "sampling/cuda/sorted_scatter/plan.h"
 
 namespace warpgather::ms_deform_attn {
+
+// A guess that only changes the order of work: the queries are the pixels.
+inline bool looks_like_encoder(const Problem& problem) {
+  return problem.queries == problem.pixels;
+}
+
+// Rows are read often enough to come from a cache, not from memory.
+inline bool reuses_cached_rows(const Problem& problem) {
+  return int64_t{problem.queries} * problem.samples >= int64_t{4} * problem.pixels;
+}
 
 inline constexpr int kMaxGroupLanes = 8;
 
@@ -66,9 +75,6 @@ inline bool spills_weight_gradients(const Problem& problem) {
 
 int waiting_bytes_per_thread(const Problem& problem, int subwarp);
 
-// How the value's gradient is sorted, or nothing if it need not be.
-std::optional<sorted_scatter::Plan> sorted_scatter_plan(const Problem& problem, bool repeatable);
-
 // Zeroing the sums in the gather kernel saves 4 to 25 us over a launch of its own, as long as there
 // are threads enough to share the work.
 constexpr bool clears_while_gathering(int64_t threads, int64_t bytes) {
@@ -90,9 +96,6 @@ struct ScatterShape {
 // A block has room for so many samples in its sort, and so many queries' gradients.
 ScatterShape scatter_shape(const Problem& problem, int most_samples, int most_queries);
 
-// Whether the atomic scatter takes the queries sorted by where they sample.
-bool sorts_queries(const Problem& problem);
-
 // Whether the atomic scatter moves four channels at a time.
 bool scatters_vectors(const Problem& problem, const void* grad_output, const void* sums);
 
@@ -112,16 +115,11 @@ struct BandShape {
   float bands_per_level;
 };
 
-// Nothing if the value's gradient is better summed in another way.
-std::optional<BandShape> band_shape(const Problem& problem, bool repeatable);
-
 // What scatter/small_map.cu has room for.
 inline constexpr int kSmallMapPixels = 512;
 inline constexpr int kSmallMapChannels = 64;
 inline constexpr int kSmallMapTileSamples = 4096;
 inline constexpr int kSmallMapSharedBytes = 96 << 10;  // At the least.
-
-bool takes_small_map(const Problem& problem, const void* grad_output, const void* sums);
 
 // Queries in a tile.
 int small_map_tile(const Problem& problem, int64_t most_queries);

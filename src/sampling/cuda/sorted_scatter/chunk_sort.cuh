@@ -107,9 +107,8 @@ void sort_chunks(const Partition& partition, const Sampler& sampler, cudaStream_
     }
   }
   const unsigned blocks = partition.tables * partition.plan.sizes.levels * partition.plan.chunks;
-  chunk_sort_kernel<kEach>
-      <<<blocks, kChunkThreads, 0, stream>>>(partition, sampler, Divisor(partition.plan.chunks));
-  check_launch();
+  launch_kernel(chunk_sort_kernel<kEach, Sampler>, Grid(blocks, kChunkThreads, 0, stream),
+                partition, sampler, Divisor(partition.plan.chunks));
 }
 
 }  // namespace warpgather::sorted_scatter

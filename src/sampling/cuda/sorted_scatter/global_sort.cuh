@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "cuda/launch.cuh"
 #include "sampling/cuda/sorted_scatter/partition.cuh"
 #include "sampling/cuda/sorted_scatter/radix_sort.h"
 
@@ -99,17 +100,16 @@ void sort_globally(Partition& partition, const Sampler& sampler, const Buffers& 
   const Sizes& sizes = partition.plan.sizes;
   const int64_t levels = int64_t{partition.tables} * sizes.levels;
   const Divisor parts(ceil_div(sizes.level_samples, kPartSamples));
-  keys_kernel<Real><<<levels * parts.value(), kGlobalThreads, 0, stream>>>(partition, sampler,
-                                                                           parts, buffers.pairs[0]);
-  check_launch();
+  launch_kernel(keys_kernel<Real, Sampler>, Grid(levels * parts.value(), kGlobalThreads, 0, stream),
+                partition, sampler, parts, buffers.pairs[0]);
 
   const int result = radix_sort(buffers, levels * sizes.level_samples,
                                 levels * partition.plan.chunk_offsets, stream);
   partition.records = buffers.records[1 - result];
   const Divisor more_parts(ceil_div(std::max(sizes.level_samples, sizes.level_rows), kPartSamples));
-  records_kernel<Real><<<levels * more_parts.value(), kGlobalThreads, 0, stream>>>(
-      partition, sampler, more_parts, buffers.pairs[result]);
-  check_launch();
+  launch_kernel(records_kernel<Real, Sampler>,
+                Grid(levels * more_parts.value(), kGlobalThreads, 0, stream), partition, sampler,
+                more_parts, buffers.pairs[result]);
 }
 
 }  // namespace warpgather::sorted_scatter

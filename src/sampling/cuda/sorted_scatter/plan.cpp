@@ -1,7 +1,6 @@
 #include "sampling/cuda/sorted_scatter/plan.h"
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "core/dtype.h"
 #include "cuda/runtime.h"
@@ -36,16 +35,6 @@ bool chunks_pay(const Sizes& sizes) {
 }
 
 }  // namespace
-
-std::string_view forced_scatter(const Checker& check) {
-  const char* text = std::getenv("WARPGATHER_CUDA_SCATTER");
-  const std::string_view name = text == nullptr ? "" : text;
-  if (!name.empty() && name != "atomic" && name != "bands" && name != "sorted" &&
-      name != "global") {
-    check.fail("WARPGATHER_CUDA_SCATTER must be atomic, bands, sorted or global, but is ", name);
-  }
-  return name;
-}
 
 Plan make_plan(const Sizes& sizes, bool prefers_global) {
   const bool is_global = prefers_global || !chunks_pay(sizes);

@@ -9,7 +9,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <string_view>
 
 #include "core/arena.h"
 #include "core/check.h"
@@ -61,9 +60,6 @@ struct Plan {
   int32_t chunk_offsets;  // Room for the cells of any level, and their end.
   int32_t tables_at_once;
 };
-
-// Lets the tests take small inputs through each scatter; empty unless they do.
-std::string_view forced_scatter(const Checker& check);
 
 // With `prefers_global`, chunks are not used even where they could be.
 Plan make_plan(const Sizes& sizes, bool prefers_global);

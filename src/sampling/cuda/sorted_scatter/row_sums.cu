@@ -9,6 +9,7 @@
 // Limit:    L1 bandwidth, since a source row is read once for each corner.
 #include "sampling/cuda/sorted_scatter/row_sums.cuh"
 
+#include "cuda/launch.cuh"
 #include "cuda/warp.cuh"
 #include "sampling/cuda/slice.cuh"
 #include "sampling/cuda/sorted_scatter/term_list.cuh"
@@ -57,11 +58,11 @@ template <class T, bool kVector>
 class LanePart {
  public:
   __device__ __forceinline__ void read(const SourceSlice<T>& slice, int row) {
-    const std::byte* address = offset_by(slice.first, row, slice.row_bytes);
 #pragma unroll
     for (int i = 0; i < kLaneChannels / kWidth; ++i) {
-      if (row < 0 || slice_channel<kVector>(i) >= slice.channels) continue;
-      vecs_[i] = RowVec::read_now(address + i * kSliceLanes * sizeof(T));
+      const bool exists = row >= 0 && slice_channel<kVector>(i) < slice.channels;
+      vecs_[i] =
+          load_row<RowVec>(slice.first, row, slice.row_bytes, exists, i * kSliceLanes * sizeof(T));
     }
   }
 
@@ -78,7 +79,7 @@ class LanePart {
 
 // Adds up the groups' sums. Group i is left with the i-th channel of each of its lanes.
 template <class Real>
-__device__ __forceinline__ Real sum_over_groups(const LaneChannels<Real>& sums) {
+__device__ __forceinline__ Real sum_over_groups(const Vec4<Real>& sums) {
   return reduce_scatter(reduce_scatter(sums.at[0], sums.at[2], 2 * kSliceLanes),
                         reduce_scatter(sums.at[1], sums.at[3], 2 * kSliceLanes), kSliceLanes);
 }
@@ -96,7 +97,7 @@ __device__ __forceinline__ void add_runs(Real* rows, const Record<Real>* records
   const int place = threadIdx.x % kSliceLanes * kGroups + group;
   Real* channel = rows + slice_channel<kVector>(group);
   auto term = terms.at(place);
-  LaneChannels<Real> sums{};
+  Vec4<Real> sums{};
   for (int first = 0; first < terms.size; first += kWarpSize) {
     LanePart<T, kVector> parts[kSteps];
     const int own_source = term.source();
@@ -154,8 +155,8 @@ template <class T, bool kVector>
 __global__ __launch_bounds__(kThreads, kBlocksPerSm<T, kVector>) void row_sums_kernel(
     const __grid_constant__ RowSumsParams params, const T* source, T* target) {
   using Real = RealFor<T>;
-  __shared__ LaneChannels<Real> block_rows[kWarps][kWarpRows * kSliceLanes];
-  LaneChannels<Real>* rows = block_rows[threadIdx.x / kWarpSize];
+  __shared__ Vec4<Real> block_rows[kWarps][kWarpRows * kSliceLanes];
+  Vec4<Real>* rows = block_rows[threadIdx.x / kWarpSize];
   const Partition& partition = params.partition;
   const Sizes& sizes = partition.plan.sizes;
   const int lane = threadIdx.x % kWarpSize;
@@ -194,7 +195,7 @@ __global__ __launch_bounds__(kThreads, kBlocksPerSm<T, kVector>) void row_sums_k
     for (int slot = 0; slot < kWarpRows; slot += kGroups) {
       const int row = row_in(slot + lane / kSliceLanes);
       if (row >= sizes.rows || channel >= channels) continue;
-      const LaneChannels<Real> sums = rows[slot * kSliceLanes + lane];
+      const Vec4<Real> sums = rows[slot * kSliceLanes + lane];
       T* first = offset_by(target, row, slice.row_bytes);
       if constexpr (kVector) {
         Vec<T, kLaneChannels>::write(first, sums.at);
@@ -231,10 +232,9 @@ void launch_row_sums(const Checker& check, const Partition& partition, const voi
         kernel = row_sums_kernel<T, true>;
       }
     }
-    kernel<<<blocks, kThreads, 0, stream>>>(params, static_cast<const T*>(source),
-                                            static_cast<T*>(target));
+    launch_kernel(kernel, Grid(blocks, kThreads, 0, stream), params, static_cast<const T*>(source),
+                  static_cast<T*>(target));
   });
-  check_launch();
 }
 
 }  // namespace warpgather::sorted_scatter

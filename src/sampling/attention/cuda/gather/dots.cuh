@@ -2,6 +2,7 @@
 // sample.
 #pragma once
 
+#include "cuda/mma.cuh"
 #include "sampling/attention/cuda/gather/rows.cuh"
 
 namespace warpgather::ms_deform_attn {
@@ -62,25 +63,12 @@ __device__ __forceinline__ Dots<G> shuffled_dots(const RowReader<G>& reader,
 }
 
 #if __CUDA_ARCH__ >= 800
-// A 16x16 matrix times a 16x8 one, with exact products and float32 sums. Group g of four lanes
-// gives lines g (in x and z) and g + 8 (in y and w) of the first, and column g of the second. Lane
-// i of that group gets [g, 2i] + [g + 8, 2i + 1].
+// Lane 4g + t gets [g, 2t] + [g + 8, 2t + 1] of the product.
 template <class T>
-__device__ __forceinline__ float two_matrix_entries(uint4 lines, uint2 column) {
-  float entries[4];
-#define WARPGATHER_MMA(type)                                                                  \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                  \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%10, %10, %10, %10};"              \
-      : "=f"(entries[0]), "=f"(entries[1]), "=f"(entries[2]), "=f"(entries[3])                \
-      : "r"(lines.x), "r"(lines.y), "r"(lines.z), "r"(lines.w), "r"(column.x), "r"(column.y), \
-        "f"(0.F))
-  if constexpr (std::is_same_v<T, BFloat16>) {
-    WARPGATHER_MMA("bf16");
-  } else {
-    WARPGATHER_MMA("f16");
-  }
-#undef WARPGATHER_MMA
-  return entries[0] + entries[3];
+__device__ __forceinline__ float two_matrix_entries(uint4 left, uint2 right) {
+  MmaSums sums{};
+  mma<T>(sums, left, right);
+  return sums.at[0][0] + sums.at[1][1];
 }
 
 // On the tensor cores, where one instruction does the work of 18. Groups 2j and 2j + 1 must be of

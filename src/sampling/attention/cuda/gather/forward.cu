@@ -7,6 +7,7 @@
 //           those samples' rows, several in flight, as coalesced vectors. Shuffles add up the
 //           groups, and the output is written once.
 // Limit:    in an encoder, L1 bandwidth in float32 and instruction issue in 16 bits.
+#include "cuda/launch.cuh"
 #include "sampling/attention/cuda/gather/rows.cuh"
 
 namespace warpgather::ms_deform_attn {
@@ -67,11 +68,7 @@ __global__ __launch_bounds__(G::kMaxThreads,
       }
 #pragma unroll
       for (int vec = 0; vec < G::kVecs; ++vec) {
-#pragma unroll 1
-        for (int apart = G::kLanes; apart < subwarp.size; apart *= 2) {
-#pragma unroll
-          for (Real& sum : sums[vec]) sum += __shfl_xor_sync(kWholeWarp, sum, apart);
-        }
+        warp_reduce_each(sums[vec], subwarp.size, G::kLanes);
         const int channel = slice + G::channel(vec);
         if (subwarp.has_query && subwarp.lane < G::kLanes && channel < problem.channels) {
           RowReader<G>::RowVec::write(
@@ -88,11 +85,11 @@ __global__ __launch_bounds__(G::kMaxThreads,
 void launch_forward(const Launch& launch, const GatherShape& shape, void* output) {
   const GatherParams params(launch, shape);
   dispatch_gather(launch.problem, shape, [&]<class G>() {
-    forward_kernel<G>
-        <<<params.blocks(), shape.threads, TermStaging<G>::bytes(shape.threads), launch.stream>>>(
-            params, static_cast<typename G::T*>(output));
+    launch_kernel(
+        forward_kernel<G>,
+        Grid(params.blocks(), shape.threads, TermStaging<G>::bytes(shape.threads), launch.stream),
+        params, static_cast<typename G::T*>(output));
   });
-  check_launch();
 }
 
 }  // namespace warpgather::ms_deform_attn

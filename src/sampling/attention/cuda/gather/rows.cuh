@@ -72,10 +72,7 @@ class RowReader {
 
   // Zeros, and no access, for a negative row or a vector past the last channel.
   __device__ __forceinline__ RowVec read(int32_t row, int vec) const {
-    const std::byte* address = offset_by(first_[vec], row, stride_);
-    RowVec row_vec;
-    if (static_cast<uint32_t>(row) < rows_[vec]) row_vec = RowVec::read_now(address);
-    return row_vec;
+    return load_row<RowVec>(first_[vec], row, stride_, static_cast<uint32_t>(row) < rows_[vec]);
   }
 
  private:

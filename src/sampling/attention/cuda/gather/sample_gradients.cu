@@ -150,7 +150,7 @@ void launch_sample_gradients(const Launch& launch, const GatherShape& shape,
   dispatch_gather(problem, shape, [&]<class G>() {
     const int staging_bytes = RowStaging<G>::bytes(shape.threads);
     const int waiting_bytes = waiting_bytes_per_thread(problem, shape.subwarp) * shape.threads;
-    const Grid grid{blocks, shape.threads, staging_bytes + waiting_bytes, launch.stream, uses_pdl};
+    const Grid grid(blocks, shape.threads, staging_bytes + waiting_bytes, launch.stream, uses_pdl);
     launch_kernel(sample_gradients_kernel<G>, grid, params,
                   static_cast<const typename G::T*>(grad_output), results, staging_bytes, clearing);
   });

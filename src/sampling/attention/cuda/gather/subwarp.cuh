@@ -8,6 +8,7 @@
 #include <bit>
 
 #include "cuda/divisor.cuh"
+#include "cuda/warp.cuh"
 #include "sampling/attention/cuda/kernels.cuh"
 #include "sampling/attention/cuda/samples.cuh"
 
@@ -132,11 +133,7 @@ class Subwarp {
     return {samples[0], ids[0], level_index, level, exists};
   }
 
-  __device__ __forceinline__ Real sum(Real term) const {
-#pragma unroll 1
-    for (int apart = 1; apart < size; apart *= 2) term += __shfl_xor_sync(kWholeWarp, term, apart);
-    return term;
-  }
+  __device__ __forceinline__ Real sum(Real term) const { return warp_reduce(term, size); }
 
   const int size;
   const int lane;
@@ -201,11 +198,8 @@ class Subwarp {
 #pragma unroll
         for (const Real logit : logits) softmax.largest = fmax(softmax.largest, logit);
       }
-#pragma unroll 1
-      for (int apart = 1; apart < size; apart *= 2) {
-        softmax.largest =
-            fmax(softmax.largest, __shfl_xor_sync(kWholeWarp, softmax.largest, apart));
-      }
+      softmax.largest =
+          warp_reduce(softmax.largest, size, 1, [](Real a, Real b) { return fmax(a, b); });
 #pragma unroll 1
       for (int begin = 0; begin <= last; begin += kAtOnce * size) {
         if (begin > 0) read(begin);

@@ -45,12 +45,12 @@ struct ScatterParams {
 template <class Real>
 struct Tile {
   Sort<Real>& sort;
-  LaneChannels<Real>* gradients;  // [queries, kSliceLanes]: the slice of the output's gradient.
+  Vec4<Real>* gradients;  // [queries, kSliceLanes]: the slice of the output's gradient.
   int* queries;
 
   __device__ Tile(void* shared, int tile_queries)
       : sort(*static_cast<Sort<Real>*>(shared)),
-        gradients(reinterpret_cast<LaneChannels<Real>*>(&sort + 1)),
+        gradients(reinterpret_cast<Vec4<Real>*>(&sort + 1)),
         queries(reinterpret_cast<int*>(gradients + tile_queries * kSliceLanes)) {}
 
   static int bytes(int tile_queries) {
@@ -167,11 +167,9 @@ void launch_as(const Launch& launch, const ScatterInputs& inputs, void* sums, bo
   const unsigned blocks =
       checked_grid(problem.check, int64_t{problem.batch} * problem.heads * params.tiles.value() *
                                       params.slices.value() * params.level_groups.value());
-  // Always the most that any shape needs: another thread may be about to launch a larger one.
   const auto kernel = scatter_kernel<Stored, kVector, kSpec>;
-  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most_bytes));
-  const Grid grid{blocks, kScatterThreads, Tile<Real>::bytes(shape.tile_queries), launch.stream,
-                  uses_pdl};
+  const Grid grid(blocks, kScatterThreads, Tile<Real>::bytes(shape.tile_queries), launch.stream,
+                  uses_pdl);
   launch_kernel(kernel, grid, params, static_cast<Real*>(sums));
 }
 

@@ -7,8 +7,7 @@
 // Schedule: locate all samples of the band's level and count the terms; write zeros to the rows
 //           that have none; locate them again and place the terms; add up the runs.
 // Limit:    the most crowded band, for which the other blocks wait.
-#include <cub/block/block_scan.cuh>
-
+#include "cuda/counting_sort.cuh"
 #include "cuda/launch.cuh"
 #include "sampling/attention/cuda/kernels.cuh"
 #include "sampling/attention/cuda/samples.cuh"
@@ -19,7 +18,6 @@ namespace warpgather::ms_deform_attn {
 namespace {
 
 constexpr int kGroups = kBandThreads / kSliceLanes;
-constexpr int kRowsEach = kMaxBandRows / kBandThreads;
 constexpr int kSamplesInFlight = 3;
 constexpr int kTermsInFlight = 6;
 constexpr uint16_t kNoRow = kMaxBandRows;
@@ -43,21 +41,17 @@ struct alignas(8) Term {
   float factor;
 };
 
-using Scan = cub::BlockScan<int, kBandThreads, cub::BLOCK_SCAN_WARP_SCANS>;
-
 struct alignas(16) Shared {
-  // Each row's count, then its first term, and after the terms are placed its end.
-  int places[kMaxBandRows + 4];
+  CountingSort<kBandThreads, kMaxBandRows> sort;  // Of the terms, by row.
   // What a group has summed of a row that an earlier group began.
-  LaneChannels<float> continued[kGroups][kSliceLanes];
-  Scan::TempStorage scan;
+  Vec4<float> continued[kGroups][kSliceLanes];
 };
 
 // The terms follow in shared memory, with room to pad the groups' runs.
 constexpr int shared_bytes(int capacity) {
   return sizeof(Shared) + (capacity + 2 * kTermsInFlight * kGroups) * sizeof(Term);
 }
-static_assert(shared_bytes(1) + sizeof(Level) * kInlineLevels <= kBandFixedBytes + kBandTermBytes);
+static_assert(shared_bytes(1) + kStaticSharedBytes <= kBandFixedBytes + kBandTermBytes);
 
 // One lane's channels of a slice, in any row of one head. They move together if `kVector`.
 template <class T, bool kVector>
@@ -68,7 +62,7 @@ class LaneSlice {
   struct Stored {
     Vec<T, kWidth> vecs[kLaneChannels / kWidth];
 
-    __device__ __forceinline__ void add_to(LaneChannels<float>& sums, float factor) const {
+    __device__ __forceinline__ void add_to(Vec4<float>& sums, float factor) const {
 #pragma unroll
       for (int i = 0; i < kLaneChannels; ++i) sums.at[i] += factor * vecs[i / kWidth][i % kWidth];
     }
@@ -81,17 +75,17 @@ class LaneSlice {
 
   // Past the last channel it reads others.
   __device__ __forceinline__ Stored read(const T* head, int row) const {
-    const T* source = offset_by(head + first_, row, row_bytes_);
     Stored stored;
 #pragma unroll
     for (int i = 0; i < kLaneChannels / kWidth; ++i) {
-      stored.vecs[i] = Vec<T, kWidth>::read_now(source + (i < channels_ ? i : 0));
+      stored.vecs[i] = load_row<Vec<T, kWidth>>(head + first_, row, row_bytes_, true,
+                                                (i < channels_ ? i : 0) * sizeof(T));
     }
     return stored;
   }
 
   __device__ __forceinline__ void write_if(bool is_wanted, T* head, int row,
-                                           const LaneChannels<float>& sums) const {
+                                           const Vec4<float>& sums) const {
     T* target = offset_by(head + first_, row, row_bytes_);
     __builtin_assume(__isGlobal(target));
     if constexpr (kVector) {
@@ -158,7 +152,7 @@ __device__ __forceinline__ Range rows_of_band(const BandParams& params, const Le
 
 template <class T, bool kVector>
 class Band {
-  using Sums = LaneChannels<float>;
+  using Sums = Vec4<float>;
   using Slice = LaneSlice<T, kVector>;
 
  public:
@@ -179,12 +173,12 @@ class Band {
   __device__ __forceinline__ void write() const {
     count_terms();
     clear_empty_rows();
-    find_places();
+    const int total = shared_.sort.scan();
     // All rows at once, unless their terms do not fit.
     for (int first = 0, end; first < rows_; first = end) {
-      const int base = shared_.places[first];
-      end = end_of_rows_that_fit(first);
-      const int count = shared_.places[max(end, first + 1)] - base;
+      const int base = shared_.sort[first];
+      end = end_of_rows_that_fit(first, total);
+      const int count = (end < rows_ ? shared_.sort[end] : total) - base;
       __syncthreads();
       if (end == first) {
         for (int slice = 0; slice < problem_.channels; slice += kSliceChannels) {
@@ -192,9 +186,8 @@ class Band {
         }
         ++end;
       } else if (count > 0) {
-        for_each_term({first, end}, [&](const Term& term) {
-          terms_[atomicAdd(&shared_.places[term.row], 1) - base] = term;
-        });
+        for_each_term({first, end},
+                      [&](const Term& term) { terms_[shared_.sort.take(term.row) - base] = term; });
         // An odd number of steps puts the groups of a warp in different banks.
         const int run = (((count - 1) / (kGroups * kTermsInFlight) + 1) | 1) * kTermsInFlight;
         for (int place = count + threadIdx.x; place < run * kGroups; place += kBandThreads) {
@@ -255,33 +248,18 @@ class Band {
   }
 
   __device__ __forceinline__ void count_terms() const {
-#pragma unroll
-    for (int i = 0; i < kRowsEach; ++i) shared_.places[threadIdx.x * kRowsEach + i] = 0;
-    __syncthreads();
-    for_each_term({0, rows_}, [&](const Term& term) { atomicAdd(&shared_.places[term.row], 1); });
+    shared_.sort.clear();
+    for_each_term({0, rows_}, [&](const Term& term) { shared_.sort.take(term.row); });
     __syncthreads();
   }
 
-  __device__ __forceinline__ void find_places() const {
-    int counts[kRowsEach];
-#pragma unroll
-    for (int i = 0; i < kRowsEach; ++i) counts[i] = shared_.places[threadIdx.x * kRowsEach + i];
-    __syncthreads();
-    int total = 0;
-    Scan(shared_.scan).ExclusiveSum(counts, counts, total);
-#pragma unroll
-    for (int i = 0; i < kRowsEach; ++i) shared_.places[threadIdx.x * kRowsEach + i] = counts[i];
-    if (threadIdx.x == 0) shared_.places[kMaxBandRows] = total;
-    __syncthreads();
-  }
-
-  __device__ __forceinline__ int end_of_rows_that_fit(int first) const {
-    const int limit = shared_.places[first] + params_.shape.capacity;
-    if (shared_.places[rows_] <= limit) return rows_;
+  __device__ __forceinline__ int end_of_rows_that_fit(int first, int total) const {
+    const int limit = shared_.sort[first] + params_.shape.capacity;
+    if (total <= limit) return rows_;
     int end = first;
 #pragma unroll 1
     for (int step = kMaxBandRows; step > 0; step /= 2) {
-      if (end + step < rows_ && shared_.places[end + step] <= limit) end += step;
+      if (end + step < rows_ && shared_.sort[end + step] <= limit) end += step;
     }
     return end;
   }
@@ -302,7 +280,7 @@ class Band {
       const Slice slice(problem_, first);
 #pragma unroll 4
       for (int row = group(); row < rows_; row += kGroups) {
-        slice.write_if(shared_.places[row] == 0, target(), row, {});
+        slice.write_if(shared_.sort[row] == 0, target(), row, {});
       }
     }
   }
@@ -417,8 +395,8 @@ void launch_band_scatter(const Launch& launch, const BandShape& shape, const Sca
                           .points = Divisor(problem.points),
                           .heads = Divisor(problem.heads),
                           .bands = Divisor(shape.bands)};
-  const Grid grid{checked_grid(problem.check, int64_t{problem.batch} * problem.heads * shape.bands),
-                  kBandThreads, shared_bytes(shape.capacity), launch.stream, uses_pdl};
+  const Grid grid(checked_grid(problem.check, int64_t{problem.batch} * problem.heads * shape.bands),
+                  kBandThreads, shared_bytes(shape.capacity), launch.stream, uses_pdl);
   dispatch_float(problem.value_dtype, [&]<class T>() {
     if constexpr (!std::is_same_v<T, double>) {
       constexpr int kBytes = kLaneChannels * sizeof(T);
@@ -431,9 +409,6 @@ void launch_band_scatter(const Launch& launch, const BandShape& shape, const Sca
                  : spec == Specialization::plain ? band_kernel<T, true, Specialization::plain>
                                                  : band_kernel<T, true, Specialization::general>;
       }
-      // Always the most that any shape needs: another thread may be about to launch a larger one.
-      check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                      most_dynamic_shared_bytes()));
       launch_kernel(kernel, grid, params);
     }
   });

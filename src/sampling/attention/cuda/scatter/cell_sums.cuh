@@ -19,7 +19,7 @@ class CellSums {
         width_(width) {}
 
   __device__ __forceinline__ void add(const SortedSample<Real>& sample, uint32_t inside,
-                                      const LaneChannels<Real>& channels) {
+                                      const Vec4<Real>& channels) {
     if (sample.row != row_ || inside != inside_) move_to(sample.row, inside);
     const CornerValues<Real> factors = corner_coefficients(sample.weights);
 #pragma unroll
@@ -66,7 +66,7 @@ class CellSums {
   int width_;
   int32_t row_ = 0;
   uint32_t inside_ = 0;
-  LaneChannels<Real> sums_[kCorners] = {};
+  Vec4<Real> sums_[kCorners] = {};
 };
 
 }  // namespace warpgather

@@ -7,9 +7,9 @@
 // Shared:   the tile of the output's gradient, and the sorted samples. Both are double-buffered.
 // Schedule: named barrier 2 exchanges the two buffers between producers and consumers.
 // Atomics:  about one for each pixel and tile.
-#include <cuda_pipeline_primitives.h>
-
+#include "cuda/async_copy.cuh"
 #include "cuda/counting_sort.cuh"
+#include "cuda/launch.cuh"
 #include "cuda/warp.cuh"
 #include "sampling/attention/cuda/kernels.cuh"
 #include "sampling/attention/cuda/samples.cuh"
@@ -75,7 +75,7 @@ struct Shared {
 };
 
 struct Channels {
-  LaneChannels<float> slices[kSlices];
+  Vec4<float> slices[kSlices];
 };
 
 template <class T>
@@ -103,7 +103,7 @@ class GradientTile {
   __device__ __forceinline__ explicit GradientTile(std::byte* shared)
       : first_(shared + threadIdx.x % kSliceLanes * kVecBytes) {}
 
-  // Done after the next __pipeline_wait_prior.
+  // Done after the next wait_for_copies.
   __device__ __forceinline__ void fetch(const Problem& problem, const T* grad_output,
                                         const Tile& tile) const {
     for (int query = threadIdx.x / kSliceLanes; query < tile.queries;
@@ -114,12 +114,10 @@ class GradientTile {
       for (int slice = 0; slice < kSlices; ++slice) {
         const int channel = slice * kSliceChannels + slice_channel<true>(0);
         if (channel >= problem.channels) continue;
-        __pipeline_memcpy_async(first_ + (query + 1) * kRowBytes + slice * kSliceStep,
-                                grad_output + query_head * problem.channels + channel,
-                                sizeof(Part));
+        copy_async<sizeof(Part)>(first_ + (query + 1) * kRowBytes + slice * kSliceStep,
+                                 grad_output + query_head * problem.channels + channel);
       }
     }
-    __pipeline_commit();
   }
 
   __device__ __forceinline__ Channels read(int source) const {
@@ -257,13 +255,12 @@ __device__ __forceinline__ void add_bundles(const SmallMapParams& params, const 
     return slice * kSliceChannels + channel < problem.channels;
   };
   const auto read_value = [&](int pixel, bool is_wanted) {
-    const T* row = offset_by(values, pixel, problem.value.pixel_stride);
     StoredChannels<T> stored;
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice) {
-      if (is_wanted && pixel >= 0 && has_slice(slice)) {
-        stored.slices[slice] = Vec<T, kLaneChannels>::read_now(row + slice * kSliceChannels);
-      }
+      stored.slices[slice] = load_row<Vec<T, kLaneChannels>>(
+          values, pixel, problem.value.pixel_stride, is_wanted && pixel >= 0 && has_slice(slice),
+          slice * kSliceChannels * sizeof(T));
     }
     return stored;
   };
@@ -294,7 +291,7 @@ __device__ __forceinline__ void add_bundles(const SmallMapParams& params, const 
     }
     float dot =
         reduce_scatter(reduce_scatter(dots[0], dots[1], 1), reduce_scatter(dots[2], dots[3], 1), 2);
-    dot += __shfl_xor_sync(kWholeWarp, dot, kBundle);
+    dot = warp_reduce<kSliceLanes, kBundle>(dot);
     if (threadIdx.x % kSliceLanes < kBundle) {
       reinterpret_cast<float*>(&bundles.weights[bundle])[threadIdx.x % kBundle] = dot;
     }
@@ -303,10 +300,7 @@ __device__ __forceinline__ void add_bundles(const SmallMapParams& params, const 
     float* row = offset_by(target, pixel, row_elements * sizeof(float));
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice) {
-      if (has_slice(slice)) {
-        atomic_add_lane_channels<true>(row + slice * kSliceChannels, sums.slices[slice],
-                                       kLaneChannels);
-      }
+      if (has_slice(slice)) atomic_add(row + slice * kSliceChannels, sums.slices[slice]);
     }
     sums = {};
     value = next_value.widened();
@@ -354,7 +348,7 @@ __global__ __launch_bounds__(kThreads, 1) void small_map_kernel(
     if (iteration < iterations)
       newer = sort_tile(params, problem, levels, Tile(params, iteration), shared, bundles);
     if (iteration + 1 < iterations) prefetch_tile(problem, Tile(params, iteration + 1));
-    __pipeline_wait_prior(0);
+    wait_for_copies();
     // Only for racecheck, which otherwise does not count the barrier as following these warps' last
     // writes. It passes an mbarrier in that barrier's place too, but older GPUs have none.
     shared.sort.synchronise();
@@ -382,13 +376,9 @@ void launch_as(const Launch& launch, const void* grad_output, void* sums, void* 
                               .samples = Divisor(problem.samples),
                               .heads = Divisor(problem.heads),
                               .image_tiles = Divisor(image_tiles)};
-  // Always the most that any shape needs: another thread may be about to launch a larger one.
-  check_cuda(cudaFuncSetAttribute(small_map_kernel<T, kSpec>,
-                                  cudaFuncAttributeMaxDynamicSharedMemorySize, most_bytes));
   const int blocks = std::min(tiles, device_attribute(cudaDevAttrMultiProcessorCount));
   const int bytes = sizeof(Shared) + 2 * (tile_queries + 1) * kRowBytes;
-  small_map_kernel<T, kSpec><<<blocks, kThreads, bytes, launch.stream>>>(params);
-  check_launch();
+  launch_kernel(small_map_kernel<T, kSpec>, Grid(blocks, kThreads, bytes, launch.stream), params);
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 // Sorts each image's queries along a Z-order curve, by the mean location of some of their samples.
 // A tile of the atomic scatter then has queries that share cells.
 #include "cuda/counting_sort.cuh"
+#include "cuda/launch.cuh"
 #include "sampling/attention/cuda/kernels.cuh"
 #include "sampling/attention/cuda/samples.cuh"
 
@@ -38,11 +39,7 @@ __global__ __launch_bounds__(kKeyThreads) void query_keys_kernel(
       middle.x += location.x / (kKeyLanes * kKeySamples);
       middle.y += location.y / (kKeyLanes * kKeySamples);
     }
-#pragma unroll
-    for (int apart = 1; apart < kKeyLanes; apart *= 2) {
-      middle.x += __shfl_xor_sync(kWholeWarp, middle.x, apart);
-      middle.y += __shfl_xor_sync(kWholeWarp, middle.y, apart);
-    }
+    middle = {warp_reduce<kKeyLanes>(middle.x), warp_reduce<kKeyLanes>(middle.y)};
   }
   const auto bits = [](float location) {
     return spread_bits(min(whole_coordinate(location * (1 << kSideBits)), (1 << kSideBits) - 1));
@@ -75,13 +72,13 @@ __global__ __launch_bounds__(kSortThreads) void sort_queries_kernel(int32_t* key
 
 void launch_sort_queries(const Problem& problem, int32_t* sorted, cudaStream_t stream) {
   const int64_t threads = int64_t{problem.batch} * problem.queries * kKeyLanes;
-  query_keys_kernel<<<checked_grid(problem.check, ceil_div(threads, kKeyThreads)), kKeyThreads, 0,
-                      stream>>>(problem, sorted);
-  check_launch();
+  launch_kernel(
+      query_keys_kernel,
+      Grid(checked_grid(problem.check, ceil_div(threads, kKeyThreads)), kKeyThreads, 0, stream),
+      problem, sorted);
   const Divisor runs(ceil_div(problem.queries, kSortThreads * kSortEach));
-  sort_queries_kernel<<<problem.batch * runs.value(), kSortThreads, 0, stream>>>(
-      sorted, problem.queries, runs, ceil_div(problem.queries, runs.value()));
-  check_launch();
+  launch_kernel(sort_queries_kernel, Grid(problem.batch * runs.value(), kSortThreads, 0, stream),
+                sorted, problem.queries, runs, ceil_div(problem.queries, runs.value()));
 }
 
 }  // namespace warpgather::ms_deform_attn
