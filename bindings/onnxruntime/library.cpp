@@ -20,8 +20,10 @@ struct Kernel {
     Call call(api, kernel_context, Node::kName);
     const auto inputs = node.inputs(call);
     const CpuContext context = call.cpu_context(threads);
-    void* output = call.output(output_shape(inputs));
-    forward(inputs, output, call.workspace(forward_workspace_bytes(inputs, context)), context);
+    const Allocator<void*> allocator{
+        .results = [&](std::span<const int64_t> shape) { return call.output(shape); },
+        .workspace = [&](size_t bytes) { return call.workspace(bytes); }};
+    forward(inputs, allocator, context);
   }
 };
 

@@ -119,7 +119,6 @@ void* Call::output(std::span<const int64_t> shape) {
 }
 
 Workspace Call::workspace(size_t bytes) {
-  if (bytes == 0) return {};
   OrtMemoryInfo* host = nullptr;
   check(api_, api_.CreateCpuMemoryInfo(OrtArenaAllocator, OrtMemTypeDefault, &host));
   const Owned<OrtMemoryInfo> owned(host, api_.ReleaseMemoryInfo);

@@ -22,7 +22,6 @@ class CpuBackend {
   explicit CpuBackend(Device /*device*/, bool /*repeatable*/ = true) {}
 
   Workspace workspace(const char* op, size_t bytes) {
-    if (bytes == 0) return {};
     const std::array words{static_cast<int64_t>(bytes / sizeof(float) + 1)};
     const Tensor& tensor = workspace_.emplace(allocate(op, words, DType::float32, {}));
     return {static_cast<std::byte*>(tensor.mutable_data_ptr()), bytes};

@@ -28,7 +28,6 @@ class CudaBackend {
   // PyTorch's allocator keeps it safe for work that is queued on the current stream. It is no
   // tensor, because deterministic mode would spend up to a tenth of the call filling that with NaN.
   Workspace workspace(const char* op, size_t bytes) {
-    if (bytes == 0) return {};
     void* data = nullptr;
     if (aoti_torch_cuda_caching_allocator_raw_alloc(bytes, &data) != AOTI_TORCH_SUCCESS) {
       fail_to_allocate(op, bytes, device_);

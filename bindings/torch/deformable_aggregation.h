@@ -72,13 +72,13 @@ std::tuple<Tensor, Tensor, Tensor> backward(const Tensor& grad_output, const Ten
   const Arguments arguments(features, locations, weights, spatial_shapes, start_index, shape_list,
                             start_list);
   const core::Inputs inputs = arguments.inputs();
-  core::output_shape(inputs);  // Checks the inputs before anything is allocated for them.
-  core::Gradients gradients;
-  std::tuple results{allocate_like(kOp, inputs.features, wants_features, gradients.features),
-                     allocate_like(kOp, inputs.locations, wants_locations, gradients.locations),
-                     allocate_like(kOp, inputs.weights, wants_weights, gradients.weights)};
-  run_backward<Backend>(kOp, inputs, inputs.features.device, grad_output, gradients, repeatable);
-  return results;
+  const auto allocate_gradients = [&](core::Gradients& gradients) {
+    return std::tuple{allocate_like(kOp, inputs.features, wants_features, gradients.features),
+                      allocate_like(kOp, inputs.locations, wants_locations, gradients.locations),
+                      allocate_like(kOp, inputs.weights, wants_weights, gradients.weights)};
+  };
+  return run_backward<Backend, core::Gradients>(kOp, inputs, inputs.features.device, grad_output,
+                                                repeatable, allocate_gradients);
 }
 
 template <class Library>

@@ -36,12 +36,12 @@ std::tuple<Tensor, Tensor> backward(const Tensor& grad_output, const Tensor& val
   const AttentionArguments arguments(kOp, value, locations, weights, spatial_shapes, level_starts,
                                      shape_list, start_list);
   const auto inputs = arguments.inputs<core::Inputs>();
-  core::output_shape(inputs);  // Checks the inputs before anything is allocated for them.
-  core::Gradients gradients;
-  std::tuple results{allocate_like(kOp, inputs.value, wants_value, gradients.value),
-                     allocate_like(kOp, inputs.weights, wants_weights, gradients.weights)};
-  run_backward<Backend>(kOp, inputs, inputs.value.device, grad_output, gradients, repeatable);
-  return results;
+  const auto allocate_gradients = [&](core::Gradients& gradients) {
+    return std::tuple{allocate_like(kOp, inputs.value, wants_value, gradients.value),
+                      allocate_like(kOp, inputs.weights, wants_weights, gradients.weights)};
+  };
+  return run_backward<Backend, core::Gradients>(kOp, inputs, inputs.value.device, grad_output,
+                                                repeatable, allocate_gradients);
 }
 
 template <class Library>

@@ -32,13 +32,16 @@ std::tuple<Tensor, Tensor> hash(const Tensor& query, const Tensor& key,
       .key = view_of(kOp, "key", key),
       .masks = masks_of(kOp, query_mask, key_mask),
       .hashing = {num_hashes, code_bits, view_of(kOp, "signs", dense_signs)}};
-  const auto [query_shape, key_shape] = output_shapes(inputs);
-  const Tensor query_codes = allocate(kOp, query_shape, DType::int32, inputs.query.device);
-  const Tensor key_codes = allocate(kOp, key_shape, DType::int32, inputs.query.device);
-  fill_outputs<Backend>(kOp, inputs, inputs.query.device,
-                        core::Codes{static_cast<int32_t*>(query_codes.mutable_data_ptr()),
-                                    static_cast<int32_t*>(key_codes.mutable_data_ptr())});
-  return {query_codes, key_codes};
+  std::optional<std::tuple<Tensor, Tensor>> results;
+  run_forward<Backend>(kOp, inputs, inputs.query.device, [&](Shape shape) {
+    const std::array key_shape{shape[0], inputs.key.sizes[1], shape[2]};
+    const auto& [query_codes, key_codes] =
+        results.emplace(allocate(kOp, shape, DType::int32, inputs.query.device),
+                        allocate(kOp, key_shape, DType::int32, inputs.query.device));
+    return core::Codes{static_cast<int32_t*>(query_codes.mutable_data_ptr()),
+                       static_cast<int32_t*>(key_codes.mutable_data_ptr())};
+  });
+  return std::move(results).value();
 }
 
 template <class Backend>
@@ -80,15 +83,17 @@ std::tuple<Tensor, Tensor> forward(const Tensor& query, const Tensor& key, const
   const Tensor dense_signs = dense(kAttention, signs);
   const auto inputs = attention_inputs(query, key, value, query_mask, key_mask, dense_signs,
                                        num_hashes, code_bits, normalize);
-  const auto shape = output_shape(inputs);
-  TensorView like = inputs.value;
-  like.sizes = shape;
-  lsh_attention::Outputs outputs;
-  const Tensor output = allocate_like(kAttention, like, true, outputs.output);
-  if (like.dtype != DType::float64) like.dtype = DType::float32;
-  const Tensor sums = allocate_like(kAttention, like, keeps_sums, outputs.sums);
-  fill_outputs<Backend>(kAttention, inputs, like.device, outputs);
-  return {output, sums};
+  std::optional<std::tuple<Tensor, Tensor>> results;
+  run_forward<Backend>(kAttention, inputs, inputs.value.device, [&](Shape shape) {
+    TensorView like = inputs.value;
+    like.sizes = shape;
+    lsh_attention::Outputs outputs;
+    Tensor output = allocate_like(kAttention, like, true, outputs.output);
+    if (like.dtype != DType::float64) like.dtype = DType::float32;
+    results.emplace(std::move(output), allocate_like(kAttention, like, keeps_sums, outputs.sums));
+    return outputs;
+  });
+  return std::move(results).value();
 }
 
 template <class Backend>
@@ -103,14 +108,13 @@ std::tuple<Tensor, Tensor, Tensor> backward(const Tensor& grad_output, const Ten
   auto inputs = attention_inputs(query, key, value, query_mask, key_mask, dense_signs, num_hashes,
                                  code_bits, normalize);
   inputs.sums = view_of(kAttention, "sums", sums);
-  output_shape(inputs);  // Checks the inputs before anything is allocated for them.
-  lsh_attention::Gradients gradients;
-  std::tuple results{allocate_like(kAttention, inputs.query, wants_query, gradients.query),
-                     allocate_like(kAttention, inputs.key, wants_key, gradients.key),
-                     allocate_like(kAttention, inputs.value, wants_value, gradients.value)};
-  run_backward<Backend>(kAttention, inputs, inputs.query.device, grad_output, gradients,
-                        repeatable);
-  return results;
+  const auto allocate_gradients = [&](lsh_attention::Gradients& gradients) {
+    return std::tuple{allocate_like(kAttention, inputs.query, wants_query, gradients.query),
+                      allocate_like(kAttention, inputs.key, wants_key, gradients.key),
+                      allocate_like(kAttention, inputs.value, wants_value, gradients.value)};
+  };
+  return run_backward<Backend, lsh_attention::Gradients>(
+      kAttention, inputs, inputs.query.device, grad_output, repeatable, allocate_gradients);
 }
 
 template <class Library>

@@ -42,48 +42,55 @@ inline ScalarType position_type(const core::Window& window) {
   return core::position_bytes(window) == 1 ? ScalarType::Byte : ScalarType::Int;
 }
 
-// Makes tensors that are dense in one shape and layout.
-class Frame {
- public:
-  Frame(const core::Shape& shape, core::Layout layout, Device device)
-      : shape_(shape), device_(device) {
-    const bool has_planes = layout == core::Layout::channels_first;
-    int64_t stride = 1;
-    for (const int axis : has_planes ? std::array{3, 2, 1, 0} : std::array{1, 3, 2, 0}) {
-      strides_[axis] = stride;
-      stride *= std::max<int64_t>(shape[axis], 1);
-    }
+// For four sizes.
+inline core::Shape dense_strides(Shape shape, core::Layout layout) {
+  const bool has_planes = layout == core::Layout::channels_first;
+  core::Shape strides{};
+  uint64_t stride = 1;  // It wraps around for sizes that the core refuses.
+  for (const int axis : has_planes ? std::array{3, 2, 1, 0} : std::array{1, 3, 2, 0}) {
+    strides[axis] = static_cast<int64_t>(stride);
+    stride *= std::max<int64_t>(shape[axis], 1);
   }
+  return strides;
+}
 
-  // One that is not wanted has no elements.
-  [[nodiscard]] Tensor allocate(ScalarType type, bool wanted = true) const {
-    constexpr std::array<int64_t, 1> kNoSize{0};
-    constexpr std::array<int64_t, 1> kUnitStride{1};
-    return wanted ? allocate_strided(kOp, shape_, strides_, type, device_)
-                  : allocate_strided(kOp, kNoSize, kUnitStride, type, device_);
+inline bool is_dense(const Tensor& tensor, core::Layout layout) {
+  const auto sizes = tensor.sizes();
+  const auto strides = tensor.strides();
+  if (sizes.size() != 4) return false;
+  const core::Shape wanted = dense_strides({sizes.data(), sizes.size()}, layout);
+  for (size_t axis = 0; axis < wanted.size(); ++axis) {
+    if (sizes[axis] != 1 && strides[axis] != wanted[axis]) return false;
   }
+  return true;
+}
 
-  // A tensor of this shape itself, or a copy.
-  [[nodiscard]] Tensor dense(const Tensor& tensor) const {
-    const auto strides = tensor.strides();
-    for (size_t axis = 0; axis < shape_.size(); ++axis) {
-      if (shape_[axis] == 1 || strides[axis] == strides_[axis]) continue;
-      Tensor copy = allocate(tensor.scalar_type());
-      torch::stable::copy_(copy, tensor);
-      return copy;
-    }
-    return tensor;
+// One that is not wanted has no elements.
+inline Tensor allocate_in(core::Layout layout, Shape shape, ScalarType type, Device device,
+                          bool wanted = true) {
+  constexpr std::array<int64_t, 1> kNoSize{0};
+  constexpr std::array<int64_t, 1> kUnitStride{1};
+  return wanted ? allocate_strided(kOp, shape, dense_strides(shape, layout), type, device)
+                : allocate_strided(kOp, kNoSize, kUnitStride, type, device);
+}
+
+// `like` has the tensor's shape and device, and has been checked.
+inline Tensor dense_copy(const Tensor& tensor, const TensorView& like, core::Layout layout) {
+  Tensor copy = allocate_in(layout, like.sizes, tensor.scalar_type(), like.device);
+  torch::stable::copy_(copy, tensor);
+  return copy;
+}
+
+inline void check_positions(const Tensor& positions, const Tensor& grad_output,
+                            const core::Window& window) {
+  if (positions.scalar_type() != position_type(window) ||
+      !std::ranges::equal(positions.sizes(), grad_output.sizes()) ||
+      positions.device() != grad_output.device()) {
+    throw std::invalid_argument(std::string(kOp) +
+                                ": positions must be those that the forward pass kept: of type " +
+                                torch::headeronly::toString(position_type(window)) +
+                                ", with the shape and device of grad_output");
   }
-
- private:
-  core::Shape shape_;
-  core::Shape strides_{};
-  Device device_;
-};
-
-// The view has been checked.
-inline core::Shape shape_of(const TensorView& view) {
-  return {view.sizes[0], view.sizes[1], view.sizes[2], view.sizes[3]};
 }
 
 template <class Backend>
@@ -98,21 +105,28 @@ std::tuple<Tensor, Tensor, Tensor> forward(const Tensor& input, const IntList& k
                       .layout = layout_of(channels_last),
                       .launch = {threads, tile_bytes}};
   const Device device = inputs.input.device;
-  const Frame frame(output_shape(inputs), inputs.layout, device);
-  const Tensor dense_input = Frame(shape_of(inputs.input), inputs.layout, device).dense(input);
-  inputs.input = view_of(kOp, "input", dense_input);
+  std::optional<Tensor> copy;
+  if (!is_dense(input, inputs.layout)) {
+    output_shape(inputs);  // Checks the inputs before anything is copied.
+    inputs.input =
+        view_of(kOp, "input", copy.emplace(dense_copy(input, inputs.input, inputs.layout)));
+  }
 
   const bool has_positions = keeps_positions || wants_indices;
-  const Tensor output = frame.allocate(input.scalar_type());
-  const Tensor indices = frame.allocate(ScalarType::Long, wants_indices);
-  const Tensor positions = frame.allocate(position_type(inputs.window), has_positions);
-  fill_outputs<Backend>(
-      kOp, inputs, device,
-      core::Outputs{
-          .output = output.mutable_data_ptr(),
-          .positions = has_positions ? positions.mutable_data_ptr() : nullptr,
-          .indices = wants_indices ? static_cast<int64_t*>(indices.mutable_data_ptr()) : nullptr});
-  return {output, indices, positions};
+  std::optional<std::tuple<Tensor, Tensor, Tensor>> results;
+  run_forward<Backend>(kOp, inputs, device, [&](Shape shape) {
+    const auto result = [&](ScalarType type, bool wanted) {
+      return allocate_in(inputs.layout, shape, type, device, wanted);
+    };
+    const auto& [output, indices, positions] =
+        results.emplace(result(input.scalar_type(), true), result(ScalarType::Long, wants_indices),
+                        result(position_type(inputs.window), has_positions));
+    return core::Outputs{
+        .output = output.mutable_data_ptr(),
+        .positions = has_positions ? positions.mutable_data_ptr() : nullptr,
+        .indices = wants_indices ? static_cast<int64_t*>(indices.mutable_data_ptr()) : nullptr};
+  });
+  return std::move(results).value();
 }
 
 template <class Backend>
@@ -125,27 +139,26 @@ Tensor backward(const Tensor& grad_output, const Tensor& positions, int64_t heig
       .window = window_of(kernel_size, stride, padding, dilation, ceil_mode),
       .layout = layout_of(channels_last)};
   const Device device = inputs.grad_output.device;
-  const Frame input_frame(input_shape(inputs), inputs.layout, device);
-  if (positions.scalar_type() != position_type(inputs.window) ||
-      !std::ranges::equal(positions.sizes(), grad_output.sizes()) ||
-      positions.device() != grad_output.device()) {
-    throw std::invalid_argument(std::string(kOp) +
-                                ": positions must be those that the forward pass kept: of type " +
-                                torch::headeronly::toString(position_type(inputs.window)) +
-                                ", with the shape and device of grad_output");
-  }
-  const Frame frame(shape_of(inputs.grad_output), inputs.layout, device);
-  const Tensor dense_grad_output = frame.dense(grad_output);
-  const Tensor dense_positions = frame.dense(positions);
+  const auto in_layout = [&](const Tensor& tensor) {
+    if (is_dense(tensor, inputs.layout)) return tensor;
+    input_shape(inputs);  // Checks the inputs before anything is copied.
+    check_positions(positions, grad_output, inputs.window);
+    return dense_copy(tensor, inputs.grad_output, inputs.layout);
+  };
+  const Tensor dense_grad_output = in_layout(grad_output);
+  const Tensor dense_positions = in_layout(positions);
   inputs.grad_output = view_of(kOp, "grad_output", dense_grad_output);
   inputs.positions = dense_positions.const_data_ptr();
 
-  Tensor grad_input = input_frame.allocate(grad_output.scalar_type());
+  std::optional<Tensor> grad_input;
+  const auto allocate_gradient = [&](Shape shape) {
+    check_positions(positions, grad_output, inputs.window);
+    return grad_input.emplace(allocate_in(inputs.layout, shape, grad_output.scalar_type(), device))
+        .mutable_data_ptr();
+  };
   Backend backend(device);
-  core::backward(inputs, grad_input.mutable_data_ptr(),
-                 backend.workspace(kOp, backward_workspace_bytes(inputs, backend.context)),
-                 backend.context);
-  return grad_input;
+  core::backward(inputs, allocator(kOp, backend, allocate_gradient), backend.context);
+  return std::move(grad_input).value();
 }
 
 template <class Library>

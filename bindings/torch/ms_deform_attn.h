@@ -65,15 +65,15 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> backward(
                                      shape_list, start_list);
   const Variant variant(points_per_level, discrete, softmax, reference_points);
   const core::Inputs inputs = variant.inputs(arguments);
-  core::output_shape(inputs);  // Checks the inputs before anything is allocated for them.
-  core::Gradients gradients;
-  std::tuple results{allocate_like(kOp, inputs.value, wants_value, gradients.value),
-                     allocate_like(kOp, inputs.locations, wants_locations, gradients.locations),
-                     allocate_like(kOp, inputs.weights, wants_weights, gradients.weights),
-                     allocate_like(kOp, inputs.reference_points.value_or(inputs.value),
-                                   wants_reference_points, gradients.reference_points)};
-  run_backward<Backend>(kOp, inputs, inputs.value.device, grad_output, gradients, repeatable);
-  return results;
+  const auto allocate_gradients = [&](core::Gradients& gradients) {
+    return std::tuple{allocate_like(kOp, inputs.value, wants_value, gradients.value),
+                      allocate_like(kOp, inputs.locations, wants_locations, gradients.locations),
+                      allocate_like(kOp, inputs.weights, wants_weights, gradients.weights),
+                      allocate_like(kOp, inputs.reference_points.value_or(inputs.value),
+                                    wants_reference_points, gradients.reference_points)};
+  };
+  return run_backward<Backend, core::Gradients>(kOp, inputs, inputs.value.device, grad_output,
+                                                repeatable, allocate_gradients);
 }
 
 template <class Library>

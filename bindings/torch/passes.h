@@ -2,34 +2,56 @@
 // for one call, and has the core's `context` and a `workspace` for it.
 #pragma once
 
+#include <functional>
+#include <type_traits>
+#include <utility>
+
 #include "tensor.h"
 
 namespace warpgather::binding {
 
+using Shape = std::span<const int64_t>;
+
+// `allocate` runs after the core has checked the inputs, so bad ones cost no memory.
+template <class Backend, class Allocate>
+Allocator<std::invoke_result_t<Allocate, Shape>> allocator(const char* op, Backend& backend,
+                                                           const Allocate& allocate) {
+  return {.results = std::cref(allocate),
+          .workspace = [op, &backend](size_t bytes) { return backend.workspace(op, bytes); }};
+}
+
 // These find an operator's functions by the namespace of its `Inputs`.
-template <class Backend, class Inputs, class Outputs>
-void fill_outputs(const char* op, const Inputs& inputs, Device device, const Outputs& outputs) {
+template <class Backend, class Inputs, class Allocate>
+void run_forward(const char* op, const Inputs& inputs, Device device, const Allocate& allocate) {
   Backend backend(device);
-  forward(inputs, outputs, backend.workspace(op, forward_workspace_bytes(inputs, backend.context)),
-          backend.context);
+  forward(inputs, allocator(op, backend, allocate), backend.context);
 }
 
 // For one output, which takes the table's dtype.
 template <class Backend, class Inputs>
 Tensor run_forward(const char* op, const Inputs& inputs, const TensorView& table) {
-  Tensor output = allocate(op, output_shape(inputs), table.dtype, table.device);
-  fill_outputs<Backend>(op, inputs, table.device, output.mutable_data_ptr());
-  return output;
+  std::optional<Tensor> output;
+  run_forward<Backend>(op, inputs, table.device, [&](Shape shape) {
+    return output.emplace(allocate(op, shape, table.dtype, table.device)).mutable_data_ptr();
+  });
+  return std::move(output).value();
 }
 
-template <class Backend, class Inputs, class Gradients>
-void run_backward(const char* op, const Inputs& inputs, Device device, const Tensor& grad_output,
-                  const Gradients& gradients, bool repeatable) {
+// `allocate` fills in the gradients, and returns their tensors.
+template <class Backend, class Gradients, class Inputs, class Allocate>
+auto run_backward(const char* op, const Inputs& inputs, Device device, const Tensor& grad_output,
+                  bool repeatable, const Allocate& allocate) {
   Backend backend(device, repeatable);
   const Tensor dense_grad_output = dense(op, grad_output);
-  backward(inputs, view_of(op, "grad_output", dense_grad_output), gradients,
-           backend.workspace(op, backward_workspace_bytes(inputs, gradients, backend.context)),
-           backend.context);
+  std::optional<std::invoke_result_t<Allocate, Gradients&>> results;
+  const auto allocate_gradients = [&](Shape /*shape*/) {
+    Gradients gradients;
+    results = allocate(gradients);
+    return gradients;
+  };
+  backward(inputs, view_of(op, "grad_output", dense_grad_output),
+           allocator(op, backend, allocate_gradients), backend.context);
+  return std::move(results).value();
 }
 
 // Sets `data` if the result is wanted. One that is not comes back with no elements.

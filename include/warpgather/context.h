@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <span>
 #include <string>
@@ -12,6 +13,19 @@ namespace warpgather {
 
 /// Scratch memory on the inputs' device, aligned to 16 bytes. Its contents do not matter.
 using Workspace = std::span<std::byte>;
+
+/// Gets a number of bytes, which is never 0. The memory must last until the pass has finished.
+using WorkspaceAllocator = std::function<Workspace(size_t bytes)>;
+
+/// Gives a pass its memory, after the pass has checked its inputs. That saves the checks and the
+/// planning of `output_shape` and `..._workspace_bytes`. Each function is called at most once, and
+/// may throw.
+template <class Results>
+struct Allocator {
+  /// Gets the shape of the first result, and returns where all of them are to be written.
+  std::function<Results(std::span<const int64_t> shape)> results;
+  WorkspaceAllocator workspace;
+};
 
 struct CpuContext {
   /// The most tasks that an operator asks to run at once. It never changes a result.

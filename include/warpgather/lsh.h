@@ -54,6 +54,10 @@ void forward(const HashInputs& inputs, const Codes& codes, Workspace workspace,
              const CpuContext& context);
 void forward(const HashInputs& inputs, const Codes& codes, Workspace workspace,
              const CudaContext& context);
+void forward(const HashInputs& inputs, const Allocator<Codes>& allocator,
+             const CpuContext& context);
+void forward(const HashInputs& inputs, const Allocator<Codes>& allocator,
+             const CudaContext& context);
 
 struct CumulationInputs {
   /// int32 [batch, queries, hashes] and [batch, keys, hashes].
@@ -78,6 +82,10 @@ size_t forward_workspace_bytes(const CumulationInputs& inputs, const CudaContext
 void forward(const CumulationInputs& inputs, void* output, Workspace workspace,
              const CpuContext& context);
 void forward(const CumulationInputs& inputs, void* output, Workspace workspace,
+             const CudaContext& context);
+void forward(const CumulationInputs& inputs, const Allocator<void*>& allocator,
+             const CpuContext& context);
+void forward(const CumulationInputs& inputs, const Allocator<void*>& allocator,
              const CudaContext& context);
 
 }  // namespace warpgather::lsh

@@ -56,6 +56,8 @@ void forward(const Inputs& inputs, const Outputs& outputs, Workspace workspace,
              const CpuContext& context);
 void forward(const Inputs& inputs, const Outputs& outputs, Workspace workspace,
              const CudaContext& context);
+void forward(const Inputs& inputs, const Allocator<Outputs>& allocator, const CpuContext& context);
+void forward(const Inputs& inputs, const Allocator<Outputs>& allocator, const CudaContext& context);
 
 size_t backward_workspace_bytes(const Inputs& inputs, const Gradients& gradients,
                                 const CpuContext& context);
@@ -67,5 +69,9 @@ void backward(const Inputs& inputs, const TensorView& grad_output, const Gradien
               Workspace workspace, const CpuContext& context);
 void backward(const Inputs& inputs, const TensorView& grad_output, const Gradients& gradients,
               Workspace workspace, const CudaContext& context);
+void backward(const Inputs& inputs, const TensorView& grad_output,
+              const Allocator<Gradients>& allocator, const CpuContext& context);
+void backward(const Inputs& inputs, const TensorView& grad_output,
+              const Allocator<Gradients>& allocator, const CudaContext& context);
 
 }  // namespace warpgather::lsh_attention

@@ -79,6 +79,8 @@ void forward(const Inputs& inputs, const Outputs& outputs, Workspace workspace,
              const CpuContext& context);
 void forward(const Inputs& inputs, const Outputs& outputs, Workspace workspace,
              const CudaContext& context);
+void forward(const Inputs& inputs, const Allocator<Outputs>& allocator, const CpuContext& context);
+void forward(const Inputs& inputs, const Allocator<Outputs>& allocator, const CudaContext& context);
 
 size_t backward_workspace_bytes(const BackwardInputs& inputs, const CpuContext& context);
 size_t backward_workspace_bytes(const BackwardInputs& inputs, const CudaContext& context);
@@ -87,6 +89,10 @@ size_t backward_workspace_bytes(const BackwardInputs& inputs, const CudaContext&
 void backward(const BackwardInputs& inputs, void* grad_input, Workspace workspace,
               const CpuContext& context);
 void backward(const BackwardInputs& inputs, void* grad_input, Workspace workspace,
+              const CudaContext& context);
+void backward(const BackwardInputs& inputs, const Allocator<void*>& allocator,
+              const CpuContext& context);
+void backward(const BackwardInputs& inputs, const Allocator<void*>& allocator,
               const CudaContext& context);
 
 }  // namespace warpgather::max_pool2d

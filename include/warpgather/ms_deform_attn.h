@@ -61,6 +61,8 @@ size_t forward_workspace_bytes(const Inputs& inputs, const CudaContext& context)
 /// Gives the same bits on every run.
 void forward(const Inputs& inputs, void* output, Workspace workspace, const CpuContext& context);
 void forward(const Inputs& inputs, void* output, Workspace workspace, const CudaContext& context);
+void forward(const Inputs& inputs, const Allocator<void*>& allocator, const CpuContext& context);
+void forward(const Inputs& inputs, const Allocator<void*>& allocator, const CudaContext& context);
 
 size_t backward_workspace_bytes(const Inputs& inputs, const Gradients& gradients,
                                 const CpuContext& context);
@@ -73,5 +75,9 @@ void backward(const Inputs& inputs, const TensorView& grad_output, const Gradien
               Workspace workspace, const CpuContext& context);
 void backward(const Inputs& inputs, const TensorView& grad_output, const Gradients& gradients,
               Workspace workspace, const CudaContext& context);
+void backward(const Inputs& inputs, const TensorView& grad_output,
+              const Allocator<Gradients>& allocator, const CpuContext& context);
+void backward(const Inputs& inputs, const TensorView& grad_output,
+              const Allocator<Gradients>& allocator, const CudaContext& context);
 
 }  // namespace warpgather::ms_deform_attn

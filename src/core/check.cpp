@@ -165,17 +165,20 @@ void Checker::runs_on(Device device, const CudaContext& /*context*/) const {
   }
 }
 
-void Checker::workspace(Workspace workspace, size_t needed_bytes) const {
+Workspace Checker::workspace(const WorkspaceAllocator& allocate, size_t needed_bytes) const {
+  if (needed_bytes == 0) return {};
+  const Workspace workspace = allocate(needed_bytes);
   if (workspace.size() < needed_bytes) {
     fail("workspace must have ", needed_bytes, " bytes, but has ", workspace.size());
   }
-  if (needed_bytes > 0 && workspace.data() == nullptr) {
+  if (workspace.data() == nullptr) {
     fail("workspace must point to ", needed_bytes, " bytes, but is null");
   }
   const uintptr_t misalignment = reinterpret_cast<uintptr_t>(workspace.data()) % 16;
-  if (needed_bytes > 0 && misalignment != 0) {
+  if (misalignment != 0) {
     fail("workspace must be aligned to 16 bytes, but is ", misalignment, " bytes off");
   }
+  return workspace;
 }
 
 }  // namespace warpgather

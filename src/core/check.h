@@ -81,7 +81,7 @@ class Checker {
   [[nodiscard]] Result output(void* data, int64_t bytes) const;
   void runs_on(Device device, const CpuContext& context) const;
   void runs_on(Device device, const CudaContext& context) const;
-  void workspace(Workspace workspace, size_t needed_bytes) const;
+  [[nodiscard]] Workspace workspace(const WorkspaceAllocator& allocate, size_t needed_bytes) const;
 
  private:
   void elements(const char* name, std::span<const int64_t> sizes) const;

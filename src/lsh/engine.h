@@ -18,7 +18,7 @@ void hash(const Problem& problem, const Codes& codes, Workspace workspace,
 size_t sum_workspace_bytes(const Problem& problem, const CpuContext& context);
 size_t sum_workspace_bytes(const Problem& problem, const CudaContext& context);
 
-void sum(const Problem& problem, Workspace workspace, const CpuContext& context);
-void sum(const Problem& problem, Workspace workspace, const CudaContext& context);
+void sum(const Problem& problem, const WorkspaceAllocator& allocate, const CpuContext& context);
+void sum(const Problem& problem, const WorkspaceAllocator& allocate, const CudaContext& context);
 
 }  // namespace warpgather::lsh

@@ -198,6 +198,13 @@ Problem attention_problem(const Arguments& arguments, const lsh_attention::Input
   return problem;
 }
 
+// The inputs have been checked.
+std::vector<int64_t> attention_shape(const lsh_attention::Inputs& inputs) {
+  std::vector<int64_t> shape(inputs.query.sizes.begin(), inputs.query.sizes.end());
+  shape.back() = inputs.value.sizes.back();
+  return shape;
+}
+
 void* advanced(void* data, int64_t bytes) {
   return data == nullptr ? nullptr : static_cast<std::byte*>(data) + bytes;
 }
@@ -216,7 +223,7 @@ Problem hash_problem(const HashInputs& inputs) {
   return problem;
 }
 
-Problem cumulation_problem(const CumulationInputs& inputs, void* output) {
+Problem cumulation_problem(const CumulationInputs& inputs, const Allocate<void*>& allocate) {
   const bool is_weighted = inputs.query_weight || inputs.key_weight;
   const Checker check(is_weighted ? "weighted_cumulation" : "cumulation");
   const Arguments arguments(check, inputs.value);
@@ -235,10 +242,11 @@ Problem cumulation_problem(const CumulationInputs& inputs, void* output) {
   problem.capacity = inputs.capacity;
 
   check.elements("the output", {problem.entries, queries.tokens, value.channels});
-  const Output result = output_like(value, 1.0 / problem.hashes, output);
+  const std::array<int64_t, 3> shape{problem.entries, queries.tokens, value.channels};
+  const auto result = [&] { return output_like(value, 1.0 / problem.hashes, allocate(shape)); };
   if (!is_weighted) {
     keys.weights.rows = value;
-    queries.plain = result;
+    queries.plain = result();
     return problem;
   }
   if (!inputs.query_weight || !inputs.key_weight) {
@@ -249,13 +257,14 @@ Problem cumulation_problem(const CumulationInputs& inputs, void* output) {
   keys.weights.rows = arguments.floats({"key_weight", *inputs.key_weight}, key_axis,
                                        {"weights", queries.weights.rows.channels});
   keys.values.rows = value;
-  queries.weighted = result;
+  queries.weighted = result();
   return problem;
 }
 
 Problem forward_problem(const lsh_attention::Inputs& inputs,
-                        const lsh_attention::Outputs& outputs) {
+                        const Allocate<lsh_attention::Outputs>& allocate) {
   Problem problem = attention_problem(attention_arguments(inputs), inputs);
+  const lsh_attention::Outputs outputs = allocate(attention_shape(inputs));
   auto& [queries, keys] = problem.parties;
   queries.plain = output_like(keys.weights.rows, 1.0 / problem.hashes, outputs.output,
                               {inputs.normalize ? Step::normalize : Step::copy});
@@ -264,7 +273,7 @@ Problem forward_problem(const lsh_attention::Inputs& inputs,
 }
 
 Problem backward_problem(const lsh_attention::Inputs& inputs, const TensorView* grad_output,
-                         const lsh_attention::Gradients& gradients) {
+                         const Allocate<lsh_attention::Gradients>& allocate) {
   const Arguments arguments = attention_arguments(inputs);
   Problem problem = attention_problem(arguments, inputs);
   Party& queries = problem.parties[kQueries];  // Clang before 16 cannot capture a binding.
@@ -282,6 +291,7 @@ Problem backward_problem(const lsh_attention::Inputs& inputs, const TensorView* 
     if (!inputs.sums) problem.check.fail("sums must be given when normalize is set, but is not");
     queries.weights.step = {Step::pull_back, like_output({"sums", *inputs.sums}, problem.real)};
   }
+  const lsh_attention::Gradients gradients = allocate(inputs.query.sizes);
   keys.plain = gradient_of(value, 1.0 / problem.hashes, gradients.value);
 
   const double surrogate_scale = 0.5 * problem.hasher.code_bits / problem.hashes;
@@ -320,20 +330,17 @@ namespace warpgather {
 
 std::array<std::array<int64_t, 3>, 2> lsh::output_shapes(const HashInputs& inputs) {
   const Problem problem = hash_problem(inputs);
-  return {{{problem.entries, problem.parties[kQueries].tokens, problem.hashes},
-           {problem.entries, problem.parties[kKeys].tokens, problem.hashes}}};
+  return {code_shape(problem, kQueries), code_shape(problem, kKeys)};
 }
 
 std::array<int64_t, 3> lsh::output_shape(const CumulationInputs& inputs) {
-  const Problem problem = cumulation_problem(inputs);
+  const Problem problem = cumulation_problem(inputs, no_results<void*>);
   return {problem.entries, problem.parties[kQueries].tokens, inputs.value.sizes[2]};
 }
 
 std::vector<int64_t> lsh_attention::output_shape(const Inputs& inputs) {
-  lsh::forward_problem(inputs);
-  std::vector<int64_t> shape(inputs.query.sizes.begin(), inputs.query.sizes.end());
-  shape.back() = inputs.value.sizes.back();
-  return shape;
+  lsh::forward_problem(inputs, lsh::no_results<Outputs>);
+  return lsh::attention_shape(inputs);
 }
 
 }  // namespace warpgather

@@ -160,12 +160,25 @@ void for_each_result(const Problem& problem, const Body& body) {
   }
 }
 
-// Each checks its inputs. The pointers to results may be null where they are only to be sized.
+// Each checks its inputs, and only then calls `allocate` for the pointers to its results. Those may
+// be null where the workspace is only to be sized, as may `grad_output`.
+template <class Results>
+using Allocate = decltype(Allocator<Results>::results);
+
 Problem hash_problem(const HashInputs& inputs);
-Problem cumulation_problem(const CumulationInputs& inputs, void* output = nullptr);
+Problem cumulation_problem(const CumulationInputs& inputs, const Allocate<void*>& allocate);
 Problem forward_problem(const lsh_attention::Inputs& inputs,
-                        const lsh_attention::Outputs& outputs = {});
+                        const Allocate<lsh_attention::Outputs>& allocate);
 Problem backward_problem(const lsh_attention::Inputs& inputs, const TensorView* grad_output,
-                         const lsh_attention::Gradients& gradients);
+                         const Allocate<lsh_attention::Gradients>& allocate);
+
+template <class Results>
+Results no_results(std::span<const int64_t> /*shape*/) {
+  return {};
+}
+
+inline std::array<int64_t, 3> code_shape(const Problem& problem, int side) {
+  return {problem.entries, problem.parties[side].tokens, problem.hashes};
+}
 
 }  // namespace warpgather::lsh

@@ -154,13 +154,12 @@ int64_t position_bytes(const Window& window) {
 
 Shape output_shape(const Inputs& inputs) {
   const Problem problem = unchecked_for_strides(inputs);
-  return {inputs.input.sizes[0], inputs.input.sizes[1], problem.y.outputs, problem.x.outputs};
+  return with_sides(inputs.input, problem.y.outputs, problem.x.outputs);
 }
 
 Shape input_shape(const BackwardInputs& inputs) {
   const Problem problem = unchecked_for_strides(inputs);
-  const auto& sizes = inputs.grad_output.sizes;
-  return {sizes[0], sizes[1], problem.y.inputs, problem.x.inputs};
+  return with_sides(inputs.grad_output, problem.y.inputs, problem.x.inputs);
 }
 
 Problem forward_problem(const Inputs& inputs) {

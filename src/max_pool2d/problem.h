@@ -98,6 +98,11 @@ struct Problem {
   }
 };
 
+// The batch and the channels of a view that has been checked.
+inline Shape with_sides(const TensorView& view, int64_t height, int64_t width) {
+  return {view.sizes[0], view.sizes[1], height, width};
+}
+
 Problem forward_problem(const Inputs& inputs);
 Problem backward_problem(const BackwardInputs& inputs);
 

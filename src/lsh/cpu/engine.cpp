@@ -207,9 +207,13 @@ size_t sum_workspace_bytes(const Problem& problem, const CpuContext& context) {
   return Summation(problem, context).bytes();
 }
 
-void sum(const Problem& problem, Workspace workspace, const CpuContext& context) {
-  if (!problem.is_empty()) return Summation(problem, context, workspace).run();
-  for_each_result(problem, [](void* data, int64_t bytes) { Result{data, bytes}.clear_on_host(); });
+void sum(const Problem& problem, const WorkspaceAllocator& allocate, const CpuContext& context) {
+  if (problem.is_empty()) {
+    return for_each_result(problem,
+                           [](void* data, int64_t bytes) { Result{data, bytes}.clear_on_host(); });
+  }
+  const size_t bytes = sum_workspace_bytes(problem, context);
+  Summation(problem, context, problem.check.workspace(allocate, bytes)).run();
 }
 
 }  // namespace warpgather::lsh

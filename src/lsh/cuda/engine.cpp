@@ -243,8 +243,15 @@ class Partition {
   std::optional<PairSums> plain_;
 };
 
-Problem first_partition(const Problem& problem, const CudaContext& context) {
-  return part_of(problem, 0, entries_per_partition(problem, Partition(problem, context).bytes()));
+struct Plan {
+  Problem first;  // The entries that are worked on at once.
+  size_t bytes;
+};
+
+Plan plan_of(const Problem& problem, const CudaContext& context) {
+  const size_t all_bytes = Partition(problem, context).bytes();
+  const Problem first = part_of(problem, 0, entries_per_partition(problem, all_bytes));
+  return {first, first.entries == problem.entries ? all_bytes : Partition(first, context).bytes()};
 }
 
 }  // namespace
@@ -266,17 +273,17 @@ void hash(const Problem& problem, const Codes& codes, Workspace workspace,
 }
 
 size_t sum_workspace_bytes(const Problem& problem, const CudaContext& context) {
-  return Partition(first_partition(problem, context), context).bytes();
+  return plan_of(problem, context).bytes;
 }
 
-void sum(const Problem& problem, Workspace workspace, const CudaContext& context) {
+void sum(const Problem& problem, const WorkspaceAllocator& allocate, const CudaContext& context) {
   check_current_device(problem.check, problem.device);
   if (problem.is_empty()) {
     return for_each_result(
         problem, [&](void* data, int64_t bytes) { clear_async(data, bytes, context.stream); });
   }
-  const Problem first = first_partition(problem, context);
-  const Partition partition(first, context, workspace);
+  const auto [first, bytes] = plan_of(problem, context);
+  const Partition partition(first, context, problem.check.workspace(allocate, bytes));
   for (int32_t done = 0; done < problem.entries;) {
     const int32_t count = std::min(first.entries, problem.entries - done);
     partition.run(part_of(problem, done, count));

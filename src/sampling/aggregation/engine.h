@@ -14,12 +14,12 @@ size_t workspace_bytes(const Problem&, const Gradients&, const CudaContext&);
 void clear(const Problem&, const Result&, const CpuContext&);
 void clear(const Problem&, const Result&, const CudaContext&);
 
-void aggregate(const Problem&, void* output, Workspace, const CpuContext&);
-void aggregate(const Problem&, void* output, Workspace, const CudaContext&);
+void aggregate(const Problem&, void* output, const WorkspaceAllocator&, const CpuContext&);
+void aggregate(const Problem&, void* output, const WorkspaceAllocator&, const CudaContext&);
 
-void find_gradients(const Problem&, const void* grad_output, const Gradients&, Workspace,
-                    const CpuContext&);
-void find_gradients(const Problem&, const void* grad_output, const Gradients&, Workspace,
-                    const CudaContext&);
+void find_gradients(const Problem&, const void* grad_output, const Gradients&,
+                    const WorkspaceAllocator&, const CpuContext&);
+void find_gradients(const Problem&, const void* grad_output, const Gradients&,
+                    const WorkspaceAllocator&, const CudaContext&);
 
 }  // namespace warpgather::deformable_aggregation

@@ -109,8 +109,7 @@ std::array<Result, 3> gradient_results(const Problem& problem, const Gradients& 
 }
 
 std::array<int64_t, 3> output_shape(const Inputs& inputs) {
-  const Problem problem = checked_problem(inputs);
-  return {problem.batch, problem.anchors, problem.channels};
+  return checked_problem(inputs).output_shape();
 }
 
 }  // namespace warpgather::deformable_aggregation

@@ -47,6 +47,7 @@ struct Problem {
   [[nodiscard]] bool is_empty() const {
     return all_anchors() == 0 || samples() == 0 || channels == 0;
   }
+  [[nodiscard]] std::array<int64_t, 3> output_shape() const { return {batch, anchors, channels}; }
 };
 
 // Whether a pair counts. False for NaN.

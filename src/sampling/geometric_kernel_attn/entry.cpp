@@ -1,4 +1,5 @@
 // The public functions. Compiled once for each device, with its context as WARPGATHER_CONTEXT.
+#include "core/allocator.h"
 #include "sampling/attention/engine.h"
 #include "sampling/geometric_kernel_attn/problem.h"
 
@@ -11,8 +12,13 @@ size_t forward_workspace_bytes(const Inputs& inputs, const Context& context) {
   return engine::forward_workspace_bytes(checked_problem(inputs), context);
 }
 
+void forward(const Inputs& inputs, const Allocator<void*>& allocator, const Context& context) {
+  const auto problem = checked_problem(inputs);
+  engine::forward(problem, allocator.results(problem.output_shape()), allocator.workspace, context);
+}
+
 void forward(const Inputs& inputs, void* output, Workspace workspace, const Context& context) {
-  engine::forward(checked_problem(inputs), output, workspace, context);
+  forward(inputs, allocator_of(output, workspace), context);
 }
 
 size_t backward_workspace_bytes(const Inputs& inputs, const Gradients& gradients,
@@ -21,10 +27,17 @@ size_t backward_workspace_bytes(const Inputs& inputs, const Gradients& gradients
                                           context);
 }
 
+void backward(const Inputs& inputs, const TensorView& grad_output,
+              const Allocator<Gradients>& allocator, const Context& context) {
+  const auto problem = checked_problem(inputs);
+  check_grad_output(problem, grad_output);
+  engine::backward(problem, grad_output.data, for_the_engine(allocator.results(inputs.value.sizes)),
+                   allocator.workspace, context);
+}
+
 void backward(const Inputs& inputs, const TensorView& grad_output, const Gradients& gradients,
               Workspace workspace, const Context& context) {
-  engine::backward(checked_problem(inputs), grad_output, for_the_engine(gradients), workspace,
-                   context);
+  backward(inputs, grad_output, allocator_of(gradients, workspace), context);
 }
 
 }  // namespace warpgather::geometric_kernel_attn

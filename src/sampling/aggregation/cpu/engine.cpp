@@ -86,10 +86,11 @@ void clear(const Problem& /*problem*/, const Result& result, const CpuContext& /
   result.clear_on_host();
 }
 
-void aggregate(const Problem& problem, void* output, Workspace workspace,
+void aggregate(const Problem& problem, void* output, const WorkspaceAllocator& allocate,
                const CpuContext& context) {
   const CpuKernels& kernels = active_kernels();
-  const Scratch scratch(problem, context, false, workspace);
+  const Scratch scratch(problem, context, false,
+                        kCheck.workspace(allocate, workspace_bytes(problem, {}, context)));
   scratch.fill();
   const auto gather = [&](const Share& share) {
     kernels.forward(problem, scratch.task(share), output);
@@ -98,10 +99,11 @@ void aggregate(const Problem& problem, void* output, Workspace workspace,
 }
 
 void find_gradients(const Problem& problem, const void* grad_output, const Gradients& gradients,
-                    Workspace workspace, const CpuContext& context) {
+                    const WorkspaceAllocator& allocate, const CpuContext& context) {
   const bool scatters = gradients.features != nullptr;
   const CpuKernels& kernels = active_kernels();
-  const Scratch scratch(problem, context, scatters, workspace);
+  const Scratch scratch(problem, context, scatters,
+                        kCheck.workspace(allocate, workspace_bytes(problem, gradients, context)));
   scratch.fill();
   const auto gather = [&](const Share& share) {
     kernels.sample_gradients(problem, scratch.task(share), grad_output, gradients);

@@ -8,23 +8,30 @@
 namespace warpgather::deformable_aggregation {
 namespace {
 
+using Plan = std::optional<sorted_scatter::Plan>;  // If the features' gradient is wanted.
+
 struct Scratch {
   Level* levels;
-  std::optional<sorted_scatter::Plan> plan;  // If the features' gradient is wanted.
   sorted_scatter::Buffers buffers;
   size_t bytes;
 };
 
-Scratch lay_out(const Problem& problem, const Gradients& gradients, const CudaContext& context,
-                Workspace workspace = {}) {
+Plan plan_of(const Problem& problem, const Gradients& gradients, const CudaContext& context) {
+  if (gradients.features == nullptr || problem.pixels == 0) return std::nullopt;
+  return scatter_plan(problem, overrides_of(context).scatter);
+}
+
+Scratch lay_out(const Problem& problem, const Plan& plan, Workspace workspace = {}) {
   Arena arena(workspace.data());
   Scratch scratch{.levels = take_level_workspace(arena, problem.geometry)};
-  if (gradients.features != nullptr && problem.pixels > 0) {
-    scratch.plan = scatter_plan(problem, overrides_of(context).scatter);
-    scratch.buffers = take_buffers(arena, *scratch.plan);
-  }
+  if (plan) scratch.buffers = take_buffers(arena, *plan);
   scratch.bytes = arena.bytes_needed();
   return scratch;
+}
+
+Scratch allocate_scratch(const Problem& problem, const Plan& plan,
+                         const WorkspaceAllocator& allocate) {
+  return lay_out(problem, plan, kCheck.workspace(allocate, lay_out(problem, plan).bytes));
 }
 
 Launch prepare(const Problem& problem, const Scratch& scratch, Pass pass,
@@ -38,7 +45,7 @@ Launch prepare(const Problem& problem, const Scratch& scratch, Pass pass,
 
 size_t workspace_bytes(const Problem& problem, const Gradients& gradients,
                        const CudaContext& context) {
-  return lay_out(problem, gradients, context).bytes;
+  return lay_out(problem, plan_of(problem, gradients, context)).bytes;
 }
 
 void clear(const Problem& problem, const Result& result, const CudaContext& context) {
@@ -46,25 +53,25 @@ void clear(const Problem& problem, const Result& result, const CudaContext& cont
   clear_async(result.data, result.bytes, context.stream);
 }
 
-void aggregate(const Problem& problem, void* output, Workspace workspace,
+void aggregate(const Problem& problem, void* output, const WorkspaceAllocator& allocate,
                const CudaContext& context) {
-  const Scratch scratch = lay_out(problem, {}, context, workspace);
-  checked_output(problem, output);
+  const Scratch scratch = allocate_scratch(problem, std::nullopt, allocate);
   launch_forward(prepare(problem, scratch, Pass::forward, {}, context.stream), output);
 }
 
 void find_gradients(const Problem& problem, const void* grad_output, const Gradients& gradients,
-                    Workspace workspace, const CudaContext& context) {
-  const Scratch scratch = lay_out(problem, gradients, context, workspace);
+                    const WorkspaceAllocator& allocate, const CudaContext& context) {
+  const Plan plan = plan_of(problem, gradients, context);
+  const Scratch scratch = allocate_scratch(problem, plan, allocate);
   const auto [of_features, of_locations, of_weights] = gradient_results(problem, gradients);
   const Launch launch = prepare(problem, scratch, Pass::backward,
                                 {of_features, of_locations, of_weights}, context.stream);
   const auto sample_gradients = [&] {
     if (!wants_sample_gradients(gradients)) return;
-    launch_sample_gradients(launch, grad_output, gradients, scratch.plan.has_value());
+    launch_sample_gradients(launch, grad_output, gradients, plan.has_value());
   };
-  if (!scratch.plan) return sample_gradients();
-  launch_feature_gradient(launch, *scratch.plan, scratch.buffers, grad_output, gradients.features,
+  if (!plan) return sample_gradients();
+  launch_feature_gradient(launch, *plan, scratch.buffers, grad_output, gradients.features,
                           sample_gradients);
 }
 

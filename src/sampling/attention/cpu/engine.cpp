@@ -200,8 +200,10 @@ size_t forward_workspace_bytes(const Problem& problem, const CpuContext& context
   return problem.is_empty() ? 0 : gather_pass(problem, context, {}).workspace_bytes();
 }
 
-void forward(const Problem& problem, void* output, Workspace workspace, const CpuContext& context) {
-  problem.check.workspace(workspace, forward_workspace_bytes(problem, context));
+void forward(const Problem& problem, void* output, const WorkspaceAllocator& allocate,
+             const CpuContext& context) {
+  const Workspace workspace =
+      problem.check.workspace(allocate, forward_workspace_bytes(problem, context));
   const CpuKernels& kernels = active_kernels();
   const Result result = checked_output(problem, output);
   if (problem.is_empty()) return result.clear_on_host();
@@ -220,20 +222,20 @@ size_t backward_workspace_bytes(const Problem& problem, const Gradients& gradien
       gradients.value != nullptr ? scatter_pass(problem, context).workspace_bytes() : 0);
 }
 
-void backward(const Problem& problem, const TensorView& grad_output, const Gradients& gradients,
-              Workspace workspace, const CpuContext& context) {
-  check_grad_output(problem, grad_output);
-  problem.check.workspace(workspace, backward_workspace_bytes(problem, gradients, context));
+void backward(const Problem& problem, const void* grad_output, const Gradients& gradients,
+              const WorkspaceAllocator& allocate, const CpuContext& context) {
+  const Workspace workspace =
+      problem.check.workspace(allocate, backward_workspace_bytes(problem, gradients, context));
   const CpuKernels& kernels = active_kernels();
   if (problem.is_empty()) {
     for (const Result& result : gradient_results(problem, gradients)) result.clear_on_host();
     return;
   }
   if (wants_sample_gradients(gradients)) {
-    sample_gradients(problem, kernels, context, grad_output.data, gradients, workspace);
+    sample_gradients(problem, kernels, context, grad_output, gradients, workspace);
   }
   if (gradients.value != nullptr) {
-    scatter(problem, kernels, scatter_pass(problem, context, workspace), grad_output.data,
+    scatter(problem, kernels, scatter_pass(problem, context, workspace), grad_output,
             gradients.value);
   }
 }

@@ -11,12 +11,17 @@
 namespace warpgather::ms_deform_attn::engine {
 namespace {
 
+struct Plan {
+  bool packs_value = false;
+  Gradients gradients;  // None for the forward pass.
+  std::optional<Scatter> scatter;
+};
+
 struct Scratch {
   Level* levels;
   std::optional<std::byte*> packed_value;
   std::optional<int32_t*> sorted_queries;
   SampleResults sample_results;
-  Scatter scatter;     // If the value's gradient is not wanted, an atomic one with no sums.
   Result atomic_sums;  // The gradient itself, unless it has only 16 bits.
   sorted_scatter::Buffers sorted_buffers;
   size_t bytes;
@@ -35,13 +40,27 @@ Problem with_packed_value(Problem problem, const std::byte* copy) {
   return problem;
 }
 
-// Without gradients, for the forward pass.
-Scratch lay_out(const Problem& problem, const CudaContext& context, const Gradients* gradients,
-                const void* grad_output = nullptr, Workspace workspace = {}) {
+Plan forward_plan(const Problem& problem, const CudaContext& context) {
   problem.check.runs_on(problem.device, context);
-  if (gradients != nullptr) check_gradients(problem, *gradients);
-  if (problem.is_empty()) return {};
+  return {.packs_value = !problem.reads_in_place};
+}
 
+// `grad_output` may be null while the workspace is only being sized.
+Plan backward_plan(const Problem& problem, const CudaContext& context, const Gradients& gradients,
+                   const void* grad_output) {
+  problem.check.runs_on(problem.device, context);
+  check_gradients(problem, gradients);
+  Plan plan{.packs_value = !problem.reads_in_place && wants_sample_gradients(gradients),
+            .gradients = gradients};
+  if (gradients.value != nullptr && !problem.is_empty() && problem.value_elements() > 0) {
+    plan.scatter = choose_scatter(plan.packs_value ? with_packed_value(problem, nullptr) : problem,
+                                  context, grad_output, gradients.value);
+  }
+  return plan;
+}
+
+Scratch lay_out(const Problem& problem, const Plan& plan, Workspace workspace = {}) {
+  if (problem.is_empty()) return {};
   Arena arena(workspace.data());
   const auto take = [&](int64_t bytes) {
     return bytes == 0 ? nullptr : arena.take<std::byte>(bytes);
@@ -49,33 +68,25 @@ Scratch lay_out(const Problem& problem, const CudaContext& context, const Gradie
   const int64_t elements = problem.value_elements();
   const int64_t real_bytes = size_of(real_dtype_for(problem.value_dtype));
   Scratch scratch{.levels = take_level_workspace(arena, problem.geometry)};
-  if (!problem.reads_in_place && (gradients == nullptr || wants_sample_gradients(*gradients))) {
-    scratch.packed_value = take(elements * size_of(problem.value_dtype));
+  if (plan.packs_value) scratch.packed_value = take(elements * size_of(problem.value_dtype));
+  SampleResults& results = scratch.sample_results;
+  results.gradients = plan.gradients;
+  results.gradients.reference_points = take(reference_term_bytes(problem, plan.gradients));
+  if (plan.gradients.weights != nullptr && spills_weight_gradients(problem)) {
+    results.spilled_weight_gradients = take(problem.query_heads() * problem.samples * real_bytes);
   }
-  if (gradients != nullptr) {
-    SampleResults& results = scratch.sample_results;
-    results.gradients = *gradients;
-    results.gradients.reference_points = take(reference_term_bytes(problem, *gradients));
-    if (gradients->weights != nullptr && spills_weight_gradients(problem)) {
-      results.spilled_weight_gradients = take(problem.query_heads() * problem.samples * real_bytes);
-    }
-  }
-  if (gradients != nullptr && gradients->value != nullptr && elements > 0) {
-    if (problem.softmax)
-      scratch.sample_results.softmax_stats = take(problem.query_heads() * 2 * real_bytes);
-    scratch.scatter = choose_scatter(
-        scratch.packed_value ? with_packed_value(problem, *scratch.packed_value) : problem, context,
-        grad_output, gradients->value);
-    if (const auto* plan = std::get_if<sorted_scatter::Plan>(&scratch.scatter)) {
-      scratch.sorted_buffers = take_buffers(arena, *plan);
-    } else if (!std::holds_alternative<BandShape>(scratch.scatter)) {
-      if (const auto* atomic = std::get_if<AtomicScatter>(&scratch.scatter);
+  if (plan.scatter) {
+    if (problem.softmax) results.softmax_stats = take(problem.query_heads() * 2 * real_bytes);
+    if (const auto* sorted = std::get_if<sorted_scatter::Plan>(&*plan.scatter)) {
+      scratch.sorted_buffers = take_buffers(arena, *sorted);
+    } else if (!std::holds_alternative<BandShape>(*plan.scatter)) {
+      if (const auto* atomic = std::get_if<AtomicScatter>(&*plan.scatter);
           atomic && atomic->sorts_queries) {
         scratch.sorted_queries = arena.take<int32_t>(int64_t{problem.batch} * problem.queries);
       }
       const int64_t bytes = elements * real_bytes;
       scratch.atomic_sums = {
-          .data = size_of(problem.value_dtype) == 2 ? take(bytes) : gradients->value,
+          .data = size_of(problem.value_dtype) == 2 ? take(bytes) : plan.gradients.value,
           .bytes = bytes};
     }
   }
@@ -83,12 +94,12 @@ Scratch lay_out(const Problem& problem, const CudaContext& context, const Gradie
   return scratch;
 }
 
-Scratch checked_scratch(const Problem& problem, const CudaContext& context,
-                        const Gradients* gradients, const void* grad_output, Workspace workspace) {
-  const Scratch scratch = lay_out(problem, context, gradients, grad_output, workspace);
-  problem.check.workspace(workspace, scratch.bytes);
+Scratch allocate_scratch(const Problem& problem, const Plan& plan,
+                         const WorkspaceAllocator& allocate) {
+  const Scratch counted = lay_out(problem, plan);
+  const Workspace workspace = problem.check.workspace(allocate, counted.bytes);
   check_current_device(problem.check, problem.device);
-  return scratch;
+  return workspace.empty() ? counted : lay_out(problem, plan, workspace);
 }
 
 Problem with_readable_value(const Problem& problem, const Scratch& scratch, cudaStream_t stream) {
@@ -106,9 +117,10 @@ Launch prepare(const Problem& problem, const Scratch& scratch, Pass pass,
           .stream = stream};
 }
 
-void gather_and_scatter(const Launch& launch, const Scratch& scratch, const void* grad_output,
-                        const Gradients& gradients) {
+void gather_and_scatter(const Launch& launch, const Plan& plan, const Scratch& scratch,
+                        const void* grad_output) {
   const Problem& problem = launch.problem;
+  const Gradients& gradients = plan.gradients;
   const SampleResults& results = scratch.sample_results;
   const Result& sums = scratch.atomic_sums;
   // Returns whether there was a kernel to launch.
@@ -122,10 +134,12 @@ void gather_and_scatter(const Launch& launch, const Scratch& scratch, const void
     return true;
   };
   const ScatterInputs inputs{grad_output, results.softmax_stats};
-  if (std::holds_alternative<SmallMapScatter>(scratch.scatter)) {
+  if (!plan.scatter) {
+    sample_gradients(results, false);
+  } else if (std::holds_alternative<SmallMapScatter>(*plan.scatter)) {
     clear_async(sums.data, sums.bytes, launch.stream);
     launch_small_map(launch, grad_output, sums.data, gradients.weights);
-  } else if (const auto* bands = std::get_if<BandShape>(&scratch.scatter)) {
+  } else if (const auto* bands = std::get_if<BandShape>(&*plan.scatter)) {
     // Bands take unequal times, and the sample-gradient kernel fills the gaps. So a softmax has to
     // go ahead.
     const bool has_softmax = sample_gradients({.softmax_stats = results.softmax_stats}, false);
@@ -133,15 +147,15 @@ void gather_and_scatter(const Launch& launch, const Scratch& scratch, const void
     sample_gradients({.gradients = results.gradients,
                       .spilled_weight_gradients = results.spilled_weight_gradients},
                      true);
-  } else if (const auto* plan = std::get_if<sorted_scatter::Plan>(&scratch.scatter)) {
+  } else if (const auto* sorted = std::get_if<sorted_scatter::Plan>(&*plan.scatter)) {
     // A sort often leaves multiprocessors idle. It goes first, unless it needs the softmax.
     if (problem.softmax) sample_gradients(results, false);
-    launch_sorted_scatter(launch, *plan, scratch.sorted_buffers, inputs, gradients.value, [&] {
+    launch_sorted_scatter(launch, *sorted, scratch.sorted_buffers, inputs, gradients.value, [&] {
       if (!problem.softmax) sample_gradients(results, true);
     });
   } else {
     const bool has_sample_gradients = sample_gradients(results, false);
-    if (sums.bytes > 0) launch_atomic_scatter(launch, inputs, sums.data, has_sample_gradients);
+    launch_atomic_scatter(launch, inputs, sums.data, has_sample_gradients);
   }
   if (gradients.reference_points != nullptr) {
     launch_reference_gradient(launch, results.gradients.reference_points,
@@ -152,13 +166,13 @@ void gather_and_scatter(const Launch& launch, const Scratch& scratch, const void
 }  // namespace
 
 size_t forward_workspace_bytes(const Problem& problem, const CudaContext& context) {
-  return lay_out(problem, context, nullptr).bytes;
+  return lay_out(problem, forward_plan(problem, context)).bytes;
 }
 
-void forward(const Problem& problem, void* output, Workspace workspace,
+void forward(const Problem& problem, void* output, const WorkspaceAllocator& allocate,
              const CudaContext& context) {
   const Result result = checked_output(problem, output);
-  const Scratch scratch = checked_scratch(problem, context, nullptr, nullptr, workspace);
+  const Scratch scratch = allocate_scratch(problem, forward_plan(problem, context), allocate);
   if (problem.is_empty()) return clear_async(result.data, result.bytes, context.stream);
   const Problem readable = with_readable_value(problem, scratch, context.stream);
   launch_forward(prepare(readable, scratch, Pass::forward, {}, context.stream),
@@ -167,14 +181,13 @@ void forward(const Problem& problem, void* output, Workspace workspace,
 
 size_t backward_workspace_bytes(const Problem& problem, const Gradients& gradients,
                                 const CudaContext& context) {
-  return lay_out(problem, context, &gradients).bytes;
+  return lay_out(problem, backward_plan(problem, context, gradients, nullptr)).bytes;
 }
 
-void backward(const Problem& problem, const TensorView& grad_output, const Gradients& gradients,
-              Workspace workspace, const CudaContext& context) {
-  check_grad_output(problem, grad_output);
-  const Scratch scratch =
-      checked_scratch(problem, context, &gradients, grad_output.data, workspace);
+void backward(const Problem& problem, const void* grad_output, const Gradients& gradients,
+              const WorkspaceAllocator& allocate, const CudaContext& context) {
+  const Plan plan = backward_plan(problem, context, gradients, grad_output);
+  const Scratch scratch = allocate_scratch(problem, plan, allocate);
   if (problem.is_empty()) {
     for (const Result& result : gradient_results(problem, gradients))
       clear_async(result.data, result.bytes, context.stream);
@@ -190,7 +203,7 @@ void backward(const Problem& problem, const TensorView& grad_output, const Gradi
   const PassResults results{sums.bytes > 0 ? sums : of_value, of_locations, of_weights,
                             reference_terms};
   const Launch launch = prepare(readable, scratch, Pass::backward, results, context.stream);
-  gather_and_scatter(launch, scratch, grad_output.data, gradients);
+  gather_and_scatter(launch, plan, scratch, grad_output);
   if (sums.bytes > 0 && sums.data != gradients.value) {
     launch_cast(static_cast<const float*>(sums.data), gradients.value, problem.value_dtype,
                 problem.value_elements(), context.stream);
