@@ -43,7 +43,8 @@ endif()
 
 # The public functions, which each library has for its own context.
 set(entries src/sampling/attention/entry.cpp src/sampling/geometric_kernel_attn/entry.cpp
-            src/sampling/aggregation/entry.cpp src/lsh/entry.cpp src/max_pool2d/entry.cpp)
+            src/sampling/dcn/entry.cpp src/sampling/aggregation/entry.cpp src/lsh/entry.cpp
+            src/max_pool2d/entry.cpp)
 
 add_library(warpgather STATIC
   ${entries}
@@ -54,6 +55,7 @@ add_library(warpgather STATIC
   src/sampling/attention/problem.cpp
   src/sampling/attention/cpu/engine.cpp
   src/sampling/geometric_kernel_attn/problem.cpp
+  src/sampling/dcn/problem.cpp
   src/sampling/aggregation/problem.cpp
   src/sampling/aggregation/cpu/engine.cpp
   src/max_pool2d/problem.cpp

@@ -77,6 +77,11 @@ class Call {
   size_t tensors_ = 0;
 };
 
+// For the pairs whose default is not two zeros.
+inline std::array<int64_t, 2> pair_or(const int64_t (&given)[2], std::array<int64_t, 2> otherwise) {
+  return given[0] == 0 && given[1] == 0 ? otherwise : std::to_array(given);
+}
+
 // Only while an exception is being handled. Keeps its message for `warpgather_last_error`.
 warpgather_status status_of_exception() noexcept;
 

@@ -10,10 +10,6 @@ namespace {
 using namespace max_pool2d;
 using Args = warpgather_max_pool2d_args;
 
-Pair pair_or(const int64_t (&given)[2], Pair otherwise) {
-  return given[0] == 0 && given[1] == 0 ? otherwise : Pair{given[0], given[1]};
-}
-
 void* checked_positions(const Call& call, const Args& args, const Window& window) {
   if (position_bytes(window) == 1) return args.positions;
   return call.result("positions", args.positions, DType::int32);

@@ -1,5 +1,6 @@
-// The four operators that sum rows of a table. They differ only in their fields.
+// The operators that sum rows of a table. They differ only in their fields.
 #include "passes.h"
+#include "warpgather/dcn.h"
 #include "warpgather/deformable_aggregation.h"
 #include "warpgather/geometric_kernel_attn.h"
 #include "warpgather/lsh_attention.h"
@@ -64,6 +65,36 @@ struct GeometricKernelAttn
   static geometric_kernel_attn::Gradients gradients(const Call& call, const auto& args,
                                                     const auto& inputs) {
     return {.value = call.result("grad_value", args.grad_value, inputs.value.dtype),
+            .weights = call.result("grad_weights", args.grad_weights, inputs.weights.dtype)};
+  }
+};
+
+struct Dcn {
+  using Args = warpgather_dcn_args;
+  static constexpr const char* kName = "dcn";
+
+  static const TensorView& table(const dcn::Inputs& inputs) { return inputs.input; }
+
+  static dcn::Inputs inputs(Call& call, const Args& args) {
+    return {.input = call.view("input", args.input),
+            .offsets = call.view("offsets", args.offsets),
+            .weights = call.view("weights", args.weights),
+            .window = {.kernel_size = std::to_array(args.kernel_size),
+                       .stride = pair_or(args.stride, {1, 1}),
+                       .padding = std::to_array(args.padding),
+                       .dilation = pair_or(args.dilation, {1, 1}),
+                       .offset_scale = args.offset_scale == nullptr ? 1 : *args.offset_scale,
+                       .remove_center = args.remove_center != 0},
+            .softmax = args.softmax != 0};
+  }
+
+  static void* outputs(const Call& call, const Args& args, const dcn::Inputs& inputs) {
+    return call.result("output", args.output, inputs.input.dtype);
+  }
+
+  static dcn::Gradients gradients(const Call& call, const Args& args, const dcn::Inputs& inputs) {
+    return {.input = call.result("grad_input", args.grad_input, inputs.input.dtype),
+            .offsets = call.result("grad_offsets", args.grad_offsets, inputs.offsets.dtype),
             .weights = call.result("grad_weights", args.grad_weights, inputs.weights.dtype)};
   }
 };
@@ -164,6 +195,16 @@ warpgather_status warpgather_geometric_kernel_attn_backward(
     const warpgather_geometric_kernel_attn_args* args, const warpgather_context* context,
     size_t* needed_bytes) {
   return backward_pass<GeometricKernelAttn>(args, context, needed_bytes);
+}
+
+warpgather_status warpgather_dcn_forward(const warpgather_dcn_args* args,
+                                         const warpgather_context* context, size_t* needed_bytes) {
+  return forward_pass<Dcn>(args, context, needed_bytes);
+}
+
+warpgather_status warpgather_dcn_backward(const warpgather_dcn_args* args,
+                                          const warpgather_context* context, size_t* needed_bytes) {
+  return backward_pass<Dcn>(args, context, needed_bytes);
 }
 
 warpgather_status warpgather_deformable_aggregation_forward(

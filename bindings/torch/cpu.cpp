@@ -2,6 +2,7 @@
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/ops.h>
 
+#include "dcn.h"
 #include "deformable_aggregation.h"
 #include "geometric_kernel_attn.h"
 #include "lsh.h"
@@ -39,6 +40,7 @@ class CpuBackend {
 STABLE_TORCH_LIBRARY(warpgather, library) {
   ms_deform_attn::define(library);
   geometric_kernel_attn::define(library);
+  dcn::define(library);
   deformable_aggregation::define(library);
   lsh::define(library);
   max_pool2d::define(library);
@@ -47,6 +49,7 @@ STABLE_TORCH_LIBRARY(warpgather, library) {
 STABLE_TORCH_LIBRARY_IMPL(warpgather, CPU, library) {
   ms_deform_attn::implement<CpuBackend>(library);
   geometric_kernel_attn::implement<CpuBackend>(library);
+  dcn::implement<CpuBackend>(library);
   deformable_aggregation::implement<CpuBackend>(library);
   lsh::implement<CpuBackend>(library);
   max_pool2d::implement<CpuBackend>(library);

@@ -4,6 +4,7 @@
 #include <torch/csrc/stable/accelerator.h>
 #include <torch/csrc/stable/library.h>
 
+#include "dcn.h"
 #include "deformable_aggregation.h"
 #include "geometric_kernel_attn.h"
 #include "host.h"
@@ -53,6 +54,7 @@ class CudaBackend {
 STABLE_TORCH_LIBRARY_IMPL(warpgather, CUDA, library) {
   ms_deform_attn::implement<CudaBackend>(library);
   geometric_kernel_attn::implement<CudaBackend>(library);
+  dcn::implement<CudaBackend>(library);
   deformable_aggregation::implement<CudaBackend>(library);
   lsh::implement<CudaBackend>(library);
   max_pool2d::implement<CudaBackend>(library);

@@ -20,18 +20,10 @@ using torch::headeronly::ScalarType;
 
 inline constexpr const char* kOp = "max_pool2d";
 
-inline core::Pair pair_of(const char* name, const IntList& list) {
-  if (list.size() != 2) {
-    throw std::invalid_argument(std::string(kOp) + ": " + name + " must have 2 numbers, but has " +
-                                std::to_string(list.size()));
-  }
-  return {list[0], list[1]};
-}
-
 inline core::Window window_of(const IntList& kernel_size, const IntList& stride,
                               const IntList& padding, const IntList& dilation, bool ceil_mode) {
-  return {pair_of("kernel_size", kernel_size), pair_of("stride", stride),
-          pair_of("padding", padding), pair_of("dilation", dilation), ceil_mode};
+  return {pair_of(kOp, "kernel_size", kernel_size), pair_of(kOp, "stride", stride),
+          pair_of(kOp, "padding", padding), pair_of(kOp, "dilation", dilation), ceil_mode};
 }
 
 inline core::Layout layout_of(bool channels_last) {

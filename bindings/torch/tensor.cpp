@@ -131,6 +131,14 @@ Tensor allocate_strided(const char* op, std::span<const int64_t> sizes,
   return tensor;
 }
 
+std::array<int64_t, 2> pair_of(const char* op, const char* name, const IntList& list) {
+  if (list.size() != 2) {
+    throw std::invalid_argument(std::string(op) + ": " + name + " must have 2 numbers, but has " +
+                                std::to_string(list.size()));
+  }
+  return {list[0], list[1]};
+}
+
 IndexArgument::IndexArgument(const char* op, const char* name, const std::optional<Tensor>& tensor,
                              const std::optional<IntList>& list,
                              std::initializer_list<int64_t> list_shape)

@@ -37,6 +37,8 @@ Tensor allocate_strided(const char* op, std::span<const int64_t> sizes,
                         std::span<const int64_t> strides, torch::headeronly::ScalarType type,
                         Device device);
 
+std::array<int64_t, 2> pair_of(const char* op, const char* name, const IntList& list);
+
 // The one size of a shape that follows from the others.
 inline constexpr int64_t kRest = -1;
 

@@ -173,6 +173,44 @@ warpgather_status warpgather_geometric_kernel_attn_backward(
     const warpgather_geometric_kernel_attn_args* args, const warpgather_context* context,
     size_t* needed_bytes);
 
+// The sampling of DCNv3 and DCNv4. Each pair is (height, width).
+
+typedef struct warpgather_dcn_args {
+  size_t struct_size;
+  /// [batch, height, width, groups * channels]. The pixels of an image must be one stride apart.
+  warpgather_tensor input;
+  /// [batch, output height, output width, groups, points, 2] as (x, y), or with the last three
+  /// axes as one. The points go column by column. All pixels of the batch must be one stride apart,
+  /// and a group's numbers adjacent, as they are in slices of DCNv4's packed tensor.
+  warpgather_tensor offsets;
+  /// [batch, output height, output width, groups, points], or with the last two as one; likewise.
+  warpgather_tensor weights;
+  int64_t kernel_size[2];
+  int64_t stride[2];  ///< Two zeros mean 1.
+  int64_t padding[2];
+  int64_t dilation[2];  ///< Two zeros mean 1.
+  /// Null means 1. It is a pointer because 0 is a valid scale.
+  const double* offset_scale;
+  /// Unless 0, the weights are logits, normalised over the points of a group.
+  int32_t softmax;
+  /// Unless 0, the kernel's center is no sample.
+  int32_t remove_center;
+
+  /// Forward: [batch, output height, output width, groups * channels], in the input's dtype.
+  void* output;
+
+  /// Backward: dense, and like the output.
+  warpgather_tensor grad_output;
+  void* grad_input;
+  void* grad_offsets;
+  void* grad_weights;
+} warpgather_dcn_args;
+
+warpgather_status warpgather_dcn_forward(const warpgather_dcn_args* args,
+                                         const warpgather_context* context, size_t* needed_bytes);
+warpgather_status warpgather_dcn_backward(const warpgather_dcn_args* args,
+                                          const warpgather_context* context, size_t* needed_bytes);
+
 // Deformable aggregation. All tensors are dense.
 
 typedef struct warpgather_deformable_aggregation_args {

@@ -6,6 +6,7 @@ from importlib.metadata import version as _version
 import torch as _  # noqa: F401
 
 from warpgather import compat, lsh, nn, onnx, reference
+from warpgather._ops.dcn import dcn
 from warpgather._ops.deformable_aggregation import deformable_aggregation
 from warpgather._ops.feature_maps import feature_maps_format
 from warpgather._ops.geometric_kernel_attn import geometric_kernel_attn
@@ -17,6 +18,7 @@ from warpgather._patching.accelerate import accelerate
 __all__ = [
     "accelerate",
     "compat",
+    "dcn",
     "deformable_aggregation",
     "feature_maps_format",
     "geometric_kernel_attn",

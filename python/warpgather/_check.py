@@ -59,6 +59,16 @@ def _geometric_kernel_attn_trial(dtype: torch.dtype) -> _Trial:
     )
 
 
+def _dcn_trial(dtype: torch.dtype) -> _Trial:
+    """With offsets that stay away from whole pixels, where their gradient jumps."""
+    real = torch.promote_types(dtype, torch.float32)
+    uniform = partial(torch.rand, generator=torch.Generator().manual_seed(0), dtype=real)
+    image, grad_output = (uniform(2, 2, 12, 17, 64) - 0.5).to(dtype)
+    offsets = (6 * uniform(2, 12, 17, 72) - 3).floor() + 0.1 + 0.8 * uniform(2, 12, 17, 72)
+    inputs = (image, offsets, uniform(2, 12, 17, 36))
+    return _Trial(lambda function, *given: function(*given, padding=1), inputs, grad_output)
+
+
 def _deformable_aggregation_trial(dtype: torch.dtype) -> _Trial:
     """With two cameras."""
     value, locations, weights, grad_output = _random_inputs(dtype)
@@ -101,6 +111,7 @@ def _max_pool2d_trial(dtype: torch.dtype) -> _Trial:
 _OPERATORS = {
     "ms_deform_attn": _ms_deform_attn_trial,
     "geometric_kernel_attn": _geometric_kernel_attn_trial,
+    "dcn": _dcn_trial,
     "deformable_aggregation": _deformable_aggregation_trial,
     "lsh_attention": _lsh_attention_trial,
     "max_pool2d": _max_pool2d_trial,

@@ -9,6 +9,7 @@
 #include <type_traits>
 
 #include "core/dtype.h"
+#include "core/pair.h"
 #include "cuda/runtime.h"
 
 namespace warpgather {
@@ -172,12 +173,6 @@ template <class T>
 __device__ __forceinline__ RealFor<T> read_element(const void* data, int64_t index) {
   return Vec<T, 1>::read(static_cast<const T*>(data) + index)[0];
 }
-
-template <class Real>
-struct Pair {
-  Real x;
-  Real y;
-};
 
 // At any alignment.
 template <class T>

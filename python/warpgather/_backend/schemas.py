@@ -26,6 +26,6 @@ def define(library: Any, operator: Operator) -> None:
 
 
 def _type_of(name: str, hint: str) -> str:
-    kind = next(one for one in ("Tensor", "bool", "int") if one in hint)
+    kind = next(one for one in ("Tensor", "bool", "float", "int") if one in hint)
     is_list = "list[" in hint or "Sequence[" in hint
     return ("SymInt" if name in _SYMBOLIC else kind) + "[]" * is_list + "?" * ("None" in hint)

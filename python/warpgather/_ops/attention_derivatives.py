@@ -1,4 +1,4 @@
-"""Forward mode and second derivatives of deformable attention.
+"""Forward mode and second derivatives of deformable attention, and of DCN given its grid.
 
 Its output is a sum of rows of the value, each times a factor. Geometric kernel attention computes
 such sums, so only the factors are differentiated here, and no tensor has a row for each sample.
@@ -16,6 +16,7 @@ from torch import Tensor
 from warpgather import _torch
 from warpgather._backend.operator import ByName
 from warpgather._ops import geometric_kernel_attn as rows
+from warpgather._ops.dcn_window import Grid
 from warpgather._ops.gradients import total, widened
 from warpgather.reference._sampling import clamped, flattened, levels_of_samples
 
@@ -57,8 +58,8 @@ class _Samples(NamedTuple):
         return self.weights.where(self.counts).map(lambda t: t[..., None]) * self.shares
 
 
-def tangent(call: Any, tangents: ByName) -> Tensor:
-    samples = _samples(call, tangents)
+def tangent(call: Any, tangents: ByName, grid: Grid | None = None) -> Tensor:
+    samples = _samples(call, tangents, grid)
     factors, terms = samples.factors(), []
     if "value" in tangents:
         terms.append(_sum_of_rows(call, tangents["value"], samples.rows, factors.primal))
@@ -67,9 +68,15 @@ def tangent(call: Any, tangents: ByName) -> Tensor:
     return total([rows.passes.forward(*term) for term in terms], call.value)
 
 
-def hessian(call: Any, grad_output: Tensor, tangents: ByName, wanted: Collection[str]) -> ByName:
+def hessian(
+    call: Any,
+    grad_output: Tensor,
+    tangents: ByName,
+    wanted: Collection[str],
+    grid: Grid | None = None,
+) -> ByName:
     """The tangents of the gradients: their formulas, on dual tensors."""
-    samples, grad_output = _samples(call, tangents), widened(grad_output)
+    samples, grad_output = _samples(call, tangents, grid), widened(grad_output)
     factors = samples.factors().tangent
 
     def gradients(value: Tensor, *names: str) -> ByName:
@@ -163,7 +170,7 @@ def _through_reference_points(
     }
 
 
-def _samples(call: Any, tangents: ByName) -> _Samples:
+def _samples(call: Any, tangents: ByName, grid: Grid | None) -> _Samples:
     levels = _levels(call)
     sides, spare_row = _sides(levels), call.value.shape[1]
     weights = _input(call, tangents, "weights").map(lambda t: flattened(t, 3))
@@ -175,16 +182,23 @@ def _samples(call: Any, tangents: ByName) -> _Samples:
     if call.reference_points is not None:
         origin, scale = _frames(call, tangents)
         locations = locations * scale + origin
-    pixels = locations.map(lambda t: flattened(t, 3, -2) * sides)
+    locations = locations.map(lambda t: flattened(t, 3, -2))
 
     if call.discrete:
-        x, y = clamped(pixels.primal.detach() + 0.5, sides).unbind(-1)
+        x, y = clamped(locations.primal.detach() * sides + 0.5, sides).unbind(-1)
         indices = (levels.start + y * levels.width + x)[..., None]
         ones = torch.ones_like(weights.primal[..., None])
         return _Samples(weights, levels.fits, indices.int(), _Dual(ones, torch.zeros_like(ones)))
 
-    pixels = pixels + -0.5
-    counts = levels.fits & ((pixels.primal > -1) & (pixels.primal < sides)).all(-1)
+    # `pixels` is counted from whole centers, as in the kernels, so that both find the same cell.
+    if grid is None:
+        centers, pixels, unit = torch.zeros_like(sides), locations * sides + -0.5, sides
+    else:
+        centers, pixels = grid.centers, (locations + grid.points) * grid.scale
+        unit = torch.full_like(sides, grid.scale, dtype=pixels.primal.dtype)
+    counts = levels.fits & ((pixels.primal > -1 - centers) & (pixels.primal < sides - centers)).all(
+        -1
+    )
     pixels = pixels.where(counts[..., None])
     first = pixels.primal.detach().floor()
     corner = torch.arange(4, device=first.device)
@@ -193,8 +207,8 @@ def _samples(call: Any, tangents: ByName) -> _Samples:
     for axis, step in enumerate(steps):
         fraction = (pixels + -first).map(partial(torch.narrow, dim=-1, start=axis, length=1))
         shares_along.append(fraction * (2 * step - 1) + (1 - step))
-        slopes_along.append((2 * step - 1) * sides[:, axis, None])
-        places.append(first[..., axis, None].long() + step)
+        slopes_along.append((2 * step - 1) * unit[:, axis, None])
+        places.append(first[..., axis, None].long() + centers[..., axis, None] + step)
     x, y = places
     width, height = levels.width[:, None], levels.height[:, None]
     is_inside = counts[..., None] & (x >= 0) & (x < width) & (y >= 0) & (y < height)

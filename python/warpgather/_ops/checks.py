@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 import warnings
-from typing import Any, Callable, TypeVar
+from typing import Any, Callable, Sequence, Tuple, TypeVar, Union
 
 import torch
 from torch import Tensor
@@ -12,6 +13,8 @@ from torch.overrides import handle_torch_function
 
 from warpgather import _torch
 
+Pair = Tuple[int, int]
+IntOrPair = Union[int, Sequence[int]]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _warned_devices: set[tuple[str, str]] = set()
 
@@ -47,6 +50,28 @@ def reject_non_tensors(op: str, **arguments: Any) -> None:
     for name, argument in arguments.items():
         if not isinstance(argument, Tensor):
             raise TypeError(f"{op}: {name} must be a tensor, but got {type(argument).__name__}")
+
+
+def pair(op: str, name: str, given: Any) -> Pair:
+    """A height and a width, from the forms that PyTorch's windows take."""
+    if type(given) is int and 0 <= given < 2**63:
+        return given, given
+    if not isinstance(given, (tuple, list)):
+        number = _integer(op, name, given)
+        return number, number
+    if len(given) not in (1, 2):
+        raise RuntimeError(f"{op}: {name} must have 1 or 2 numbers, but got {given}")
+    return _integer(op, name, given[0]), _integer(op, name, given[-1])
+
+
+def _integer(op: str, name: str, given: Any) -> int:
+    if type(given) is not int:
+        if isinstance(given, bool) or not hasattr(given, "__index__"):
+            raise TypeError(f"{op}: {name} must be one or two ints, but has {type(given).__name__}")
+        given = operator.index(given)
+    if not -(2**63) <= given < 2**63:
+        raise RuntimeError(f"{op}: {name} must fit in 64 bits, but has {given}")
+    return given
 
 
 def check_devices(op: str, **tensors: Tensor | None) -> None:

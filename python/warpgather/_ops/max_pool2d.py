@@ -10,7 +10,8 @@ from torch import Tensor
 from warpgather import _backend, _torch, reference
 from warpgather._backend.operator import ByName, Gradients, Operator
 from warpgather._ops import checks, pool_window, sharding
-from warpgather._ops.pool_window import OP, IntOrPair, Window
+from warpgather._ops.checks import IntOrPair
+from warpgather._ops.pool_window import OP, Window
 from warpgather.reference._sampling import flattened
 
 

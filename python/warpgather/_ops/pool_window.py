@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import math
-import operator
-from typing import Any, Callable, NamedTuple, NoReturn, Sequence, Tuple, Union
+from typing import Any, Callable, NamedTuple, NoReturn, Sequence
 
 import torch
 from torch import Tensor
 
 from warpgather import _torch
+from warpgather._ops.checks import IntOrPair, Pair, pair
 
 OP = "max_pool2d"
-Pair = Tuple[int, int]
-IntOrPair = Union[int, Sequence[int]]
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 INTEGER_DTYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
@@ -36,36 +34,15 @@ def window_of(
     """Checks only the types. The kernels check the numbers, and so does `output_size`."""
     if type(ceil_mode) is not bool:
         raise TypeError(f"{OP}: ceil_mode must be a bool, but got {type(ceil_mode).__name__}")
-    kernel = _pair("kernel_size", kernel_size)
+    kernel = pair(OP, "kernel_size", kernel_size)
     has_no_stride = stride is None or (isinstance(stride, (tuple, list)) and len(stride) == 0)
     return Window(
         kernel,
-        kernel if has_no_stride else _pair("stride", stride),
-        _pair("padding", padding),
-        _pair("dilation", dilation),
+        kernel if has_no_stride else pair(OP, "stride", stride),
+        pair(OP, "padding", padding),
+        pair(OP, "dilation", dilation),
         ceil_mode,
     )
-
-
-def _pair(name: str, given: Any) -> Pair:
-    if type(given) is int and 0 <= given < 2**63:
-        return given, given
-    if not isinstance(given, (tuple, list)):
-        number = _integer(name, given)
-        return number, number
-    if len(given) not in (1, 2):
-        _fail(f"{name} must have 1 or 2 numbers, but got {given}")
-    return _integer(name, given[0]), _integer(name, given[-1])
-
-
-def _integer(name: str, given: Any) -> int:
-    if type(given) is not int:
-        if isinstance(given, bool) or not hasattr(given, "__index__"):
-            raise TypeError(f"{OP}: {name} must be one or two ints, but has {type(given).__name__}")
-        given = operator.index(given)
-    if not -(2**63) <= given < 2**63:
-        _fail(f"{name} must fit in 64 bits, but has {given}")
-    return given
 
 
 def _fail(complaint: str) -> NoReturn:

@@ -62,6 +62,10 @@ def operand(*sizes: Size) -> Value | list[int]:
     return list(sizes) if sizes and all(isinstance(one, int) for one in sizes) else vector(*sizes)
 
 
+def counting(count: Size) -> Value:
+    return op.Range(constant(0, INT64), op.Squeeze(vector(count)), constant(1, INT64))
+
+
 def reshape(tensor: Value, *sizes: Size) -> Value:
     # Going back past the model's own Reshape to six axes leaves that one unused.
     while (node := tensor.producer()) and (node.domain, node.op_type) == ("", "Reshape"):

@@ -16,6 +16,7 @@ from warpgather.onnx._graph import (
     Value,
     cast,
     constant,
+    counting,
     narrow,
     op,
     product,
@@ -180,16 +181,12 @@ def _pixel_attention(
     pixel = op.Add(op.Add(op.Mul(y, widths), x), starts)
 
     # Rows of the value as [B * S * M, D].
-    image_rows = op.Mul(_counting(batch), vector(product(pixels, heads)))
-    first_rows = op.Add(reshape(image_rows, batch, 1, 1, 1), reshape(_counting(heads), heads, 1))
+    image_rows = op.Mul(counting(batch), vector(product(pixels, heads)))
+    first_rows = op.Add(reshape(image_rows, batch, 1, 1, 1), reshape(counting(heads), heads, 1))
     table = reshape(cast(call.table, real), product(batch, product(pixels, heads)), channels)
     picked = op.Gather(table, op.Add(op.Mul(pixel, vector(heads)), first_rows), axis=0)
     sums = op.MatMul(op.Unsqueeze(weights, [3]), picked)
     return _like(call.table, reshape(sums, batch, queries, product(heads, channels)))
-
-
-def _counting(count: Size) -> Value:
-    return op.Range(constant(0, INT64), op.Squeeze(vector(count)), constant(1, INT64))
 
 
 def _like(table: Value, sums: Value) -> Value:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, Callable, Dict, NoReturn
 
 from warpgather._backend.libraries import ops
-from warpgather.onnx import _fused, _pooling, _standard, _tensorrt
+from warpgather.onnx import _dcn, _fused, _pooling, _standard, _tensorrt
 from warpgather.onnx._calls import Aggregation, Attention
 
 Table = Dict[Any, Callable[..., Any]]
@@ -22,6 +22,7 @@ def _sampling(graphs: Any) -> Table:
     return {
         **_entry("ms_deform_attn", Attention, graphs.ms_deform_attn),
         **_entry("geometric_kernel_attn", Attention, graphs.geometric_kernel_attn),
+        ops.dcn.default: _dcn.through(graphs.ms_deform_attn),
         **_entry("deformable_aggregation", Aggregation, graphs.deformable_aggregation),
     }
 
@@ -40,4 +41,7 @@ STANDARD: Table = {
     **dict.fromkeys(_LSH, _refuse_lsh),
 }
 FUSED = _sampling(_fused)
-TENSORRT = _entry("ms_deform_attn", Attention, _tensorrt.ms_deform_attn)
+TENSORRT: Table = {
+    **_entry("ms_deform_attn", Attention, _tensorrt.ms_deform_attn),
+    ops.dcn.default: _dcn.through(_tensorrt.ms_deform_attn),
+}

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from warpgather import _torch
 from warpgather._ops import checks, pool_window
-from warpgather._ops.pool_window import IntOrPair
+from warpgather._ops.checks import IntOrPair
 
 
 def max_pool2d(

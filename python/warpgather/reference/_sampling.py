@@ -30,7 +30,7 @@ def ms_deform_attn(
     """What `warpgather.ms_deform_attn` computes, with the same arguments."""
     if mode not in ("bilinear", "discrete"):
         raise ValueError(f"ms_deform_attn: mode must be 'bilinear' or 'discrete', but got {mode!r}")
-    u, v, weight, (height, width, start, fits) = _samples(
+    u, v, weight, levels = _samples(
         "ms_deform_attn",
         value,
         spatial_shapes,
@@ -39,6 +39,7 @@ def ms_deform_attn(
         level_start_index,
         points_per_level,
     )
+    height, width, start, fits = levels
     # The locations' own precision picks the pixels, even beside a wider value.
     real = torch.promote_types(u.dtype, torch.float32)
     weight = weight.softmax(-1) if softmax else weight
@@ -48,6 +49,12 @@ def ms_deform_attn(
         return _weighted_sum(value, [(start + line * width + column, weight, fits)], fits)
 
     x, y = u.to(weight.dtype) * width - 0.5, v.to(weight.dtype) * height - 0.5
+    return bilinear_sum(value, x, y, weight, levels)
+
+
+def bilinear_sum(value: Tensor, x: Tensor, y: Tensor, weight: Tensor, levels: _Levels) -> Tensor:
+    """The samples are `[B, Q, M, T]`, and their coordinates are in pixels."""
+    height, width, start, fits = levels
     counts = fits & (x > -1) & (x < width) & (y > -1) & (y < height)
     x, y, weight = (_torch.where(counts, tensor, 0) for tensor in (x, y, weight))
     left, top = x.detach().floor(), y.detach().floor()

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "cuda/divisor.cuh"
+#include "core/divisor.h"
 #include "max_pool2d/cuda/kernels.h"
 
 namespace warpgather::max_pool2d {

@@ -7,14 +7,13 @@
 namespace warpgather::ms_deform_attn {
 namespace {
 
-// Loops over a query head's samples and channels step past their end in 32 bits.
-constexpr int64_t kMaxSamples = (int64_t{1} << 28) - 1;
-// A pixel's address is one 32 x 32 -> 64-bit multiply-add, so its stride in bytes has 31 bits.
-constexpr int64_t kMaxPixelStride = (int64_t{1} << 28) - 1;
-
 // The stride of an axis of one element is arbitrary, and must not disturb limits or alignment.
 int64_t stride_in_bytes(const TensorView& view, size_t axis) {
   return view.sizes[axis] > 1 ? view.strides[axis] * size_of(view.dtype) : 0;
+}
+
+SampleStrides dense_strides(int64_t heads, int64_t numbers) {
+  return {.query = heads * numbers, .head = numbers};
 }
 
 void check_value(const Checker& check, Argument value) {
@@ -111,56 +110,79 @@ bool can_read_in_place(const TensorView& value) {
          (value.sizes[1] == 1 || (value.strides[1] >= 0 && value.strides[1] <= kMaxPixelStride));
 }
 
-Problem checked_problem(const Checker& check, const Inputs& inputs, Sampler sampler) {
+Problem problem_of(const Checker& check, const TensorView& value, const Geometry& geometry,
+                   const Samples& samples, const References& references) {
+  const auto& [sampler, queries, count, softmax, locations, weights] = samples;
+  const int64_t heads = value.sizes[2];
+  const int64_t location_bytes = 2 * size_of(locations.view.dtype);
+  return {.check = check,
+          .device = value.device,
+          .batch = static_cast<int32_t>(value.sizes[0]),
+          .pixels = static_cast<int32_t>(value.sizes[1]),
+          .heads = static_cast<int32_t>(heads),
+          .channels = static_cast<int32_t>(value.sizes[3]),
+          .queries = static_cast<int32_t>(queries),
+          .levels = static_cast<int32_t>(geometry.levels),
+          .points = static_cast<int32_t>(geometry.points),
+          .samples = static_cast<int32_t>(count),
+          .has_even_levels = geometry.levels * geometry.points == count,
+          .value = {.data = static_cast<const std::byte*>(value.data),
+                    .batch_stride = stride_in_bytes(value, 0),
+                    .pixel_stride = stride_in_bytes(value, 1),
+                    .head_stride = stride_in_bytes(value, 2),
+                    .channel_stride = stride_in_bytes(value, 3)},
+          .reads_in_place = can_read_in_place(value),
+          .sampler = sampler,
+          .softmax = softmax,
+          .value_dtype = value.dtype,
+          .locations_dtype = locations.view.dtype,
+          .weights_dtype = weights.view.dtype,
+          .location_bytes = static_cast<int32_t>(location_bytes),
+          .weight_bytes = static_cast<int32_t>(size_of(weights.view.dtype)),
+          .has_integer_locations =
+              locations.view.dtype == DType::int32 || locations.view.dtype == DType::int64,
+          .has_dense_samples = locations.strides == dense_strides(heads, 2 * count) &&
+                               weights.strides == dense_strides(heads, count),
+          .has_aligned_pairs = is_aligned(locations.view.data, location_bytes) &&
+                               (locations.strides.query | locations.strides.head) % 2 == 0,
+          .has_short_indices = false,
+          .locations = locations.view.data,
+          .weights = weights.view.data,
+          .location_strides = locations.strides,
+          .weight_strides = weights.strides,
+          .references = references,
+          .geometry = geometry};
+}
+
+Problem checked_problem(const Checker& check, const Inputs& inputs, const AnySampler& sampler) {
   const Argument value{"value", inputs.value};
   const Argument locations{inputs.reference_points ? "offsets" : "locations", inputs.locations};
   check_value(check, value);
   Geometry geometry =
       checked_geometry(check, inputs.spatial_shapes, inputs.level_start_index, value);
   const SampleCounts counts = checked_sample_shapes(check, inputs, {"levels", geometry.levels});
-  check.elements("the output", {value.view.sizes[0], locations.view.sizes[1], value.view.sizes[2],
-                                value.view.sizes[3]});
+  const int64_t queries = locations.view.sizes[1];
+  const int64_t heads = value.view.sizes[2];
+  check.elements("the output", {value.view.sizes[0], queries, heads, value.view.sizes[3]});
   geometry.point_list = inputs.points_per_level ? inputs.points_per_level->data() : nullptr;
   geometry.points = counts.points;
-  check.samples(locations, value.view, sampler == Sampler::pixel);
+  sampler.visit(
+      [&]<class S>(const S&) { check.samples(locations, value.view, S::kTakesIntegers); });
   check.samples({"weights", inputs.weights}, value.view);
-
-  const int64_t location_bytes = 2 * size_of(locations.view.dtype);
-  return {.check = check,
-          .device = value.view.device,
-          .batch = static_cast<int32_t>(value.view.sizes[0]),
-          .pixels = static_cast<int32_t>(value.view.sizes[1]),
-          .heads = static_cast<int32_t>(value.view.sizes[2]),
-          .channels = static_cast<int32_t>(value.view.sizes[3]),
-          .queries = static_cast<int32_t>(locations.view.sizes[1]),
-          .levels = static_cast<int32_t>(geometry.levels),
-          .points = static_cast<int32_t>(counts.points),
-          .samples = static_cast<int32_t>(counts.samples),
-          .has_even_levels = geometry.levels * counts.points == counts.samples,
-          .value = {.data = static_cast<const std::byte*>(value.view.data),
-                    .batch_stride = stride_in_bytes(value.view, 0),
-                    .pixel_stride = stride_in_bytes(value.view, 1),
-                    .head_stride = stride_in_bytes(value.view, 2),
-                    .channel_stride = stride_in_bytes(value.view, 3)},
-          .reads_in_place = can_read_in_place(value.view),
-          .sampler = sampler,
-          .softmax = inputs.softmax,
-          .value_dtype = value.view.dtype,
-          .locations_dtype = locations.view.dtype,
-          .weights_dtype = inputs.weights.dtype,
-          .location_bytes = static_cast<int32_t>(location_bytes),
-          .weight_bytes = static_cast<int32_t>(size_of(inputs.weights.dtype)),
-          .has_aligned_pairs = is_aligned(locations.view.data, location_bytes),
-          .has_short_indices = false,
-          .locations = locations.view.data,
-          .weights = inputs.weights.data,
-          .references = checked_references(check, inputs, geometry.levels, counts.points),
-          .geometry = geometry};
+  return problem_of(check, value.view, geometry,
+                    {.sampler = sampler,
+                     .queries = queries,
+                     .count = counts.samples,
+                     .softmax = inputs.softmax,
+                     .locations = {inputs.locations, dense_strides(heads, 2 * counts.samples)},
+                     .weights = {inputs.weights, dense_strides(heads, counts.samples)}},
+                    checked_references(check, inputs, geometry.levels, counts.points));
 }
 
 Problem checked_problem(const Inputs& inputs) {
   return checked_problem(Checker("ms_deform_attn"), inputs,
-                         inputs.mode == Mode::discrete ? Sampler::discrete : Sampler::bilinear);
+                         inputs.mode == Mode::discrete ? AnySampler(DiscreteSampler{})
+                                                       : AnySampler(BilinearSampler{}));
 }
 
 void check_grad_output(const Problem& problem, const TensorView& grad_output) {
@@ -172,7 +194,7 @@ void check_grad_output(const Problem& problem, const TensorView& grad_output) {
 }
 
 void check_gradients(const Problem& problem, const Gradients& gradients) {
-  if (gradients.locations != nullptr && problem.sampler != Sampler::bilinear) {
+  if (gradients.locations != nullptr && problem.taps() == 1) {
     problem.check.fail("locations have no gradient in the discrete mode, but one is asked for");
   }
   if (gradients.reference_points != nullptr && !problem.references.exist) {

@@ -7,17 +7,10 @@
 
 #include "core/check.h"
 #include "core/geometry.h"
-#include "sampling/samplers/bilinear.h"
+#include "sampling/samplers/any.h"
 #include "warpgather/ms_deform_attn.h"
 
 namespace warpgather::ms_deform_attn {
-
-// How a location becomes rows of the value.
-enum class Sampler : uint8_t {
-  bilinear,
-  discrete,
-  pixel,  // Locations are pixel coordinates: geometric kernel attention.
-};
 
 // The value as it came. Strides are in bytes.
 struct StridedValue {
@@ -26,6 +19,15 @@ struct StridedValue {
   int64_t pixel_stride;
   int64_t head_stride;
   int64_t channel_stride;
+};
+
+// Of locations or weights, in elements. Queries count through the whole batch, and the numbers of
+// one query and head are adjacent.
+struct SampleStrides {
+  int64_t query;
+  int64_t head;
+
+  bool operator==(const SampleStrides&) const = default;
 };
 
 // [batch * queries, levels, numbers], in the type that is computed in.
@@ -66,17 +68,21 @@ struct Problem {
   StridedValue value;
   bool reads_in_place;  // Channels are adjacent, and the pixel stride has 31 bits.
 
-  Sampler sampler;
+  AnySampler sampler;
   bool softmax;
   DType value_dtype;
   DType locations_dtype;
   DType weights_dtype;
   int32_t location_bytes;  // Of one (x, y).
   int32_t weight_bytes;
+  bool has_integer_locations;
+  bool has_dense_samples;  // Their gradients always are.
   bool has_aligned_pairs;  // Each (x, y) can be read at once.
   bool has_short_indices;  // Set by kernels that know that samples can be counted in 31 bits.
   const void* locations;
   const void* weights;
+  SampleStrides location_strides;
+  SampleStrides weight_strides;
   References references;
   Geometry geometry;
 
@@ -90,9 +96,7 @@ struct Problem {
     return int64_t{batch} * queries * heads;
   }
   // How many rows of the value a sample reads.
-  [[nodiscard]] WARPGATHER_INLINE int taps() const {
-    return sampler == Sampler::bilinear ? kCorners : 1;
-  }
+  [[nodiscard]] WARPGATHER_INLINE int taps() const { return sampler.taps(); }
   // Nothing is summed, so every result is zeros and no kernel runs.
   [[nodiscard]] bool is_empty() const {
     return query_heads() == 0 || samples == 0 || channels == 0;
@@ -111,8 +115,31 @@ struct Problem {
   }
 };
 
+// Loops over a query head's samples and channels step past their end in 32 bits.
+inline constexpr int64_t kMaxSamples = (int64_t{1} << 28) - 1;
+// A pixel's address is one 32 x 32 -> 64-bit multiply-add, so its stride in bytes has 31 bits.
+inline constexpr int64_t kMaxPixelStride = (int64_t{1} << 28) - 1;
+
+struct SampleTensor {
+  const TensorView& view;  // For its data and dtype.
+  SampleStrides strides;
+};
+
+struct Samples {
+  AnySampler sampler;
+  int64_t queries;
+  int64_t count;  // For one query and head.
+  bool softmax;
+  SampleTensor locations;
+  SampleTensor weights;
+};
+
+// Of arguments that have been checked.
+Problem problem_of(const Checker& check, const TensorView& value, const Geometry& geometry,
+                   const Samples& samples, const References& references = {});
+
 // `sampler` counts in place of the inputs' mode.
-Problem checked_problem(const Checker& check, const Inputs& inputs, Sampler sampler);
+Problem checked_problem(const Checker& check, const Inputs& inputs, const AnySampler& sampler);
 Problem checked_problem(const Inputs& inputs);
 
 void check_grad_output(const Problem& problem, const TensorView& grad_output);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "sampling/samplers/bilinear.h"
+#include "sampling/cell.h"
 
 namespace warpgather {
 

@@ -9,7 +9,7 @@ ms_deform_attn::Problem checked_problem(const Inputs& inputs) {
                                           .level_start_index = inputs.level_start_index,
                                           .locations = inputs.locations,
                                           .weights = inputs.weights},
-                                         ms_deform_attn::Sampler::pixel);
+                                         AnySampler(PixelSampler{}));
 }
 
 std::array<int64_t, 3> output_shape(const Inputs& inputs) {

@@ -1,153 +1,39 @@
-// The bilinear sampler, for CPU and CUDA. It has no branches, so that CPU loops over it vectorise.
+// Locations run from 0 to 1 between a map's outer edges, and the map is zero beyond them.
 #pragma once
 
-#include <cstdint>
-
-#include "core/inline.h"
-#include "core/level.h"
+#include "sampling/samplers/sampler.h"
 
 namespace warpgather {
 
-// Corners are numbered 0 top left, 1 top right, 2 bottom left, 3 bottom right.
-inline constexpr int kCorners = 4;
-inline constexpr uint32_t kLeftCorners = 0b0101;
-inline constexpr uint32_t kRightCorners = 0b1010;
+struct BilinearSampler : SamplerDefaults {
+  static constexpr int kTaps = kCorners;
+  static constexpr bool kTakesReferences = true;
+  using UsualCoordinate = float;
 
-// The 2x2 pixels around a location.
-template <class Real>
-struct Cell {
-  int32_t x;  // Of the top left corner, from -1.
-  int32_t y;
-  int32_t row;      // That corner's row in the table, as if the map went on past its edges.
-  uint32_t inside;  // A bit for each corner that is on the map; none for a skipped sample.
-  Real fx;          // How far the location is from that corner, from 0 to 1.
-  Real fy;
-};
-
-// Never fused with an addition that follows, so every device and instruction set finds the same
-// cell. Host code that calls this is compiled with -ffp-contract=off.
-template <class Real>
-WARPGATHER_INLINE Real rounded_product(Real a, Real b) {
-#ifdef __CUDA_ARCH__
-  if constexpr (sizeof(Real) == sizeof(float)) {
-    return __fmul_rn(a, b);
-  } else {
-    return __dmul_rn(a, b);
+  template <class Real>
+  WARPGATHER_INLINE static Pair<Real> scale(const Level& level) {
+    return {static_cast<Real>(level.width), static_cast<Real>(level.height)};
   }
-#else
-  return a * b;
-#endif
-}
 
-template <class Real>
-WARPGATHER_INLINE int32_t floor_to_int(Real x) {
-#ifdef __CUDA_ARCH__
-  return static_cast<int32_t>(floor(x));
-#elif defined(__SSE4_1__) || defined(__aarch64__)
-  if constexpr (sizeof(Real) == sizeof(float)) {
-    return static_cast<int32_t>(__builtin_floorf(x));
-  } else {
-    return static_cast<int32_t>(__builtin_floor(x));
+  template <class Real>
+  WARPGATHER_INLINE static Cell<Real> locate(Real u, Real v, const Level& level) {
+    const auto [width, height] = scale<Real>(level);
+    Real x = rounded_product(u, width) - Real{0.5};
+    Real y = rounded_product(v, height) - Real{0.5};
+    // False for NaN. Only coordinates that pass are converted to integers.
+    const bool counts = (x > Real{-1}) & (x < width) & (y > Real{-1}) & (y < height);
+    x = counts ? x : Real{0};
+    y = counts ? y : Real{0};
+    const int32_t left = floor_to_int(x);
+    const int32_t top = floor_to_int(y);
+    return cell_at<Real>({left, top}, {x - static_cast<Real>(left), y - static_cast<Real>(top)},
+                         counts, level);
   }
-#else
-  const auto truncated = static_cast<int32_t>(x);  // SSE2 has no floor.
-  return truncated - static_cast<int32_t>(static_cast<Real>(truncated) > x);
-#endif
-}
 
-WARPGATHER_INLINE constexpr int32_t corner_row(int32_t top_left, int32_t width, int corner) {
-  // Unsigned, because the row of a corner that is off the map may wrap.
-  return static_cast<int32_t>(static_cast<uint32_t>(top_left) + (corner & 1) +
-                              (corner >= 2 ? width : 0));
-}
-
-// Negative if that corner is off the map.
-template <class Real>
-WARPGATHER_INLINE int32_t corner_row_or_none(const Cell<Real>& cell, int32_t width, int corner) {
-  const int32_t row = corner_row(cell.row, width, corner);
-  return (cell.inside & (1U << corner)) != 0 ? row : -1;
-}
-
-template <class Bits>
-WARPGATHER_INLINE constexpr Bits bits_if(bool condition, Bits bits) {
-#ifdef __CUDA_ARCH__
-  return condition ? bits : 0;
-#else
-  return -static_cast<Bits>(condition) & bits;  // A choice would become a blend, or a masked load.
-#endif
-}
-
-template <class Real>
-WARPGATHER_INLINE Cell<Real> locate(Real u, Real v, int32_t height, int32_t width, int32_t start) {
-  Real x = rounded_product(u, static_cast<Real>(width)) - Real{0.5};
-  Real y = rounded_product(v, static_cast<Real>(height)) - Real{0.5};
-  // False for NaN. Only coordinates that pass are converted to integers.
-  const bool counts = (x > Real{-1}) & (x < static_cast<Real>(width)) & (y > Real{-1}) &
-                      (y < static_cast<Real>(height));
-  x = counts ? x : Real{0};
-  y = counts ? y : Real{0};
-  const int32_t x0 = floor_to_int(x);
-  const int32_t y0 = floor_to_int(y);
-  const auto column = static_cast<uint32_t>(x0);
-  const auto line = static_cast<uint32_t>(y0);
-  const auto columns = static_cast<uint32_t>(width);
-  const auto lines = static_cast<uint32_t>(height);
-  const uint32_t across =
-      bits_if(column < columns, kLeftCorners) | bits_if(column + 1 < columns, kRightCorners);
-  const uint32_t down = bits_if(line < lines, 0b0011U) | bits_if(line + 1 < lines, 0b1100U);
-  return {.x = x0,
-          .y = y0,
-          .row = static_cast<int32_t>(start + line * columns + column),
-          .inside = bits_if(counts, across & down),
-          .fx = x - static_cast<Real>(x0),
-          .fy = y - static_cast<Real>(y0)};
-}
-
-template <class Real>
-struct CornerValues {
-  Real at[kCorners];
+  template <class Real>
+  WARPGATHER_INLINE static Cell<Real> locate(Real u, Real v, const Site& site) {
+    return locate(u, v, site.level);
+  }
 };
-
-// A sample's weight, shared between the cell's two lines: the four coefficients in three numbers.
-template <class Real>
-struct LineWeights {
-  Real fx;
-  Real top;
-  Real bottom;
-};
-
-template <class Real>
-WARPGATHER_INLINE LineWeights<Real> line_weights(Real fx, Real fy, Real weight) {
-  return {.fx = fx, .top = weight * (1 - fy), .bottom = weight * fy};
-}
-
-// What each corner is multiplied by.
-template <class Real>
-WARPGATHER_INLINE CornerValues<Real> corner_coefficients(const LineWeights<Real>& weights) {
-  const auto [fx, top, bottom] = weights;
-  return {{top * (1 - fx), top * fx, bottom * (1 - fx), bottom * fx}};
-}
-
-template <class Real>
-struct SampleGradient {
-  Real u;
-  Real v;
-  Real weight;
-};
-
-// `dots` holds each corner's row times the output's gradient, and 0 for a corner off the map.
-template <class Real>
-WARPGATHER_INLINE SampleGradient<Real> sample_gradient(const Real* dots, Real fx, Real fy,
-                                                       Real weight, int32_t height, int32_t width,
-                                                       bool counts) {
-  const Real top = (1 - fx) * dots[0] + fx * dots[1];
-  const Real bottom = (1 - fx) * dots[2] + fx * dots[3];
-  const Real along_x = (1 - fy) * (dots[1] - dots[0]) + fy * (dots[3] - dots[2]);
-  const Real along_y = (1 - fx) * (dots[2] - dots[0]) + fx * (dots[3] - dots[1]);
-  const Real u = weight * static_cast<Real>(width) * along_x;
-  const Real v = weight * static_cast<Real>(height) * along_y;
-  const Real sample = (1 - fy) * top + fy * bottom;
-  return {.u = counts ? u : 0, .v = counts ? v : 0, .weight = counts ? sample : 0};
-}
 
 }  // namespace warpgather

@@ -1,11 +1,8 @@
-// The samplers that take one pixel, for CPU and CUDA. A sample off the map takes the nearest edge.
+// Locations are pixel coordinates, as in geometric kernel attention. One off the map takes the
+// nearest edge.
 #pragma once
 
-#include <cstdint>
-
-#include "core/inline.h"
-#include "core/level.h"
-#include "sampling/samplers/bilinear.h"
+#include "sampling/samplers/sampler.h"
 
 namespace warpgather {
 
@@ -16,24 +13,24 @@ WARPGATHER_INLINE int32_t whole_coordinate(Number x) {
   return static_cast<int32_t>(smaller(x > 0 ? x : Number{0}, kBeyond));
 }
 
-// Half a pixel is added where the bilinear sampler takes it away, so this is not its nearest pixel.
-template <class Real>
-WARPGATHER_INLINE int32_t discrete_coordinate(Real location, int32_t side) {
-  return whole_coordinate(rounded_product(location, static_cast<Real>(side)) + Real{0.5});
-}
+struct PixelSampler : SamplerDefaults {
+  static constexpr int kTaps = 1;
+  static constexpr bool kTakesIntegers = true;
+  using UsualCoordinate = int64_t;
 
-// A cell whose top left corner is all that counts. A level without pixels has nothing inside.
-template <class Real>
-WARPGATHER_INLINE Cell<Real> locate_pixel(int32_t x, int32_t y, int32_t height, int32_t width,
-                                          int32_t start) {
-  x = smaller(x, width - 1);
-  y = smaller(y, height - 1);
-  return {.x = x,
-          .y = y,
-          .row = start + y * width + x,
-          .inside = bits_if(height > 0, 1U),
-          .fx = 0,
-          .fy = 0};
-}
+  // Only the cell's top left corner counts. A level without pixels has nothing inside.
+  template <class Real, class Number>
+  WARPGATHER_INLINE static Cell<Real> locate(Number x, Number y, const Site& site) {
+    const Level& level = site.level;
+    const int32_t column = smaller(whole_coordinate(x), level.width - 1);
+    const int32_t line = smaller(whole_coordinate(y), level.height - 1);
+    return {.x = column,
+            .y = line,
+            .row = level.start + line * level.width + column,
+            .inside = bits_if(level.height > 0, 1U),
+            .fx = 0,
+            .fy = 0};
+  }
+};
 
 }  // namespace warpgather

@@ -122,6 +122,18 @@ class Call:
             self.fail(f"{name} must fit in 64 bits, but has {[*numbers]}")
         return self._kept[-1].buffer_info()[0]
 
+    def window(self, pairs: Sequence[Sequence[int]]) -> list[int]:
+        """The eight numbers of the kernel's size, the stride, the padding and the dilation."""
+        fields: list[int] = []
+        for name, pair in zip(("kernel_size", "stride", "padding", "dilation"), pairs):
+            if len(pair) != 2:
+                self.fail(f"{name} must have 2 numbers, but has {len(pair)}")
+            # To the C interface, two zeros mean the default.
+            if name != "padding" and not any(pair):
+                self.fail(f"{name} must be at least 1, but got (0, 0)")
+            fields += pair
+        return fields
+
     def listed(
         self, name: str, tensor: Tensor | None, numbers: Sequence[int], shape: Sequence[int]
     ) -> bytes:

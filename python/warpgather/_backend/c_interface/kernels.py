@@ -6,7 +6,7 @@ from typing import Any, Callable
 
 import torch
 
-from warpgather._backend.c_interface import lsh, max_pool2d, sampling
+from warpgather._backend.c_interface import dcn, lsh, max_pool2d, sampling
 
 
 def _on_its_device(kernel: Callable[..., Any]) -> Callable[..., Any]:
@@ -24,6 +24,8 @@ _KERNELS: dict[str, Callable[..., Any]] = {
     "_ms_deform_attn_gradients": sampling.ms_deform_attn_gradients,
     "geometric_kernel_attn": sampling.geometric_kernel_attn,
     "_geometric_kernel_attn_gradients": sampling.geometric_kernel_attn_gradients,
+    "dcn": dcn.forward,
+    "_dcn_gradients": dcn.gradients,
     "deformable_aggregation": sampling.deformable_aggregation,
     "_deformable_aggregation_gradients": sampling.deformable_aggregation_gradients,
     "lsh_attention": lsh.attention,

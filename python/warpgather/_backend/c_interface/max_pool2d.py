@@ -16,22 +16,13 @@ from warpgather._backend.libraries import core
 _OP = "max_pool2d"
 _POOLING = Struct(f"N{TENSOR}8q2i3P{TENSOR}P2q")
 _NO_RESULTS = (0, 0, 0, ABSENT, 0)
-_PAIRS = ("kernel_size", "stride", "padding", "dilation")
 _LAYOUTS = (torch.contiguous_format, torch.channels_last)
 _Sizes = ctypes.c_int64 * 4
 
 
 def _window(call: Call, given: Sequence[Any]) -> list[Any]:
     """From the four pairs, `ceil_mode` and `channels_last`."""
-    fields: list[Any] = []
-    for name, pair in zip(_PAIRS, given):
-        if len(pair) != 2:
-            call.fail(f"{name} must have 2 numbers, but has {len(pair)}")
-        # To the C interface, two zeros mean the default.
-        if name != "padding" and not any(pair):
-            call.fail(f"{name} must be at least 1, but got (0, 0)")
-        fields += pair
-    return [*fields, *given[4:6]]
+    return [*call.window(given), *given[4:6]]
 
 
 def _results(input: bytes, window: Sequence[Any]) -> tuple[list[int], torch.dtype]:

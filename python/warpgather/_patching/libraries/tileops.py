@@ -10,7 +10,7 @@ from torch import Tensor
 
 from warpgather import _torch
 from warpgather._ops import checks, max_pool2d, pool_window
-from warpgather._ops.pool_window import IntOrPair
+from warpgather._ops.checks import IntOrPair
 from warpgather._patching.rules import Edit, Provide
 from warpgather.compat.tileops import MaxPool2dKernel, MaxPool2dWithIndicesKernel
 

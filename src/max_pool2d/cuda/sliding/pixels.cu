@@ -1,7 +1,7 @@
 // Sliding windows on channels-last images, in both passes. A thread owns a vector of channels in a
 // strip of one or two columns, and loads it straight from global memory. The columns that it shares
 // with its neighbours come from the L1 cache, so there is no shared memory.
-#include "cuda/divisor.cuh"
+#include "core/divisor.h"
 #include "cuda/launch.cuh"
 #include "max_pool2d/cuda/sliding/gradients.cuh"
 #include "max_pool2d/cuda/sliding/maxima.cuh"

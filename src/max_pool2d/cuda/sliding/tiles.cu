@@ -10,7 +10,7 @@
 #include <algorithm>
 #include <initializer_list>
 
-#include "cuda/divisor.cuh"
+#include "core/divisor.h"
 #include "cuda/launch.cuh"
 #include "max_pool2d/cuda/sliding/gradients.cuh"
 #include "max_pool2d/cuda/sliding/maxima.cuh"

@@ -8,7 +8,7 @@
 #include "cpu/schedule.h"
 #include "sampling/aggregation/cpu/kernels.h"
 #include "sampling/aggregation/engine.h"
-#include "sampling/samplers/bilinear.h"
+#include "sampling/cell.h"
 
 namespace warpgather::deformable_aggregation {
 namespace {

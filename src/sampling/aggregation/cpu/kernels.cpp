@@ -197,7 +197,7 @@ class AnchorGradients {
                Vector<Real, 1>{weight_gradient});
     }
     const SampleGradient<Real> gradient = sample_gradient(
-        weighted, sample.fx, sample.fy, Real{1}, sample.level->height, sample.level->width, true);
+        weighted, sample.fx, sample.fy, Real{1}, BilinearSampler::scale<Real>(*sample.level), true);
     return Vector<Real, 2>{gradient.u, gradient.v};
   }
 

@@ -21,7 +21,7 @@ void VisibleSamples<Real>::fill(const T* locations) {
       scale_ = 0;
     }
     const Level& level = levels_[camera_ * scales + scale_];
-    const Cell<Real> cell = locate(u_, v_, level.height, level.width, level.start);
+    const Cell<Real> cell = BilinearSampler::locate(u_, v_, level);
     VisibleSample<Real>& sample = block_[count_++];
     for (int corner = 0; corner < kCorners; ++corner) {
       sample.rows[corner] = corner_row_or_none(cell, level.width, corner);

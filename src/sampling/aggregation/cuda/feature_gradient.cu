@@ -47,7 +47,7 @@ struct CameraSampler {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       const auto [u, v] = locations[i];
-      samples[i] = {locate(u, v, level.height, level.width, level.start), 1};
+      samples[i] = {BilinearSampler::locate(u, v, level), 1};
       if (!is_in_view(u, v)) samples[i].cell.inside = 0;
     }
   }

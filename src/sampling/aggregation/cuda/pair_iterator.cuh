@@ -4,7 +4,7 @@
 // and stages it for all to read.
 #pragma once
 
-#include "cuda/divisor.cuh"
+#include "core/divisor.h"
 #include "cuda/vec.cuh"
 #include "cuda/warp.cuh"
 #include "sampling/aggregation/cuda/kernels.cuh"
@@ -87,9 +87,8 @@ class PairIterator {
     const int number = point * problem.scales + scale;
     const int level_index = params_.cameras.take_remainder(point) * problem.scales + scale;
     const Level level = levels[level_index];
-    Cell<Real> cell =
-        locate(__shfl_sync(kWholeWarp, location_.x, owner),
-               __shfl_sync(kWholeWarp, location_.y, owner), level.height, level.width, level.start);
+    Cell<Real> cell = BilinearSampler::locate(__shfl_sync(kWholeWarp, location_.x, owner),
+                                              __shfl_sync(kWholeWarp, location_.y, owner), level);
     if (!exists) cell.inside = 0;
     StagedSample<Real> sample{
         .fx = cell.fx, .fy = cell.fy, .number = exists ? number : -1, .level = level_index};

@@ -167,8 +167,8 @@ class WarpGradients {
 
       const StagedSample<Real> sample = iterator_.staged(own);
       const Level level = iterator_.levels[sample.level];
-      auto [u, v, weight_gradient] =
-          sample_gradient(dots, sample.fx, sample.fy, weight[0], level.height, level.width, true);
+      auto [u, v, weight_gradient] = sample_gradient(dots, sample.fx, sample.fy, weight[0],
+                                                     BilinearSampler::scale<Real>(level), true);
       const Real sum = warp_reduce<kWarpSize, 2 * kUnroll>(reduce_scatter(u, v, kUnroll));
       Real& location_sum = location_sums_[2 * own + lane() / kUnroll % 2];
       if (lane() < 2 * kUnroll) location_sum = first_group == 0 ? sum : location_sum + sum;

@@ -9,7 +9,7 @@
 #include "cpu/isa.h"
 #include "sampling/attention/cpu/tuning.h"
 #include "sampling/attention/problem.h"
-#include "sampling/samplers/bilinear.h"
+#include "sampling/cell.h"
 
 namespace warpgather::ms_deform_attn {
 
@@ -50,8 +50,10 @@ struct SampleBlock {
   int32_t* heights;
   int32_t* widths;
   int32_t* starts;
+  int32_t* queries;  // Counted from the block's first.
+  int32_t* samples;
   Real* locations;       // (x, y) pairs. The backward pass overwrites them with their gradients.
-  int32_t* coordinates;  // The same in pixels, where a sample takes one.
+  int32_t* coordinates;  // In their place, if they came as integers.
   Real* offsets;         // What the locations were made from, if there are reference points.
   Real* origins;         // Likewise, as is the next: see FrameAxis.
   Real* scales;
@@ -73,8 +75,10 @@ struct SampleBlock {
         heights(arena.take<int32_t>(capacity)),
         widths(arena.take<int32_t>(capacity)),
         starts(arena.take<int32_t>(capacity)),
+        queries(arena.take<int32_t>(capacity)),
+        samples(arena.take<int32_t>(capacity)),
         locations(arena.take<Real>(2 * capacity)),
-        coordinates(arena.take<int32_t>(problem.taps() == 1 ? 2 * capacity : 0)),
+        coordinates(arena.take<int32_t>(problem.has_integer_locations ? 2 * capacity : 0)),
         offsets(arena.take<Real>(problem.references.exist ? 2 * capacity : 0)),
         origins(arena.take<Real>(problem.references.exist ? 2 * capacity : 0)),
         scales(arena.take<Real>(problem.references.exist ? 2 * capacity : 0)),

@@ -4,8 +4,6 @@
 #include "cpu/slab.h"
 #include "cpu/softmax.h"
 #include "sampling/attention/frame.h"
-#include "sampling/samplers/bilinear.h"
-#include "sampling/samplers/pixel.h"
 
 namespace warpgather::WARPGATHER_ISA {
 
@@ -13,7 +11,6 @@ using ms_deform_attn::CpuTask;
 using ms_deform_attn::Gradients;
 using ms_deform_attn::Problem;
 using ms_deform_attn::SampleBlock;
-using ms_deform_attn::Sampler;
 
 namespace {
 
@@ -49,36 +46,44 @@ SampleIterator<Real>::SampleIterator(const Problem& problem, const CpuTask& task
                              : smaller(task.last_query - task.first_query,
                                        (block.capacity - block.kPadding) / room);
   query_heads_ahead = ms_deform_attn::kCpuPrefetchBlocks * most_queries_ * problem.heads;
-  add_field(problem.locations, 2 * size_of(problem.locations_dtype), false);
-  add_field(problem.weights, size_of(problem.weights_dtype), problem.softmax);
-  add_field(gradients.locations, 2 * size_of(problem.locations_dtype), false);
-  add_field(gradients.weights, size_of(problem.weights_dtype), false);
+  const auto dense = [&](int64_t width) {
+    return Strides{.query = width * problem.samples * problem.heads,
+                   .head = width * problem.samples};
+  };
+  add_field(problem.locations, problem.locations_dtype, 2, problem.location_strides);
+  add_field(problem.weights, problem.weights_dtype, 1, problem.weight_strides, problem.softmax);
+  add_field(gradients.locations, problem.locations_dtype, 2, dense(2));
+  add_field(gradients.weights, problem.weights_dtype, 1, dense(1));
 
   int64_t slot = 0;
-  const auto add_slots = [&](const Level& level, int64_t count) {
+  const auto add_slots = [&](const Level& level, int64_t query, int64_t count) {
     for (const int64_t end = slot + count; slot < end; ++slot) {
       block.heights[slot] = level.height;
       block.widths[slot] = level.width;
       block.starts[slot] = level.start;
+      block.queries[slot] = static_cast<int32_t>(query);
+      block.samples[slot] = static_cast<int32_t>(first_sample_ + slot - query * slots);
     }
   };
   for (int64_t query = 0; query < most_queries_; ++query) {
     for (int64_t level = task.first_level; level < task.last_level; ++level) {
-      add_slots(task.levels[level], samples_on(task.levels, level).count);
+      add_slots(task.levels[level], query, samples_on(task.levels, level).count);
     }
-    add_slots({}, slots - samples_);  // On a map without pixels, whatever their location is.
+    add_slots({}, query, slots - samples_);  // On a map without pixels, whatever their location is.
   }
 }
 
 template <class Real>
-void SampleIterator<Real>::add_field(const void* data, int64_t sample_bytes,
+void SampleIterator<Real>::add_field(const void* data, DType dtype, int64_t width, Strides strides,
                                      bool takes_all_levels) {
   if (data == nullptr) return;
-  const int64_t stride = problem_.samples * sample_bytes;
-  const int64_t skipped = takes_all_levels ? 0 : first_sample_ * sample_bytes;
-  fields_[field_count_++] = {.first = static_cast<const std::byte*>(data) + skipped,
-                             .stride = stride,
-                             .bytes = takes_all_levels ? stride : samples_ * sample_bytes};
+  const int64_t size = size_of(dtype);
+  const int64_t first = offset_of(0, strides) + (takes_all_levels ? 0 : first_sample_ * width);
+  fields_[field_count_++] = {
+      .first = static_cast<const std::byte*>(data) + first * size,
+      .stride = strides.query * size,
+      .ahead = ms_deform_attn::kCpuPrefetchBlocks * most_queries_ * strides.query * size,
+      .bytes = (takes_all_levels ? problem_.samples : samples_) * width * size};
 }
 
 template <class Real>
@@ -87,13 +92,13 @@ bool SampleIterator<Real>::advance() {
   queries = smaller(most_queries_, task_.last_query - first_query_);
   if (queries == 0) return false;
   read_weights();
-  if (problem_.sampler == Sampler::bilinear) {
-    read_locations();
-    locate_corners();
-  } else {
-    read_coordinates();
-    locate_pixels();
-  }
+  problem_.has_integer_locations ? read_coordinates() : read_locations();
+  problem_.sampler.visit([this]<class Sampler>(const Sampler& sampler) {
+    if constexpr (Sampler::kTakesIntegers) {
+      if (problem_.has_integer_locations) return locate(sampler, block.coordinates);
+    }
+    locate(sampler, block.locations);
+  });
   find_addresses();
   if (task_.table.is_cold) prefetch_rows();
   return true;
@@ -102,20 +107,20 @@ bool SampleIterator<Real>::advance() {
 template <class Real>
 template <class From, class To, class Body>
 WARPGATHER_INLINE void SampleIterator<Real>::read_field(const From* source, int64_t width,
-                                                        To* target, const Body& body) const {
+                                                        Strides strides, To* target,
+                                                        const Body& body) const {
   const int64_t count = samples_ * width;
-  const int64_t step = int64_t{problem_.heads} * problem_.samples * width;
-  source += (query_head(0) * problem_.samples + first_sample_) * width;
+  source += offset_of(first_query_, strides) + first_sample_ * width;
   for (int64_t query = 0; query < queries; ++query) {
-    body(source + query * step, target + query * slots * width, count);
+    body(source + query * strides.query, target + query * slots * width, count);
   }
 }
 
 template <class Real>
 void SampleIterator<Real>::read_reals(const void* source, DType dtype, int64_t width,
-                                      Real* target) const {
+                                      Strides strides, Real* target) const {
   dispatch_computed_in<Real>(dtype, [&]<class T>() {
-    read_field(static_cast<const T*>(source), width, target,
+    read_field(static_cast<const T*>(source), width, strides, target,
                [](const T* from, Real* to, int64_t count) { convert(from, to, count); });
   });
 }
@@ -135,12 +140,14 @@ void SampleIterator<Real>::write_reals(const Real* source, int64_t width, void* 
 template <class Real>
 void SampleIterator<Real>::read_weights() {
   if (!problem_.softmax) {
-    return read_reals(problem_.weights, problem_.weights_dtype, 1, block.weights);
+    return read_reals(problem_.weights, problem_.weights_dtype, 1, problem_.weight_strides,
+                      block.weights);
   }
   const int64_t count = problem_.samples;
   dispatch_computed_in<Real>(problem_.weights_dtype, [&]<class T>() {
     for (int64_t query = 0; query < queries; ++query) {
-      const T* logits = static_cast<const T*>(problem_.weights) + query_head(query) * count;
+      const T* logits = static_cast<const T*>(problem_.weights) +
+                        offset_of(first_query_ + query, problem_.weight_strides);
       convert(logits, block.logits + query * count, count);
     }
   });
@@ -154,7 +161,7 @@ template <class Real>
 void SampleIterator<Real>::read_locations() {
   const SampleBlock<Real> b = block;  // A copy, which the stores below cannot alias.
   const ms_deform_attn::References references = problem_.references;
-  read_reals(problem_.locations, problem_.locations_dtype, 2,
+  read_reals(problem_.locations, problem_.locations_dtype, 2, problem_.location_strides,
              references.exist ? b.offsets : b.locations);
   if (!references.exist) return;
 
@@ -182,57 +189,44 @@ void SampleIterator<Real>::read_locations() {
 
 template <class Real>
 void SampleIterator<Real>::read_coordinates() {
-  const SampleBlock<Real> b = block;
-  const auto truncate = [](const auto* __restrict from, int32_t* __restrict to, int64_t count) {
-    for (int64_t i = 0; i < count; ++i) to[i] = whole_coordinate(from[i]);
+  const auto read = [&]<class Int>(const Int* source) {
+    read_field(source, 2, problem_.location_strides, block.coordinates,
+               [](const Int* __restrict from, int32_t* __restrict to, int64_t count) {
+                 for (int64_t i = 0; i < count; ++i) to[i] = whole_coordinate(from[i]);
+               });
   };
-  if (problem_.locations_dtype == DType::int64) {
-    return read_field(static_cast<const int64_t*>(problem_.locations), 2, b.coordinates, truncate);
-  }
-  if (problem_.locations_dtype == DType::int32) {
-    return read_field(static_cast<const int32_t*>(problem_.locations), 2, b.coordinates, truncate);
-  }
-  read_reals(problem_.locations, problem_.locations_dtype, 2, b.locations);
-  const int64_t count = queries * slots;
-  if (problem_.sampler == Sampler::pixel) return truncate(b.locations, b.coordinates, 2 * count);
-  WARPGATHER_INDEPENDENT_ITERATIONS
-  for (int64_t i = 0; i < count; ++i) {
-    b.coordinates[2 * i] = discrete_coordinate(b.locations[2 * i], b.widths[i]);
-    b.coordinates[2 * i + 1] = discrete_coordinate(b.locations[2 * i + 1], b.heights[i]);
-  }
+  if (problem_.locations_dtype == DType::int32)
+    return read(static_cast<const int32_t*>(problem_.locations));
+  read(static_cast<const int64_t*>(problem_.locations));
 }
 
+// The sampler is a copy, as the block is.
 template <class Real>
-void SampleIterator<Real>::locate_corners() {
+template <class Sampler, class Number>
+void SampleIterator<Real>::locate(Sampler sampler, const Number* locations) {
   const SampleBlock<Real> b = block;
   const int64_t count = queries * slots;
+  const auto first_query = static_cast<int32_t>(first_query_);
   WARPGATHER_INDEPENDENT_ITERATIONS
   for (int64_t i = 0; i < count; ++i) {
-    const Cell<Real> cell =
-        locate(b.locations[2 * i], b.locations[2 * i + 1], b.heights[i], b.widths[i], b.starts[i]);
-    const Real weight = real_if(cell.inside != 0, b.weights[i]);
     const int32_t width = b.widths[i];
-    const auto coefficients = corner_coefficients(line_weights(cell.fx, cell.fy, weight));
-    b.fx[i] = cell.fx;
-    b.fy[i] = cell.fy;
-    b.inside[i] = cell.inside;
-    for (int corner = 0; corner < kCorners; ++corner) {
-      b.coefficients[corner * b.capacity + i] = coefficients.at[corner];
-      b.rows[corner * b.capacity + i] = corner_row_or_none(cell, width, corner);
+    const Cell<Real> cell = sampler.template locate<Real>(
+        locations[2 * i], locations[2 * i + 1],
+        Site{{b.heights[i], width, b.starts[i], 0}, first_query + b.queries[i], b.samples[i]});
+    const Real weight = real_if(cell.inside != 0, b.weights[i]);
+    if constexpr (Sampler::kTaps == 1) {
+      b.coefficients[i] = weight;
+      b.rows[i] = cell.inside != 0 ? cell.row : -1;
+    } else {
+      const auto coefficients = corner_coefficients(line_weights(cell.fx, cell.fy, weight));
+      b.fx[i] = cell.fx;
+      b.fy[i] = cell.fy;
+      b.inside[i] = cell.inside;
+      for (int corner = 0; corner < kCorners; ++corner) {
+        b.coefficients[corner * b.capacity + i] = coefficients.at[corner];
+        b.rows[corner * b.capacity + i] = corner_row_or_none(cell, width, corner);
+      }
     }
-  }
-}
-
-template <class Real>
-void SampleIterator<Real>::locate_pixels() {
-  const SampleBlock<Real> b = block;
-  const int64_t count = queries * slots;
-  WARPGATHER_INDEPENDENT_ITERATIONS
-  for (int64_t i = 0; i < count; ++i) {
-    const Cell<Real> cell = locate_pixel<Real>(b.coordinates[2 * i], b.coordinates[2 * i + 1],
-                                               b.heights[i], b.widths[i], b.starts[i]);
-    b.coefficients[i] = real_if(cell.inside != 0, b.weights[i]);
-    b.rows[i] = cell.inside != 0 ? cell.row : -1;
   }
 }
 
@@ -273,14 +267,15 @@ void SampleIterator<Real>::prefetch_rows() const {
 }
 
 template <class Real>
-void SampleIterator<Real>::bilinear_gradients() {
+template <class Sampler>
+void SampleIterator<Real>::corner_gradients(Sampler sampler) {
   const SampleBlock<Real> b = block;
   const int64_t count = queries * slots;
   WARPGATHER_INDEPENDENT_ITERATIONS
   for (int64_t i = 0; i < count; ++i) {
-    const SampleGradient<Real> gradient =
-        sample_gradient(b.dots + kCorners * i, b.fx[i], b.fy[i], b.weights[i], b.heights[i],
-                        b.widths[i], b.inside[i] != 0);
+    const SampleGradient<Real> gradient = sample_gradient(
+        b.dots + kCorners * i, b.fx[i], b.fy[i], b.weights[i],
+        sampler.template scale<Real>({b.heights[i], b.widths[i], 0, 0}), b.inside[i] != 0);
     b.locations[2 * i] = gradient.u;
     b.locations[2 * i + 1] = gradient.v;
     b.weight_gradients[i] = gradient.weight;
@@ -310,14 +305,17 @@ void SampleIterator<Real>::offset_gradients(Real* reference_terms) {
 
 template <class Real>
 void SampleIterator<Real>::write_gradients(const Gradients& gradients) {
-  const bool is_bilinear = problem_.sampler == Sampler::bilinear;
-  if (is_bilinear) bilinear_gradients();
+  const bool has_corners = problem_.taps() == kCorners;
+  if (has_corners) {
+    problem_.sampler.visit<SamplerWithTaps<kCorners>>(
+        [this](const auto& sampler) { corner_gradients(sampler); });
+  }
   if (problem_.references.exist) offset_gradients(static_cast<Real*>(gradients.reference_points));
   if (gradients.locations != nullptr) {
     write_reals(block.locations, 2, gradients.locations, problem_.locations_dtype);
   }
   if (gradients.weights == nullptr) return;
-  Real* weight_gradients = is_bilinear ? block.weight_gradients : block.dots;
+  Real* weight_gradients = has_corners ? block.weight_gradients : block.dots;
   for (int64_t query = 0; problem_.softmax && query < queries; ++query) {
     softmax_gradient(block.weights + query * slots, weight_gradients + query * slots, samples_);
   }

@@ -32,7 +32,7 @@ class SampleIterator {
   WARPGATHER_INLINE void prefetch_samples_after(int64_t query) const {
     for (int i = 0; i < field_count_; ++i) {
       const Field& field = fields_[i];
-      prefetch(field.first, (query_head(query) + query_heads_ahead) * field.stride, field.bytes);
+      prefetch(field.first, (first_query_ + query) * field.stride + field.ahead, field.bytes);
     }
   }
 
@@ -46,24 +46,37 @@ class SampleIterator {
   // The task's part of a tensor that has numbers for each sample.
   struct Field {
     const std::byte* first;
-    int64_t stride;
+    int64_t stride;  // From query to query.
+    int64_t ahead;
     int64_t bytes;
   };
 
-  void add_field(const void* data, int64_t sample_bytes, bool takes_all_levels);
-  // Calls `body(source, target, count)` for each query's `width` numbers a sample.
+  using Strides = ms_deform_attn::SampleStrides;
+
+  // Of a query's first sample, in elements.
+  [[nodiscard]] int64_t offset_of(int64_t query, Strides strides) const {
+    return (task_.image * problem_.queries + query) * strides.query + task_.head * strides.head;
+  }
+
+  // A sample has `width` numbers.
+  void add_field(const void* data, DType dtype, int64_t width, Strides strides,
+                 bool takes_all_levels = false);
+  // Calls `body(source, target, count)` for each query's numbers.
   template <class From, class To, class Body>
-  void read_field(const From* source, int64_t width, To* target, const Body& body) const;
-  void read_reals(const void* source, DType dtype, int64_t width, Real* target) const;
+  void read_field(const From* source, int64_t width, Strides strides, To* target,
+                  const Body& body) const;
+  void read_reals(const void* source, DType dtype, int64_t width, Strides strides,
+                  Real* target) const;
   void write_reals(const Real* source, int64_t width, void* target, DType dtype) const;
   void read_weights();
   void read_locations();
   void read_coordinates();
-  void locate_corners();
-  void locate_pixels();
+  template <class Sampler, class Number>
+  void locate(Sampler sampler, const Number* locations);
   void find_addresses();
   void prefetch_rows() const;
-  void bilinear_gradients();
+  template <class Sampler>
+  void corner_gradients(Sampler sampler);
   void offset_gradients(Real* reference_terms);
 
   const ms_deform_attn::Problem& problem_;

@@ -6,7 +6,7 @@
 #include "core/dtype.h"
 #include "cpu/schedule.h"
 #include "sampling/attention/problem.h"
-#include "sampling/samplers/bilinear.h"
+#include "sampling/cell.h"
 
 namespace warpgather::ms_deform_attn {
 

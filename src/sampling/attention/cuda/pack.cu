@@ -1,7 +1,7 @@
 // A dense copy of a value with any strides. It is made for channel-first memory: a block reads a
 // tile along the pixels, and writes it along the channels.
+#include "core/divisor.h"
 #include "core/dtype.h"
-#include "cuda/divisor.cuh"
 #include "cuda/launch.cuh"
 #include "sampling/attention/cuda/kernels.cuh"
 

@@ -2,29 +2,39 @@
 // the same branches, which costs less than a kernel for each mix.
 #pragma once
 
-#include "cuda/divisor.cuh"
+#include "core/divisor.h"
 #include "cuda/vec.cuh"
 #include "sampling/attention/frame.h"
 #include "sampling/attention/problem.h"
 #include "sampling/cuda/sample.cuh"
-#include "sampling/samplers/pixel.h"
 
 namespace warpgather::ms_deform_attn {
 
 struct SampleId {
   int64_t query;  // Counted through the whole batch.
   int64_t query_head;
-  int64_t index;
+  int64_t index;  // In the gradients, which are dense.
+  // Where its numbers are in the inputs, in elements.
+  int64_t location;
+  int64_t weight;
 
   __device__ __forceinline__ static SampleId of(const Problem& problem, int64_t query,
                                                 uint32_t head, uint32_t sample) {
     const auto in = [&]<class Index>() -> SampleId {
       const Index query_head =
           static_cast<Index>(query) * static_cast<uint32_t>(problem.heads) + head;
-      return {static_cast<Index>(query), query_head,
-              query_head * static_cast<uint32_t>(problem.samples) + sample};
+      const int64_t index = query_head * static_cast<uint32_t>(problem.samples) + sample;
+      return {static_cast<Index>(query), query_head, index, 2 * index, index};
     };
-    return problem.has_short_indices ? in.operator()<uint32_t>() : in.operator()<int64_t>();
+    SampleId id = problem.has_short_indices ? in.operator()<uint32_t>() : in.operator()<int64_t>();
+    if (!problem.has_dense_samples) {
+      const auto first = [&](SampleStrides strides) {
+        return query * strides.query + head * strides.head;
+      };
+      id.location = first(problem.location_strides) + 2 * sample;
+      id.weight = first(problem.weight_strides) + sample;
+    }
+    return id;
   }
 };
 
@@ -62,16 +72,20 @@ struct alignas(2 * sizeof(Real)) Softmax {
 };
 
 template <class Real>
-__device__ __forceinline__ Real read_weight(const Problem& problem, int64_t index) {
+__device__ __forceinline__ Real read_weight(const Problem& problem, const SampleId& id) {
   Real weight;
   with_stored_type<Real>(problem.weights_dtype,
-                         [&]<class T>() { weight = read_element<T>(problem.weights, index); });
+                         [&]<class T>() { weight = read_element<T>(problem.weights, id.weight); });
   return weight;
 }
 
 template <class Real>
-__device__ __forceinline__ Pair<Real> read_location(const Problem& problem, int64_t index) {
-  return read_pair<Real>(problem.locations, problem.locations_dtype, index);
+__device__ __forceinline__ Pair<Real> read_location(const Problem& problem, const SampleId& id) {
+  Pair<Real> location;
+  with_stored_type<Real>(problem.locations_dtype, [&]<class T>() {
+    location = read_pair<T>(static_cast<const T*>(problem.locations) + id.location, 0);
+  });
+  return location;
 }
 
 template <class Real>
@@ -92,94 +106,86 @@ __device__ __forceinline__ void read_floats(const Problem& problem, const Sample
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
         const auto pair =
-            Vec<T, 2>::read(static_cast<const T*>(problem.locations) + 2 * ids[i].index);
+            Vec<T, 2>::read(static_cast<const T*>(problem.locations) + ids[i].location);
         locations[i] = {pair[0], pair[1]};
-        samples[i].weight = read_element<T>(problem.weights, ids[i].index);
+        samples[i].weight = read_element<T>(problem.weights, ids[i].weight);
       }
     });
   }
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) locations[i] = read_location<Real>(problem, ids[i].index);
+  for (int i = 0; i < kCount; ++i) locations[i] = read_location<Real>(problem, ids[i]);
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) samples[i].weight = read_weight<Real>(problem, ids[i].index);
+  for (int i = 0; i < kCount; ++i) samples[i].weight = read_weight<Real>(problem, ids[i]);
 }
 
-// The weights are as stored, before any softmax.
-template <class Real, int kCount>
-__device__ __forceinline__ void read_bilinear(const Problem& problem, const SampleId (&ids)[kCount],
-                                              int level_index, const Level& level,
+template <class Int, class Real, int kCount>
+__device__ __forceinline__ void read_integers(const Problem& problem, const SampleId (&ids)[kCount],
+                                              Pair<int32_t> (&pixels)[kCount],
                                               Sample<Real> (&samples)[kCount]) {
+  using Both = std::conditional_t<sizeof(Int) == sizeof(int), int2, longlong2>;
+  with_stored_type<Real>(problem.weights_dtype, [&]<class T>() {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i)
+      samples[i].weight = read_element<T>(problem.weights, ids[i].weight);
+  });
+  Both pairs[kCount];
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    const Int* pair = static_cast<const Int*>(problem.locations) + ids[i].location;
+    pairs[i] = problem.has_aligned_pairs ? __ldg(reinterpret_cast<const Both*>(pair))
+                                         : Both{__ldg(pair), __ldg(pair + 1)};
+  }
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    pixels[i] = {whole_coordinate(pairs[i].x), whole_coordinate(pairs[i].y)};
+  }
+}
+
+// `site_of(i)` gives a sample's Site. With reference points, all are on the level `level_index`.
+// The weights are as stored, before any softmax.
+template <class KnownSampler, class Real, int kCount, class SiteOf>
+__device__ __forceinline__ void read_samples(const Problem& problem, const SampleId (&ids)[kCount],
+                                             int level_index, const SiteOf& site_of,
+                                             Sample<Real> (&samples)[kCount]) {
+  const auto locate = [&](const auto& sampler, const auto& locations) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      samples[i].cell = sampler.template locate<Real>(locations[i].x, locations[i].y, site_of(i));
+    }
+  };
+  if (problem.has_integer_locations) {
+    Pair<int32_t> pixels[kCount];
+    if (problem.locations_dtype == DType::int64) {
+      read_integers<long long>(problem, ids, pixels, samples);
+    } else {
+      read_integers<int>(problem, ids, pixels, samples);
+    }
+    return problem.sampler.visit<KnownSampler>([&]<class S>(const S& sampler) {
+      if constexpr (S::kTakesIntegers) {
+        locate(sampler, pixels);
+      } else {
+        __builtin_unreachable();
+      }
+    });
+  }
   Pair<Real> locations[kCount];
   read_floats(problem, ids, locations, samples);
   if (problem.references.exist) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      const Frame<Real> frame = read_frame<Real>(problem, ids[i].query, level_index, level);
+      const Frame<Real> frame =
+          read_frame<Real>(problem, ids[i].query, level_index, site_of(i).level);
       locations[i] = {frame.x.location(locations[i].x), frame.y.location(locations[i].y)};
     }
   }
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) {
-    samples[i].cell =
-        locate(locations[i].x, locations[i].y, level.height, level.width, level.start);
-  }
-}
-
-// Likewise for the samplers that take one pixel. `level_of(i)` gives a sample's level.
-template <class Real, int kCount, class LevelOf>
-__device__ __forceinline__ void read_pixels(const Problem& problem, const SampleId (&ids)[kCount],
-                                            const LevelOf& level_of,
-                                            Sample<Real> (&samples)[kCount]) {
-  Pair<int32_t> pixels[kCount];
-  const auto read_integers = [&]<class Int, class Both>() {
-    const auto* numbers = static_cast<const Int*>(problem.locations);
-    with_stored_type<Real>(problem.weights_dtype, [&]<class T>() {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        samples[i].weight = read_element<T>(problem.weights, ids[i].index);
-      }
-    });
-    Both pairs[kCount];
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const Int* pair = numbers + 2 * ids[i].index;
-      pairs[i] = problem.has_aligned_pairs ? __ldg(reinterpret_cast<const Both*>(pair))
-                                           : Both{__ldg(pair), __ldg(pair + 1)};
-    }
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      pixels[i] = {whole_coordinate(pairs[i].x), whole_coordinate(pairs[i].y)};
-    }
-  };
-  if (problem.locations_dtype == DType::int64) {
-    read_integers.template operator()<long long, longlong2>();
-  } else if (problem.locations_dtype == DType::int32) {
-    read_integers.template operator()<int, int2>();
-  } else {
-    Pair<Real> locations[kCount];
-    read_floats(problem, ids, locations, samples);
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const auto [u, v] = locations[i];
-      const Level level = level_of(i);
-      pixels[i] = problem.sampler == Sampler::pixel
-                      ? Pair<int32_t>{whole_coordinate(u), whole_coordinate(v)}
-                      : Pair<int32_t>{discrete_coordinate(u, level.width),
-                                      discrete_coordinate(v, level.height)};
-    }
-  }
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) {
-    const Level level = level_of(i);
-    samples[i].cell =
-        locate_pixel<Real>(pixels[i].x, pixels[i].y, level.height, level.width, level.start);
-  }
+  problem.sampler.visit<KnownSampler>([&](const auto& sampler) { locate(sampler, locations); });
 }
 
 // A sample in the plain specialization, as it is stored. It can be read long before it is located.
-template <int kTaps>
+template <class Sampler>
 struct PlainSample {
-  using Location = std::conditional_t<kTaps == 1, longlong2, float2>;
+  using Location = std::conditional_t<std::is_same_v<typename Sampler::UsualCoordinate, int64_t>,
+                                      longlong2, float2>;
 
   Location location;
   float weight;
@@ -194,29 +200,24 @@ struct PlainSample {
     weight = weights[id.index];
   }
 
-  __device__ __forceinline__ Sample<float> on(const Level& level) const {
-    if constexpr (kTaps == 1) {
-      return {locate_pixel<float>(whole_coordinate(location.x), whole_coordinate(location.y),
-                                  level.height, level.width, level.start),
-              weight};
-    } else {
-      return {locate(location.x, location.y, level.height, level.width, level.start), weight};
-    }
+  __device__ __forceinline__ Sample<float> at(const Problem& problem, const Site& site) const {
+    return {problem.sampler.as<Sampler>().template locate<float>(location.x, location.y, site),
+            weight};
   }
 };
 
-// One of a level's points, of a query that is counted through the whole batch.
+// One of a level's points, of one of an image's queries.
 struct LevelPoint {
-  int64_t query;
+  int query;
   int point;
 };
 
 // For a scatter, whose samples come from many queries; `softmax_stats` is what the sample-gradient
 // kernel left for each. A point that only other levels have is skipped.
-template <class Real, int kCount>
+template <class KnownSampler, class Real, int kCount>
 __device__ __forceinline__ void read_level_samples(const Problem& problem,
                                                    const void* softmax_stats, const Level* levels,
-                                                   int level_index, int head,
+                                                   int level_index, int64_t image, int head,
                                                    const LevelPoint (&points)[kCount],
                                                    Sample<Real> (&samples)[kCount]) {
   const Level level = levels[level_index];
@@ -224,17 +225,16 @@ __device__ __forceinline__ void read_level_samples(const Problem& problem,
   const auto exists = [&](int i) {
     return problem.has_even_levels || points[i].point < range.count;
   };
+  const auto site_of = [&](int i) {
+    return Site{level, points[i].query, exists(i) ? range.first + points[i].point : 0};
+  };
   SampleId ids[kCount];
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
     ids[i] =
-        SampleId::of(problem, points[i].query, head, exists(i) ? range.first + points[i].point : 0);
+        SampleId::of(problem, image * problem.queries + points[i].query, head, site_of(i).sample);
   }
-  if (problem.taps() == kCorners) {
-    read_bilinear(problem, ids, level_index, level, samples);
-  } else {
-    read_pixels(problem, ids, [&](int) { return level; }, samples);
-  }
+  read_samples<KnownSampler>(problem, ids, level_index, site_of, samples);
   if (problem.softmax) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
@@ -251,13 +251,13 @@ __device__ __forceinline__ void read_level_samples(const Problem& problem,
 }
 
 // One of 2^`parts_log2` parts of a query head's samples.
-__device__ __forceinline__ void prefetch_samples(const Problem& problem, int64_t query_head,
-                                                 int part, int parts_log2) {
+__device__ __forceinline__ void prefetch_samples(const Problem& problem, int64_t query,
+                                                 uint32_t head, int part, int parts_log2) {
   const auto samples = static_cast<uint32_t>(problem.samples);
-  int64_t index = query_head * samples + (samples * part >> parts_log2);
-  if (problem.has_short_indices) index = static_cast<uint32_t>(index);
-  prefetch(static_cast<const std::byte*>(problem.locations) + index * problem.location_bytes);
-  prefetch(static_cast<const std::byte*>(problem.weights) + index * problem.weight_bytes);
+  const SampleId id = SampleId::of(problem, query, head, samples * part >> parts_log2);
+  prefetch(static_cast<const std::byte*>(problem.locations) +
+           id.location * (problem.location_bytes >> 1));
+  prefetch(static_cast<const std::byte*>(problem.weights) + id.weight * problem.weight_bytes);
 }
 
 template <class Real>
@@ -276,7 +276,7 @@ __device__ __forceinline__ void write_location_gradient(const Problem& problem,
                                                         Real v, bool counts) {
   if (problem.references.exist) {
     if (gradients.reference_points != nullptr) {
-      const Pair<Real> offset = read_location<Real>(problem, id.index);
+      const Pair<Real> offset = read_location<Real>(problem, id);
       write_reference_terms(
           problem.references, u, v, offset.x, offset.y, counts,
           static_cast<Real*>(gradients.reference_points) + id.index * problem.references.numbers);

@@ -7,17 +7,22 @@
 
 namespace warpgather::ms_deform_attn {
 
-// For a value that is stored as T.
-template <Specialization kSpec, class T, int kTaps>
+// For a value that is stored as T. Unless the specialization is general, the sampler is known.
+template <Specialization kSpec, class T, class Sampler>
 __device__ __forceinline__ Problem specialized(Problem problem) {
+  problem.has_integer_locations &= AnySampler::kMayTakeIntegers<Sampler>;
+  problem.references.exist &= AnySampler::kMayTakeReferences<Sampler>;
+  problem.has_dense_samples |= !AnySampler::kMayTakeStrides<Sampler>;
   if constexpr (kSpec != Specialization::general) {
     constexpr bool kIsLayer = kSpec == Specialization::layer;
-    problem.sampler = kTaps == 1 ? Sampler::pixel : Sampler::bilinear;
+    constexpr bool kHasIntegers = std::is_same_v<typename Sampler::UsualCoordinate, int64_t>;
     problem.softmax = kIsLayer;
     problem.weights_dtype = kIsLayer ? dtype_of<T>() : DType::float32;
-    problem.locations_dtype = kTaps == 1 ? DType::int64 : problem.weights_dtype;
+    problem.locations_dtype = kHasIntegers ? DType::int64 : problem.weights_dtype;
     problem.weight_bytes = size_of(problem.weights_dtype);
     problem.location_bytes = 2 * size_of(problem.locations_dtype);
+    problem.has_integer_locations = kHasIntegers;
+    problem.has_dense_samples = true;
     problem.has_even_levels = true;
     problem.has_aligned_pairs = true;
     problem.has_short_indices = true;
@@ -25,5 +30,10 @@ __device__ __forceinline__ Problem specialized(Problem problem) {
   }
   return problem;
 }
+
+// See scatter_specialization.
+template <Specialization kSpec>
+using ScatterSampler =
+    std::conditional_t<kSpec == Specialization::general, UnknownSampler, BilinearSampler>;
 
 }  // namespace warpgather::ms_deform_attn

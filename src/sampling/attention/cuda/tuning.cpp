@@ -83,23 +83,25 @@ void choose_pixel_block(const Problem& problem, int64_t row_bytes, GatherShape& 
 }  // namespace
 
 Specialization specialization_of(const Problem& problem) {
-  if (!problem.has_even_levels || !problem.has_aligned_pairs || problem.levels > kInlineLevels ||
-      problem.query_heads() * problem.samples > INT32_MAX ||
+  if (!problem.has_even_levels || !problem.has_dense_samples || !problem.has_aligned_pairs ||
+      problem.levels > kInlineLevels || problem.query_heads() * problem.samples > INT32_MAX ||
       problem.value_dtype == DType::float64) {
     return Specialization::general;
   }
-  const auto has = [&](Sampler sampler, DType locations, DType weights) {
-    return problem.sampler == sampler && problem.locations_dtype == locations &&
-           problem.weights_dtype == weights;
-  };
   if (problem.references.exist) {
     const bool is_layer = problem.softmax && !spills_weight_gradients(problem) &&
-                          has(Sampler::bilinear, problem.value_dtype, problem.value_dtype);
+                          problem.locations_dtype == problem.value_dtype &&
+                          problem.weights_dtype == problem.value_dtype;
     return is_layer ? Specialization::layer : Specialization::general;
   }
-  const bool is_plain = has(Sampler::bilinear, DType::float32, DType::float32) ||
-                        has(Sampler::pixel, DType::int64, DType::float32);
-  return is_plain && !problem.softmax ? Specialization::plain : Specialization::general;
+  bool is_plain = !problem.softmax && problem.weights_dtype == DType::float32;
+  problem.sampler.visit([&]<class S>(const S&) {
+    using Usual = typename S::UsualCoordinate;
+    is_plain &=
+        !std::is_void_v<Usual> &&
+        problem.locations_dtype == (std::is_integral_v<Usual> ? DType::int64 : DType::float32);
+  });
+  return is_plain ? Specialization::plain : Specialization::general;
 }
 
 GatherShape gather_shape(const Problem& problem, const void* rows, bool is_backward) {

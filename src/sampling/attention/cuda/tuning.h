@@ -36,14 +36,20 @@ WARPGATHER_INLINE constexpr int dot_loads_in_flight(int taps, int64_t element_by
 }
 
 // What a kernel knows of the samples when it is compiled. In all but the general specialization,
-// levels are few and have equal points, pairs are aligned, and samples can be counted in 31 bits.
+// levels are few and have equal points, and samples are dense, aligned, and counted in 31 bits.
 enum class Specialization : uint8_t {
   general,
-  plain,  // float32 weights; float32 locations, or int64 ones for the pixel sampler.
+  plain,  // float32 weights, and the sampler's usual locations.
   layer,  // Reference points, and offsets and logits in the value's dtype.
 };
 
 Specialization specialization_of(const Problem& problem);
+
+// The scatters are specialized for the bilinear sampler alone.
+inline Specialization scatter_specialization(const Problem& problem) {
+  return problem.sampler.is<BilinearSampler>() ? specialization_of(problem)
+                                               : Specialization::general;
+}
 
 // See mma_dots.
 WARPGATHER_INLINE constexpr bool has_mma_dots(Specialization spec, int64_t element_bytes, int lanes,

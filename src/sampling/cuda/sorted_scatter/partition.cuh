@@ -1,7 +1,7 @@
 // What all kernels of the sorted scatter are told, and how they number cells.
 #pragma once
 
-#include "cuda/divisor.cuh"
+#include "core/divisor.h"
 #include "sampling/cuda/levels.cuh"
 #include "sampling/cuda/sample.cuh"
 #include "sampling/cuda/sorted_scatter/plan.h"

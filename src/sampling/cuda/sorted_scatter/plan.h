@@ -12,7 +12,7 @@
 
 #include "core/arena.h"
 #include "core/check.h"
-#include "sampling/samplers/bilinear.h"
+#include "sampling/cell.h"
 #include "warpgather/tensor.h"
 
 namespace warpgather::sorted_scatter {

@@ -11,21 +11,22 @@
 namespace warpgather::ms_deform_attn {
 
 // A gather kernel's constants.
-template <class Stored, int kWidthOf, int kLanesOf, int kVecsOf, int kTapsOf,
+template <class Stored, int kWidthOf, int kLanesOf, int kVecsOf, class SamplerOf,
           Specialization kSpecOf>
 struct Gather {
   using T = Stored;
   using Real = RealFor<T>;
-  static constexpr int kWidth = kWidthOf;  // Elements in a vector.
-  static constexpr int kLanes = kLanesOf;  // In a group.
-  static constexpr int kVecs = kVecsOf;    // That a lane reads of one row.
-  static constexpr int kTaps = kTapsOf;    // Rows in a sample.
+  using Sampler = SamplerOf;
+  static constexpr int kWidth = kWidthOf;       // Elements in a vector.
+  static constexpr int kLanes = kLanesOf;       // In a group.
+  static constexpr int kVecs = kVecsOf;         // That a lane reads of one row.
+  static constexpr int kTaps = Sampler::kTaps;  // Rows in a sample.
   static constexpr Specialization kSpec = kSpecOf;
   static constexpr int kSliceChannels = kWidth * kLanes * kVecs;
   static constexpr int kMaxThreads = gather_threads_per_sm(kTaps);
 
   __device__ __forceinline__ static Problem known(const Problem& problem) {
-    Problem result = specialized<kSpec, T, kTaps>(problem);
+    Problem result = specialized<kSpec, T, Sampler>(problem);
     if constexpr (kSpec != Specialization::general) result.channels = kSliceChannels;
     return result;
   }
@@ -119,21 +120,23 @@ __device__ __forceinline__ void for_each_staged(const RowReader<G>& reader,
 // Calls `body.template operator()<G>()` with the Gather for a shape.
 template <class Body>
 void dispatch_gather(const Problem& problem, const GatherShape& shape, const Body& body) {
-  const auto with_taps = [&]<class T, int kTaps>() {
+  const auto with_sampler = [&]<class T, class S>() {
     if constexpr (!std::is_same_v<T, double>) {
       const auto run = [&]<int kLanes, int kVecs>() {
         const auto run_as = [&]<Specialization kSpec>() {
-          body.template operator()<Gather<T, kVecBytes / sizeof(T), kLanes, kVecs, kTaps, kSpec>>();
+          body.template operator()<Gather<T, kVecBytes / sizeof(T), kLanes, kVecs, S, kSpec>>();
         };
-        if constexpr (kTaps == kCorners) {
+        if constexpr (S::kTakesReferences) {
           if (shape.spec == Specialization::layer)
             return run_as.template operator()<Specialization::layer>();
         }
-        if (shape.spec == Specialization::plain)
-          return run_as.template operator()<Specialization::plain>();
+        if constexpr (!std::is_void_v<typename S::UsualCoordinate>) {
+          if (shape.spec == Specialization::plain)
+            return run_as.template operator()<Specialization::plain>();
+        }
         run_as.template operator()<Specialization::general>();
       };
-      if constexpr (kTaps == 1) {
+      if constexpr (S::kTaps == 1) {
         if (shape.vecs == 2) return run.template operator()<kMaxGroupLanes, 2>();
       } else {
         if (shape.vecs == 1 && shape.lanes == 2) return run.template operator()<2, 1>();
@@ -141,11 +144,10 @@ void dispatch_gather(const Problem& problem, const GatherShape& shape, const Bod
       if (shape.vecs == 1 && shape.lanes == 4) return run.template operator()<4, 1>();
       if (shape.vecs == 1) return run.template operator()<kMaxGroupLanes, 1>();
     }
-    body.template operator()<Gather<T, 1, kMaxGroupLanes, 1, kTaps, Specialization::general>>();
+    body.template operator()<Gather<T, 1, kMaxGroupLanes, 1, S, Specialization::general>>();
   };
   dispatch_float(problem.value_dtype, [&]<class T>() {
-    if (problem.taps() == 1) return with_taps.template operator()<T, 1>();
-    with_taps.template operator()<T, kCorners>();
+    problem.sampler.visit([&]<class S>(const S&) { with_sampler.template operator()<T, S>(); });
   });
 }
 

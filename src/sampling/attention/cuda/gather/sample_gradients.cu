@@ -39,9 +39,12 @@ class LogitGradients {
     with_stored_type<Real>(problem.weights_dtype, [&]<class T>() {
 #pragma unroll 1
       for (int i = 0; i < count_; ++i) {
-        const int64_t index = subwarp_.first().index + (i * subwarp_.size + subwarp_.lane);
-        const Real weight = subwarp_.softmax.weight(read_element<T>(problem.weights, index));
-        static_cast<T*>(gradients)[index] = narrow<T>(weight * (waiting_[i * step_] - mean));
+        const SampleId first = subwarp_.first();
+        const int sample = i * subwarp_.size + subwarp_.lane;
+        const Real weight =
+            subwarp_.softmax.weight(read_element<T>(problem.weights, first.weight + sample));
+        static_cast<T*>(gradients)[first.index + sample] =
+            narrow<T>(weight * (waiting_[i * step_] - mean));
       }
     });
   }
@@ -107,9 +110,10 @@ __global__ __launch_bounds__(G::kMaxThreads, 1) void sample_gradients_kernel(
       const bool counts = sample.cell.inside != 0;
       Real weight_gradient = counts ? dots.at[0] : 0;
       if constexpr (G::kTaps == kCorners) {
+        const auto scale =
+            problem.sampler.as<typename G::Sampler>().template scale<Real>(sample.level);
         const auto [u, v, weight] =
-            sample_gradient(dots.at, sample.cell.fx, sample.cell.fy, sample.weight,
-                            sample.level.height, sample.level.width, counts);
+            sample_gradient(dots.at, sample.cell.fx, sample.cell.fy, sample.weight, scale, counts);
         write_location_gradient(problem, gradients, sample.id, sample.level_index, sample.level, u,
                                 v, counts);
         weight_gradient = weight;

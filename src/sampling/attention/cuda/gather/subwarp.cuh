@@ -7,7 +7,7 @@
 
 #include <bit>
 
-#include "cuda/divisor.cuh"
+#include "core/divisor.h"
 #include "cuda/warp.cuh"
 #include "sampling/attention/cuda/kernels.cuh"
 #include "sampling/attention/cuda/samples.cuh"
@@ -116,16 +116,16 @@ class Subwarp {
     const SampleId ids[] = {id_of(query_, number_in(round))};
     const int level_index = level_of_sample(problem_, params_.points, levels_, number_in(round));
     const Level level = levels_[level_index];
+    const Site site{level, static_cast<int32_t>(query_), static_cast<int32_t>(number_in(round))};
     Sample<Real> samples[1];
     if constexpr (G::kSpec == Specialization::plain) {
-      samples[0] = upcoming_.on(level);
+      samples[0] = upcoming_.at(problem_, site);
       const bool is_last = round + size >= problem_.samples;
       upcoming_.read(problem_,
                      id_of(is_last ? next_query_ : query_, number_in(is_last ? 0 : round + size)));
-    } else if constexpr (G::kTaps == 1) {
-      read_pixels(problem_, ids, [&](int) { return level; }, samples);
     } else {
-      read_bilinear(problem_, ids, level_index, level, samples);
+      read_samples<typename G::Sampler>(
+          problem_, ids, level_index, [&](int) { return site; }, samples);
     }
     if (problem_.softmax) samples[0].weight = softmax.weight(samples[0].weight);
     const bool exists = has_query && round + lane < problem_.samples;
@@ -164,7 +164,7 @@ class Subwarp {
   }
 
   __device__ __forceinline__ void prefetch_next_query_head() const {
-    prefetch_samples(problem_, next_query_head(), lane, params_.subwarp_log2);
+    prefetch_samples(problem_, first_query_ + next_query_, head_, lane, params_.subwarp_log2);
   }
 
   __device__ __forceinline__ void look_ahead() {
@@ -179,7 +179,7 @@ class Subwarp {
   __device__ __forceinline__ void find_softmax() {
     with_stored_type<Real>(problem_.weights_dtype, [&]<class T>() {
       constexpr int kAtOnce = 4;
-      const T* own_logits = static_cast<const T*>(problem_.weights) + first().index;
+      const T* own_logits = static_cast<const T*>(problem_.weights) + first().weight;
       Real logits[kAtOnce];
       const auto read = [&](int begin) {
 #pragma unroll
@@ -219,7 +219,7 @@ class Subwarp {
   uint32_t own_query_ = 0;  // If queries are reordered, each lane finds that of one step.
   uint32_t query_;
   uint32_t next_query_;
-  PlainSample<G::kTaps> upcoming_;
+  PlainSample<typename G::Sampler> upcoming_;
 };
 
 }  // namespace warpgather::ms_deform_attn

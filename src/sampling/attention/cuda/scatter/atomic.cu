@@ -7,7 +7,7 @@
 // Schedule: load the gradients. Then, up to 2048 samples at a time: locate them, counting-sort them
 //           by cell, and add up the runs, with a vector atomic wherever the cell changes.
 // Limit:    the L2 cache's atomics.
-#include "cuda/divisor.cuh"
+#include "core/divisor.h"
 #include "cuda/launch.cuh"
 #include "sampling/attention/cuda/kernels.cuh"
 #include "sampling/attention/cuda/samples.cuh"
@@ -82,7 +82,7 @@ __global__ __launch_bounds__(
                          : 1) void scatter_kernel(const __grid_constant__ ScatterParams params,
                                                   RealFor<Stored>* sums) {
   using Real = RealFor<Stored>;
-  const Problem problem = specialized<kSpec, Stored, kCorners>(params.problem);
+  const Problem problem = specialized<kSpec, Stored, ScatterSampler<kSpec>>(params.problem);
   extern __shared__ uint4 shared[];
   const Tile<Real> tile(shared, params.shape.tile_queries);
 
@@ -115,7 +115,6 @@ __global__ __launch_bounds__(
   Real* target = sums + int64_t{image} * problem.pixels * row_elements + head * problem.channels +
                  first_channel;
 
-  const int64_t first_query = int64_t{image} * problem.queries;
   with_stored_type<Real>(problem.value_dtype, read_gradients);
   if (problem.softmax) pdl_wait();
 
@@ -128,11 +127,11 @@ __global__ __launch_bounds__(
       for (int i = 0; i < kEach<Real>; ++i) {
         positions[i] = first + i * kScatterThreads + threadIdx.x;
         const int point = params.points.take_remainder(positions[i]);
-        points[i] = {first_query + tile.queries[min(positions[i], queries - 1)], point};
+        points[i] = {tile.queries[min(positions[i], queries - 1)], point};
       }
       Sample<Real> samples[kEach<Real>];
-      read_level_samples(problem, params.inputs.softmax_stats, levels, level_index, head, points,
-                         samples);
+      read_level_samples<ScatterSampler<kSpec>>(problem, params.inputs.softmax_stats, levels,
+                                                level_index, image, head, points, samples);
 #pragma unroll
       for (int i = 0; i < kEach<Real>; ++i) {
         if (positions[i] >= queries) samples[i].cell.inside = 0;
@@ -182,8 +181,7 @@ void launch_atomic_scatter(const Launch& launch, const ScatterInputs& inputs, vo
     auto run = launch_as<RealFor<T>, false, Specialization::general>;
     if constexpr (!std::is_same_v<T, double>) {
       if (scatters_vectors(problem, inputs.grad_output, sums)) {
-        const Specialization spec =
-            problem.taps() == kCorners ? specialization_of(problem) : Specialization::general;
+        const Specialization spec = scatter_specialization(problem);
         run = spec == Specialization::layer   ? launch_as<T, true, Specialization::layer>
               : spec == Specialization::plain ? launch_as<float, true, Specialization::plain>
                                               : launch_as<float, true, Specialization::general>;

@@ -150,7 +150,7 @@ __device__ __forceinline__ Range rows_of_band(const BandParams& params, const Le
           rows.first + static_cast<int>(min(first + each, count))};
 }
 
-template <class T, bool kVector>
+template <class T, bool kVector, class KnownSampler>
 class Band {
   using Sums = Vec4<float>;
   using Slice = LaneSlice<T, kVector>;
@@ -223,11 +223,11 @@ class Band {
         for (int i = 0; i < kAtOnce; ++i) {
           queries[i] = min(first + i * step, count - 1);
           const int point = params_.points.take_remainder(queries[i]);
-          points[i] = {int64_t{image_} * problem_.queries + queries[i], point};
+          points[i] = {queries[i], point};
         }
         Sample<float> samples[kAtOnce];
-        read_level_samples(problem_, params_.inputs.softmax_stats, levels_, index, head_, points,
-                           samples);
+        read_level_samples<KnownSampler>(problem_, params_.inputs.softmax_stats, levels_, index,
+                                         image_, head_, points, samples);
 #pragma unroll
         for (int i = 0; i < kAtOnce; ++i) {
           const auto& [cell, weight] = samples[i];
@@ -363,7 +363,7 @@ class Band {
 template <class T, bool kVector, Specialization kSpec>
 __global__ __launch_bounds__(kBandThreads, kBandBlocksPerSm) void band_kernel(
     const __grid_constant__ BandParams params) {
-  const Problem problem = specialized<kSpec, T, kCorners>(params.problem);
+  const Problem problem = specialized<kSpec, T, ScatterSampler<kSpec>>(params.problem);
   extern __shared__ uint4 memory[];
   pdl_launch_dependents();
   int image = blockIdx.x;
@@ -377,7 +377,9 @@ __global__ __launch_bounds__(kBandThreads, kBandBlocksPerSm) void band_kernel(
   if (problem.softmax) pdl_wait();
   for (int first = rows.first, end; first < rows.end; first = end) {
     end = first + min(rows.end - first, kMaxBandRows);
-    Band<T, kVector>(params, problem, levels, image, head, {first, end}, memory).write();
+    Band<T, kVector, ScatterSampler<kSpec>>(params, problem, levels, image, head, {first, end},
+                                            memory)
+        .write();
   }
   if (blockIdx.x + 1 == gridDim.x) pdl_wait();
 }
@@ -403,8 +405,7 @@ void launch_band_scatter(const Launch& launch, const BandShape& shape, const Sca
       auto kernel = band_kernel<T, false, Specialization::general>;
       if (problem.channels % kLaneChannels == 0 && is_aligned(inputs.grad_output, kBytes) &&
           is_aligned(grad_value, kBytes)) {
-        const Specialization spec =
-            problem.taps() == kCorners ? specialization_of(problem) : Specialization::general;
+        const Specialization spec = scatter_specialization(problem);
         kernel = spec == Specialization::layer   ? band_kernel<T, true, Specialization::layer>
                  : spec == Specialization::plain ? band_kernel<T, true, Specialization::plain>
                                                  : band_kernel<T, true, Specialization::general>;

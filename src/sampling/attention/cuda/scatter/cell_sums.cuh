@@ -2,8 +2,8 @@
 #pragma once
 
 #include "sampling/attention/cuda/scatter/cell_sort.cuh"
+#include "sampling/cell.h"
 #include "sampling/cuda/slice.cuh"
-#include "sampling/samplers/bilinear.h"
 
 namespace warpgather {
 

@@ -90,7 +90,7 @@ sorted_scatter::Plan sorted_plan(const Problem& problem, bool prefers_global) {
 
 // It takes about 10 us, and saves over a third of the scatter where queries come in long lines.
 bool sorts_queries(const Problem& problem) {
-  return problem.taps() == kCorners && problem.value_dtype != DType::float64 &&
+  return problem.sampler.is<BilinearSampler>() && problem.value_dtype != DType::float64 &&
          !looks_like_encoder(problem) && problem.queries >= 4 * kMaxScatterTile &&
          problem.query_heads() * problem.samples >= 1 << 21;
 }

@@ -48,13 +48,14 @@ struct SmallMapParams {
 struct Tile {
   int image;
   int head;
+  int position;  // Of its first query in the image.
   int queries;
   int64_t first_query;
 
   __device__ __forceinline__ Tile(const SmallMapParams& params, int iteration) {
     image = iteration * gridDim.x + blockIdx.x;
     head = params.heads.take_remainder(image);
-    const int position = params.image_tiles.take_remainder(image) * params.tile_queries;
+    position = params.image_tiles.take_remainder(image) * params.tile_queries;
     queries = min(params.tile_queries, params.problem.queries - position);
     first_query = int64_t{image} * params.problem.queries + position;
   }
@@ -145,9 +146,8 @@ __device__ __forceinline__ void prefetch_tile(const Problem& problem, const Tile
   constexpr int kPartsLog2 = 3;
   for (int query = threadIdx.x >> kPartsLog2; query < tile.queries;
        query += kProducers >> kPartsLog2) {
-    const int64_t query_head =
-        SampleId::of(problem, tile.first_query + query, tile.head, 0).query_head;
-    prefetch_samples(problem, query_head, threadIdx.x % (1 << kPartsLog2), kPartsLog2);
+    prefetch_samples(problem, tile.first_query + query, tile.head, threadIdx.x % (1 << kPartsLog2),
+                     kPartsLog2);
   }
 }
 
@@ -174,6 +174,7 @@ struct Places {
   int16_t at[kEach];
 };
 
+template <class KnownSampler>
 __device__ __forceinline__ Places sort_tile(const SmallMapParams& params, const Problem& problem,
                                             const Level* levels, const Tile& tile, Shared& shared,
                                             Bundles& bundles) {
@@ -189,11 +190,12 @@ __device__ __forceinline__ Places sort_tile(const SmallMapParams& params, const 
       own[i] = TileSample::of(params, problem, tile, first + i);
       ids[i] = own[i].id;
     }
-    const auto level_of = [&](int i) {
-      return levels[level_of_sample(problem, params.points, levels, own[i].number)];
+    const auto site_of = [&](int i) {
+      return Site{levels[level_of_sample(problem, params.points, levels, own[i].number)],
+                  tile.position + own[i].query, own[i].number};
     };
     Sample<float> samples[kAtOnce];
-    read_pixels(problem, ids, level_of, samples);
+    read_samples<KnownSampler>(problem, ids, 0, site_of, samples);
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       pixels[first + i] = own[i].exists && samples[i].cell.inside != 0 ? samples[i].cell.row : -1;
@@ -311,7 +313,9 @@ __device__ __forceinline__ void add_bundles(const SmallMapParams& params, const 
 template <class T, Specialization kSpec>
 __global__ __launch_bounds__(kThreads, 1) void small_map_kernel(
     const __grid_constant__ SmallMapParams params) {
-  Problem problem = specialized<kSpec, T, 1>(params.problem);
+  using Sampler =
+      std::conditional_t<kSpec == Specialization::general, SamplerWithTaps<1>, PixelSampler>;
+  Problem problem = specialized<kSpec, T, Sampler>(params.problem);
   if constexpr (kSpec != Specialization::general) problem.channels = kSmallMapChannels;
   const auto* grad_output = static_cast<const T*>(params.grad_output);
   extern __shared__ uint4 memory[];
@@ -346,7 +350,7 @@ __global__ __launch_bounds__(kThreads, 1) void small_map_kernel(
     if (iteration >= 2) write_dots(params, problem, Tile(params, iteration - 2), bundles, older);
     older = newer;
     if (iteration < iterations)
-      newer = sort_tile(params, problem, levels, Tile(params, iteration), shared, bundles);
+      newer = sort_tile<Sampler>(params, problem, levels, Tile(params, iteration), shared, bundles);
     if (iteration + 1 < iterations) prefetch_tile(problem, Tile(params, iteration + 1));
     wait_for_copies();
     // Only for racecheck, which otherwise does not count the barrier as following these warps' last

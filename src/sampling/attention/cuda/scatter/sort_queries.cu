@@ -35,7 +35,7 @@ __global__ __launch_bounds__(kKeyThreads) void query_keys_kernel(
 #pragma unroll
     for (int i = 0; i < kKeySamples; ++i) {
       const SampleId id = SampleId::of(problem, query, head, min(i, problem.samples - 1));
-      const Pair<float> location = read_location<float>(problem, id.index);
+      const Pair<float> location = read_location<float>(problem, id);
       middle.x += location.x / (kKeyLanes * kKeySamples);
       middle.y += location.y / (kKeyLanes * kKeySamples);
     }

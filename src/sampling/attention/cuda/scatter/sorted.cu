@@ -9,8 +9,8 @@ namespace warpgather::ms_deform_attn {
 namespace {
 
 // A level's samples are numbered by query, then by point, as if all had the most points.
-template <class Real, bool kIsPlain>
-struct LevelSampler {
+template <class Real, Specialization kSpec>
+struct LevelSamples {
   Problem general;
   const void* softmax_stats;
   Divisor points;
@@ -19,17 +19,16 @@ struct LevelSampler {
   __device__ __forceinline__ void read(sorted_scatter::Partition::Table table, const Level* levels,
                                        int level_index, const int (&indices)[kCount],
                                        Sample<Real> (&samples)[kCount]) const {
-    const Problem problem =
-        specialized<kIsPlain ? Specialization::plain : Specialization::general, Real, kCorners>(
-            general);
+    const Problem problem = specialized<kSpec, Real, ScatterSampler<kSpec>>(general);
     LevelPoint wanted[kCount];
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       int query = indices[i];
       const int point = points.take_remainder(query);
-      wanted[i] = {table.image * problem.queries + query, point};
+      wanted[i] = {query, point};
     }
-    read_level_samples(problem, softmax_stats, levels, level_index, table.head, wanted, samples);
+    read_level_samples<ScatterSampler<kSpec>>(problem, softmax_stats, levels, level_index,
+                                              table.image, table.head, wanted, samples);
   }
 
   __device__ __forceinline__ int source(int index) const { return points.quotient(index); }
@@ -41,18 +40,17 @@ void launch_sorted_scatter(const Launch& launch, const sorted_scatter::Plan& pla
                            const sorted_scatter::Buffers& buffers, const ScatterInputs& inputs,
                            void* grad_value, const std::function<void()>& beside_the_sort) {
   const Problem& problem = launch.problem;
-  const auto launch_as = [&]<class Real, bool kIsPlain = false>() {
-    const LevelSampler<Real, kIsPlain> sampler{problem, inputs.softmax_stats,
-                                               Divisor(problem.points)};
-    sorted_scatter::launch<Real>(plan, buffers, launch.levels, sampler, launch.stream,
+  const auto launch_as = [&]<class Real, Specialization kSpec = Specialization::general>() {
+    const LevelSamples<Real, kSpec> samples{problem, inputs.softmax_stats, Divisor(problem.points)};
+    sorted_scatter::launch<Real>(plan, buffers, launch.levels, samples, launch.stream,
                                  beside_the_sort, [&](const sorted_scatter::Partition& partition) {
                                    launch_row_sums(problem.check, partition, inputs.grad_output,
                                                    grad_value, launch.stream);
                                  });
   };
   if (problem.value_dtype == DType::float64) return launch_as.operator()<double>();
-  if (problem.taps() == kCorners && specialization_of(problem) == Specialization::plain) {
-    return launch_as.operator()<float, true>();
+  if (scatter_specialization(problem) == Specialization::plain) {
+    return launch_as.operator()<float, Specialization::plain>();
   }
   launch_as.operator()<float>();
 }

@@ -1,0 +1,11 @@
+#pragma once
+
+namespace warpgather {
+
+template <class Number>
+struct Pair {
+  Number x;
+  Number y;
+};
+
+}  // namespace warpgather
