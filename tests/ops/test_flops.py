@@ -26,6 +26,17 @@ class Aggregate(torch.nn.Module):
         return wg.deformable_aggregation(value.flatten(2), [SHAPES], *samples)
 
 
+class Convolve(torch.nn.Module):
+    def forward(self, value, locations, weights):
+        image = value.reshape(B, 2, 8, M * D)
+        return wg.dcn(
+            image,
+            *(one.reshape(B, 1, Q, -1) for one in (locations, weights)),
+            (2, P),
+            padding=(0, 1),
+        )
+
+
 class Hash(torch.nn.Module):
     def forward(self, value, locations, weights):
         tokens = value[:, :, 0]
@@ -37,6 +48,7 @@ CASES = {
     "attention": (Attend(), 4 * SAMPLES * D, 2),
     "discrete": (Attend(mode="discrete"), SAMPLES * D, 2),
     "geometric": (Attend(wg.geometric_kernel_attn), SAMPLES * D, 2),
+    "dcn": (Convolve(), 4 * SAMPLES * D, 2),
     "aggregation": (Aggregate(), 4 * B * Q * M * L * (M * D), 2),
     "lsh": (Hash(), 6 * B * (16 + 16) * D, 1),
 }

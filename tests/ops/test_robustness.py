@@ -17,6 +17,7 @@ from warpgather import _backend, _torch
 OPERATORS = [
     "ms_deform_attn",
     "geometric_kernel_attn",
+    "dcn",
     "deformable_aggregation",
     "lsh_attention",
     "max_pool2d",
@@ -43,6 +44,9 @@ class Call:
             self.forward = lambda value, weights: wg.geometric_kernel_attn(
                 value, [(side, side)], pixels, weights
             )
+        elif name == "dcn":
+            self.tensors = [rand(1, side, side, count) for count in (channels, 18, 9)]
+            self.forward = lambda *tensors: wg.dcn(*tensors, padding=1)
         elif name == "deformable_aggregation":
             self.tensors = [rand(1, rows, channels), rand(1, rows, 2, 1, 2)]
             self.tensors.append(rand(1, rows, 2, 1, 1, 1))
@@ -164,6 +168,9 @@ def test_an_output_of_too_many_elements_is_refused(device, name):
     calls = {
         "ms_deform_attn": lambda: wg.ms_deform_attn(value, [(1, 1)], *samples),
         "geometric_kernel_attn": lambda: wg.geometric_kernel_attn(value, [(1, 1)], *samples),
+        "dcn": lambda: wg.dcn(
+            value, *(empty(1).expand(1, rows + 1, 1, n) for n in (2, 1)), 1, padding=(rows // 2, 0)
+        ),
         "deformable_aggregation": lambda: wg.deformable_aggregation(
             empty(1, 1, channels), [[(1, 1)]], empty(1, rows, 0, 1, 2), empty(1, rows, 0, 1, 1, 1)
         ),

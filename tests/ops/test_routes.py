@@ -65,7 +65,7 @@ def test_both_routes_have_the_same_schemas(tmp_path):
         print(warpgather._backend.USES_STABLE_ABI, *sorted(map(str, schemas)), sep="\\n")
     """
     stable, in_c = (python("-c", program, cwd=tmp_path, WARPGATHER_ROUTE=r) for r in ("", "c"))
-    assert stable.stdout.count("warpgather::") == 17
+    assert stable.stdout.count("warpgather::") == 20
     assert in_c.stdout == stable.stdout.replace("True\n", "False\n", 1)
 
 

@@ -103,6 +103,14 @@ def make_case(name, device):
             lambda p, v, w: p.geometric_kernel_attn(v, SHAPES, pixels, w),
             [value, weights],
         ),
+        "dcn": (
+            lambda p, *x: p.dcn(*x, 2, stride=(1, 2), padding=(0, 1), offset_scale=1.5),
+            [normal(2, 2, 3, 4), normal(2, 1, 2, 16), normal(2, 1, 2, 8)],
+        ),
+        "dcn variants": (
+            lambda p, *x: p.dcn(*x, (1, 3), dilation=2, softmax=True, remove_center=True),
+            [normal(2, 2, 5, 2), normal(2, 2, 1, 2, 2, 2), normal(2, 2, 1, 2, 2)],
+        ),
         "aggregation": (lambda p, f, *s: p.deformable_aggregation(f, CAMERAS, *s), anchors),
         "pooling": (lambda p, x: p.max_pool2d(x, 3, 2, 1), [normal(2, 2, 5, 4)]),
         "pooling channels last": (
@@ -120,6 +128,8 @@ NAMES = [
     "around points",
     "around boxes",
     "geometric",
+    "dcn",
+    "dcn variants",
     "aggregation",
     "pooling",
     "pooling channels last",
@@ -353,7 +363,7 @@ def test_fx_traces_the_other_functions_and_layers():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("name", ["attention", "aggregation", "geometric", "pooling"])
+@pytest.mark.parametrize("name", ["attention", "aggregation", "geometric", "dcn", "pooling"])
 def test_higher_derivatives_of_a_narrow_table(device, name, dtype):
     case = make_case(name, device)
     inputs = [case.inputs[0].to(dtype), *(tensor.float() for tensor in case.inputs[1:])]

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "c_calls.h"
+#include "warpgather/dcn.h"
 #include "warpgather/deformable_aggregation.h"
 #include "warpgather/geometric_kernel_attn.h"
 #include "warpgather/lsh_attention.h"
@@ -22,6 +23,7 @@ namespace {
 static_assert(sizeof(warpgather_tensor) == 96 && sizeof(warpgather_context) == 56);
 static_assert(sizeof(warpgather_ms_deform_attn_args) == 736);
 static_assert(sizeof(warpgather_geometric_kernel_attn_args) == 608);
+static_assert(sizeof(warpgather_dcn_args) == 504);
 static_assert(sizeof(warpgather_deformable_aggregation_args) == 616);
 static_assert(sizeof(warpgather_lsh_attention_args) == 736);
 static_assert(sizeof(warpgather_lsh_hash_args) == 520);
@@ -82,6 +84,46 @@ TEST(CApi, GeometricKernelAttn) {
              want[0].data(), in.grad,
              geometric_kernel_attn::Gradients{want[1].data(), want[2].data()});
   EXPECT_TRUE(results_of(call) == want);
+}
+
+dcn::Inputs inputs_of(const DcnCall& call) {
+  return {call.input.view(),
+          call.offsets.view(),
+          call.weights.view(),
+          {{2, 3}, {2, 1}, {0, 1}, {1, 1}, DcnCall::kScale, true},
+          true};
+}
+
+TEST(CApi, Dcn) {
+  const DcnCall call;
+  Tensors want = call.results();
+  run_in_cpp(inputs_of(call), want[0].data(), call.grad,
+             dcn::Gradients{want[1].data(), want[2].data(), want[3].data()});
+  EXPECT_TRUE(results_of(call) == want);
+}
+
+TEST(CppApi, AnAllocatorIsAskedOnceAndOnlyForValidInputs) {
+  const DcnCall call;
+  DenseTensor output = call.grad;
+  std::vector<std::byte> workspace;
+  std::vector<int64_t> asked;
+  const Allocator<void*> allocator{.results = [&](std::span<const int64_t> shape) -> void* {
+                                     asked.insert(asked.end(), shape.begin(), shape.end());
+                                     return output.data();
+                                   },
+                                   .workspace =
+                                       [&](size_t bytes) {
+                                         workspace.resize(workspace.size() + bytes);
+                                         return Workspace(workspace);
+                                       }};
+  dcn::Inputs inputs = inputs_of(call);
+  forward(inputs, allocator, CpuContext{});
+  EXPECT_TRUE(output == results_of(call)[0]);
+  const size_t bytes = forward_workspace_bytes(inputs, CpuContext{});
+  inputs.window.remove_center = false;
+  EXPECT_THROW(forward(inputs, allocator, CpuContext{}), std::invalid_argument);
+  EXPECT_EQ(asked, (std::vector<int64_t>{2, 10, 17, 48}));
+  EXPECT_EQ(workspace.size(), bytes);
 }
 
 TEST(CApi, DeformableAggregation) {

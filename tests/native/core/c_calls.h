@@ -96,6 +96,37 @@ struct GeometricKernelAttnCall {
   }
 };
 
+struct DcnCall {
+  static constexpr std::array kPasses{warpgather_dcn_forward, warpgather_dcn_backward};
+  static constexpr double kScale = 1.5;
+  Drawing draw{5};
+  DenseTensor input = draw.tensor(DType::float16, {2, 20, 17, 48});
+  DenseTensor offsets = draw.tensor(DType::float32, {2, 10, 17, 3, 5, 2});
+  DenseTensor weights = draw.tensor(DType::bfloat16, {2, 10, 17, 15});
+  DenseTensor grad = draw.tensor(DType::float16, {2, 10, 17, 48});
+
+  [[nodiscard]] Tensors results() const { return {grad, input, offsets, weights}; }
+
+  warpgather_dcn_args args(Tensors& results) const {
+    return {.struct_size = sizeof(warpgather_dcn_args),
+            .input = in_c(input),
+            .offsets = in_c(offsets),
+            .weights = in_c(weights),
+            .kernel_size = {2, 3},
+            .stride = {2, 1},
+            .padding = {0, 1},
+            .dilation = {0, 0},
+            .offset_scale = &kScale,
+            .softmax = 1,
+            .remove_center = 1,
+            .output = results[0].data(),
+            .grad_output = in_c(grad),
+            .grad_input = results[1].data(),
+            .grad_offsets = results[2].data(),
+            .grad_weights = results[3].data()};
+  }
+};
+
 struct DeformableAggregationCall {
   static constexpr std::array kPasses{warpgather_deformable_aggregation_forward,
                                       warpgather_deformable_aggregation_backward};

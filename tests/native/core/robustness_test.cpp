@@ -46,7 +46,7 @@ std::vector<Operator> operators_of() {
 }
 
 std::vector<Operator> all_operators() {
-  return operators_of<MsDeformAttnCall, GeometricKernelAttnCall, DeformableAggregationCall,
+  return operators_of<MsDeformAttnCall, GeometricKernelAttnCall, DcnCall, DeformableAggregationCall,
                       LshAttentionCall, MaxPool2dCall>();
 }
 

@@ -109,6 +109,48 @@ bool try_geometric_kernel_attn(Arguments& given) {
                   {like(args.grad_value, args.value), like(args.grad_weights, args.weights)});
 }
 
+bool try_dcn(Arguments& given) {
+  auto args = blank<warpgather_dcn_args>();
+  const int64_t groups = given.size(4);
+  const Sizes input{given.size(3), given.side(), given.side(), product(groups, given.size(36))};
+  Sizes pixels{input[0]};
+  for (const int axis : {0, 1}) {
+    const int64_t kernel = given.between(1, 4);
+    const int64_t stride = given.between(1, 3);
+    const int64_t dilation = given.between(1, 2);
+    const int64_t padding = given.between(0, 3);
+    pixels.push_back((input[1 + axis] + 2 * padding - dilation * (kernel - 1) - 1) / stride + 1);
+    args.kernel_size[axis] = given.disturbed(kernel);
+    args.stride[axis] = given.disturbed(stride);
+    args.dilation[axis] = given.disturbed(dilation);
+    args.padding[axis] = given.disturbed(padding);
+  }
+  const double scale = static_cast<double>(given.disturbed(given.between(0, 8))) / 4;
+  args.offset_scale = given.one_in(2) ? &scale : nullptr;
+  args.softmax = given.one_in(3);
+  args.remove_center = given.one_in(3);
+  const int64_t points = product(args.kernel_size[0], args.kernel_size[1]);
+  const auto tensor = [&](int32_t dtype, const Sizes& first, std::initializer_list<int64_t> last) {
+    Sizes sizes = first;
+    sizes.insert(sizes.end(), last);
+    return given.one_in(6) ? given.strided(dtype, sizes) : given.dense(dtype, sizes);
+  };
+  const int64_t kept = points > 0 ? points - args.remove_center : points;
+  args.input = tensor(given.float_dtype(), input, {});
+  args.offsets = tensor(given.float_dtype_beside(args.input), pixels, {groups, kept, 2});
+  args.weights = tensor(given.float_dtype_beside(args.input), pixels, {product(groups, kept)});
+  pixels.push_back(input[3]);
+  args.grad_output = given.dense(args.input.dtype, pixels);
+  const int64_t* drawn = args.weights.sizes;
+  try_pass(given, bound(warpgather_dcn_forward, args),
+           {{&args.output,
+             {drawn[0], drawn[1], drawn[2], args.input.sizes[3]},
+             bytes_of(args.input.dtype)}});
+  return try_pass(given, bound(warpgather_dcn_backward, args),
+                  {like(args.grad_input, args.input), like(args.grad_offsets, args.offsets),
+                   like(args.grad_weights, args.weights)});
+}
+
 bool try_deformable_aggregation(Arguments& given) {
   const Sizes levels{given.between(0, 3), given.between(0, 4)};
   const Maps maps(given, levels);
@@ -209,9 +251,12 @@ bool try_max_pool2d(Arguments& given) {
 }  // namespace
 
 Outcome try_operator(std::span<const uint8_t> bytes) {
-  constexpr std::array<bool (*)(Arguments&), kOperators> kTrials{
-      try_ms_deform_attn, try_geometric_kernel_attn, try_deformable_aggregation, try_lsh_attention,
-      try_max_pool2d};
+  constexpr std::array<bool (*)(Arguments&), kOperators> kTrials{try_ms_deform_attn,
+                                                                 try_geometric_kernel_attn,
+                                                                 try_deformable_aggregation,
+                                                                 try_lsh_attention,
+                                                                 try_max_pool2d,
+                                                                 try_dcn};
   Arguments given(bytes);
   const auto op = static_cast<int>(given.between(0, kOperators - 1));
   return {.op = op, .ran_backward = kTrials.at(op)(given)};

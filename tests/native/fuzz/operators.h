@@ -5,7 +5,7 @@
 
 namespace warpgather::fuzzing {
 
-inline constexpr int kOperators = 5;
+inline constexpr int kOperators = 6;
 
 struct Outcome {
   int op;

@@ -136,6 +136,18 @@ def attention_by_batch_heads_and_queries(mesh):
 
 
 @check
+def dcn_by_batch_and_groups(mesh):
+    def tensors(*samples):
+        return [torch.randn(3, 4, 5, 12), *(torch.randn(3, 4, 5, *one) for one in samples)]
+
+    dcn = partial(wg.dcn, padding=1, softmax=True)
+    for axis, samples in itertools.product((0, 3), [[(72,), (36,)], [(4, 9, 2), (4, 9)]]):
+        assert_shards(mesh, dcn, tensors(*samples), [axis] * 3, axis)
+    assert_shards(mesh, dcn, tensors((54,), (27,)), [3] * 3, None, moves=True)
+    assert_shards(mesh, dcn, tensors((72,), (36,)), [1] * 3, None, moves=True)
+
+
+@check
 def only_some_gradients(mesh):
     for wanted in ([True, False, False], [False, True, False], [False, False, True]):
         assert_shards(mesh, attend, attention(), (None, 1, 1), 1, wanted)

@@ -24,6 +24,15 @@ def test_bilinear(gpu, dtype, channels, softmax):
     assert_matches_reference(make_case(gpu, dtype, channels=channels, softmax=softmax))
 
 
+def test_discrete(gpu, dtype, channels):
+    assert_matches_reference(make_case(gpu, dtype, channels=channels, mode="discrete"))
+
+
+@pytest.mark.parametrize("stored", DTYPES, ids=str)
+def test_discrete_element_by_element(gpu, stored):
+    assert_matches_reference(make_case(gpu, stored, channels=3, mode="discrete"))
+
+
 def test_the_layer(gpu, dtype, channels):
     assert_matches_unfused(*make_inputs(gpu, dtype, channels=channels))
 

@@ -31,9 +31,19 @@ __device__ __forceinline__ Problem specialized(Problem problem) {
   return problem;
 }
 
-// See scatter_specialization.
-template <Specialization kSpec>
-using ScatterSampler =
-    std::conditional_t<kSpec == Specialization::general, UnknownSampler, BilinearSampler>;
+// Calls `body.template operator()<Sampler, kSpec>()` for a scatter's kernel. The samplers that take
+// one pixel share theirs, and only the bilinear one has specializations, if `kSpecializes`.
+template <bool kSpecializes, class Body>
+void dispatch_scatter(const Problem& problem, const Body& body) {
+  using enum Specialization;
+  problem.sampler.visit([&]<class S>(const S&) {
+    if constexpr (kSpecializes && std::is_same_v<S, BilinearSampler>) {
+      const Specialization spec = specialization_of(problem);
+      if (spec == layer) return body.template operator()<S, layer>();
+      if (spec == plain) return body.template operator()<S, plain>();
+    }
+    body.template operator()<std::conditional_t<S::kTaps == 1, SamplerWithTaps<1>, S>, general>();
+  });
+}
 
 }  // namespace warpgather::ms_deform_attn

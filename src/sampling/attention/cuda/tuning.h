@@ -45,12 +45,6 @@ enum class Specialization : uint8_t {
 
 Specialization specialization_of(const Problem& problem);
 
-// The scatters are specialized for the bilinear sampler alone.
-inline Specialization scatter_specialization(const Problem& problem) {
-  return problem.sampler.is<BilinearSampler>() ? specialization_of(problem)
-                                               : Specialization::general;
-}
-
 // See mma_dots.
 WARPGATHER_INLINE constexpr bool has_mma_dots(Specialization spec, int64_t element_bytes, int lanes,
                                               int taps) {

@@ -75,14 +75,14 @@ __device__ __forceinline__ void add_sorted(const Tile<Real>& tile, int count,
 
 // `Stored` is the value's type in the layer specialization, and otherwise the type that is computed
 // in.
-template <class Stored, bool kVector, Specialization kSpec>
+template <class Stored, bool kVector, class Sampler, Specialization kSpec>
 __global__ __launch_bounds__(
     kScatterThreads, sizeof(Stored) < 8
                          ? kScatterBlocksPerSm
                          : 1) void scatter_kernel(const __grid_constant__ ScatterParams params,
                                                   RealFor<Stored>* sums) {
   using Real = RealFor<Stored>;
-  const Problem problem = specialized<kSpec, Stored, ScatterSampler<kSpec>>(params.problem);
+  const Problem problem = specialized<kSpec, Stored, Sampler>(params.problem);
   extern __shared__ uint4 shared[];
   const Tile<Real> tile(shared, params.shape.tile_queries);
 
@@ -130,8 +130,8 @@ __global__ __launch_bounds__(
         points[i] = {tile.queries[min(positions[i], queries - 1)], point};
       }
       Sample<Real> samples[kEach<Real>];
-      read_level_samples<ScatterSampler<kSpec>>(problem, params.inputs.softmax_stats, levels,
-                                                level_index, image, head, points, samples);
+      read_level_samples<Sampler>(problem, params.inputs.softmax_stats, levels, level_index, image,
+                                  head, points, samples);
 #pragma unroll
       for (int i = 0; i < kEach<Real>; ++i) {
         if (positions[i] >= queries) samples[i].cell.inside = 0;
@@ -145,7 +145,7 @@ __global__ __launch_bounds__(
   }
 }
 
-template <class Stored, bool kVector, Specialization kSpec>
+template <class Stored, bool kVector, class Sampler, Specialization kSpec>
 void launch_as(const Launch& launch, const ScatterInputs& inputs, void* sums, bool uses_pdl) {
   using Real = RealFor<Stored>;
   const Problem& problem = launch.problem;
@@ -166,7 +166,7 @@ void launch_as(const Launch& launch, const ScatterInputs& inputs, void* sums, bo
   const unsigned blocks =
       checked_grid(problem.check, int64_t{problem.batch} * problem.heads * params.tiles.value() *
                                       params.slices.value() * params.level_groups.value());
-  const auto kernel = scatter_kernel<Stored, kVector, kSpec>;
+  const auto kernel = scatter_kernel<Stored, kVector, Sampler, kSpec>;
   const Grid grid(blocks, kScatterThreads, Tile<Real>::bytes(shape.tile_queries), launch.stream,
                   uses_pdl);
   launch_kernel(kernel, grid, params, static_cast<Real*>(sums));
@@ -178,16 +178,17 @@ void launch_atomic_scatter(const Launch& launch, const ScatterInputs& inputs, vo
                            bool follows_sample_gradients) {
   const Problem& problem = launch.problem;
   dispatch_float(problem.value_dtype, [&]<class T>() {
-    auto run = launch_as<RealFor<T>, false, Specialization::general>;
+    const auto run = [&]<bool kVector>() {
+      dispatch_scatter<kVector>(problem, [&]<class Sampler, Specialization kSpec>() {
+        using Stored = std::conditional_t<kSpec == Specialization::layer, T, RealFor<T>>;
+        launch_as<Stored, kVector, Sampler, kSpec>(launch, inputs, sums, follows_sample_gradients);
+      });
+    };
     if constexpr (!std::is_same_v<T, double>) {
-      if (scatters_vectors(problem, inputs.grad_output, sums)) {
-        const Specialization spec = scatter_specialization(problem);
-        run = spec == Specialization::layer   ? launch_as<T, true, Specialization::layer>
-              : spec == Specialization::plain ? launch_as<float, true, Specialization::plain>
-                                              : launch_as<float, true, Specialization::general>;
-      }
+      if (scatters_vectors(problem, inputs.grad_output, sums))
+        return run.template operator()<true>();
     }
-    run(launch, inputs, sums, follows_sample_gradients);
+    run.template operator()<false>();
   });
 }
 

@@ -150,7 +150,7 @@ __device__ __forceinline__ Range rows_of_band(const BandParams& params, const Le
           rows.first + static_cast<int>(min(first + each, count))};
 }
 
-template <class T, bool kVector, class KnownSampler>
+template <class T, bool kVector, class Sampler>
 class Band {
   using Sums = Vec4<float>;
   using Slice = LaneSlice<T, kVector>;
@@ -226,8 +226,8 @@ class Band {
           points[i] = {queries[i], point};
         }
         Sample<float> samples[kAtOnce];
-        read_level_samples<KnownSampler>(problem_, params_.inputs.softmax_stats, levels_, index,
-                                         image_, head_, points, samples);
+        read_level_samples<Sampler>(problem_, params_.inputs.softmax_stats, levels_, index, image_,
+                                    head_, points, samples);
 #pragma unroll
         for (int i = 0; i < kAtOnce; ++i) {
           const auto& [cell, weight] = samples[i];
@@ -360,10 +360,10 @@ class Band {
   Term* terms_;
 };
 
-template <class T, bool kVector, Specialization kSpec>
+template <class T, bool kVector, class Sampler, Specialization kSpec>
 __global__ __launch_bounds__(kBandThreads, kBandBlocksPerSm) void band_kernel(
     const __grid_constant__ BandParams params) {
-  const Problem problem = specialized<kSpec, T, ScatterSampler<kSpec>>(params.problem);
+  const Problem problem = specialized<kSpec, T, Sampler>(params.problem);
   extern __shared__ uint4 memory[];
   pdl_launch_dependents();
   int image = blockIdx.x;
@@ -377,9 +377,7 @@ __global__ __launch_bounds__(kBandThreads, kBandBlocksPerSm) void band_kernel(
   if (problem.softmax) pdl_wait();
   for (int first = rows.first, end; first < rows.end; first = end) {
     end = first + min(rows.end - first, kMaxBandRows);
-    Band<T, kVector, ScatterSampler<kSpec>>(params, problem, levels, image, head, {first, end},
-                                            memory)
-        .write();
+    Band<T, kVector, Sampler>(params, problem, levels, image, head, {first, end}, memory).write();
   }
   if (blockIdx.x + 1 == gridDim.x) pdl_wait();
 }
@@ -402,15 +400,16 @@ void launch_band_scatter(const Launch& launch, const BandShape& shape, const Sca
   dispatch_float(problem.value_dtype, [&]<class T>() {
     if constexpr (!std::is_same_v<T, double>) {
       constexpr int kBytes = kLaneChannels * sizeof(T);
-      auto kernel = band_kernel<T, false, Specialization::general>;
+      const auto run = [&]<bool kVector>() {
+        dispatch_scatter<kVector>(problem, [&]<class Sampler, Specialization kSpec>() {
+          launch_kernel(band_kernel<T, kVector, Sampler, kSpec>, grid, params);
+        });
+      };
       if (problem.channels % kLaneChannels == 0 && is_aligned(inputs.grad_output, kBytes) &&
           is_aligned(grad_value, kBytes)) {
-        const Specialization spec = scatter_specialization(problem);
-        kernel = spec == Specialization::layer   ? band_kernel<T, true, Specialization::layer>
-                 : spec == Specialization::plain ? band_kernel<T, true, Specialization::plain>
-                                                 : band_kernel<T, true, Specialization::general>;
+        return run.template operator()<true>();
       }
-      launch_kernel(kernel, grid, params);
+      run.template operator()<false>();
     }
   });
 }

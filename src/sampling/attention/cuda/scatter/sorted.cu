@@ -11,6 +11,10 @@ namespace {
 // A level's samples are numbered by query, then by point, as if all had the most points.
 template <class Real, Specialization kSpec>
 struct LevelSamples {
+  // The sorts take long to compile, so all samplers share the general ones.
+  using Sampler =
+      std::conditional_t<kSpec == Specialization::general, UnknownSampler, BilinearSampler>;
+
   Problem general;
   const void* softmax_stats;
   Divisor points;
@@ -19,7 +23,7 @@ struct LevelSamples {
   __device__ __forceinline__ void read(sorted_scatter::Partition::Table table, const Level* levels,
                                        int level_index, const int (&indices)[kCount],
                                        Sample<Real> (&samples)[kCount]) const {
-    const Problem problem = specialized<kSpec, Real, ScatterSampler<kSpec>>(general);
+    const Problem problem = specialized<kSpec, Real, Sampler>(general);
     LevelPoint wanted[kCount];
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
@@ -27,8 +31,8 @@ struct LevelSamples {
       const int point = points.take_remainder(query);
       wanted[i] = {query, point};
     }
-    read_level_samples<ScatterSampler<kSpec>>(problem, softmax_stats, levels, level_index,
-                                              table.image, table.head, wanted, samples);
+    read_level_samples<Sampler>(problem, softmax_stats, levels, level_index, table.image,
+                                table.head, wanted, samples);
   }
 
   __device__ __forceinline__ int source(int index) const { return points.quotient(index); }
@@ -49,7 +53,8 @@ void launch_sorted_scatter(const Launch& launch, const sorted_scatter::Plan& pla
                                  });
   };
   if (problem.value_dtype == DType::float64) return launch_as.operator()<double>();
-  if (scatter_specialization(problem) == Specialization::plain) {
+  if (problem.sampler.is<BilinearSampler>() &&
+      specialization_of(problem) == Specialization::plain) {
     return launch_as.operator()<float, Specialization::plain>();
   }
   launch_as.operator()<float>();
