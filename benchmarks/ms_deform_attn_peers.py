@@ -1,6 +1,5 @@
 """Implementations of deformable attention, each given the nearest form of a case that it takes."""
 
-import math
 from collections.abc import Sequence
 from functools import partial
 from importlib import import_module
@@ -69,6 +68,10 @@ def _load_flash_deform_attn() -> Prepare:
 
     def prepare(case: Case) -> list[Call]:
         value, locations, weights = case.inputs
+        heads, channels = value.shape[2:]
+        # Other counts abort the process, or reach a barrier that only some threads wait at.
+        if channels not in (8, 16, 32, 64):
+            return []
         dtype = torch.float32 if value.dtype == torch.float32 else torch.float16
         # It applies a softmax, which undoes the logarithm of weights that sum to one.
         packed = torch.cat([locations.flatten(3), weights.flatten(3).log()], -1)
@@ -81,12 +84,12 @@ def _load_flash_deform_attn() -> Prepare:
             ]
 
         def setting(lane_channels: int, queries: int) -> list[int]:
-            # It aborts the process unless the blocks come out even.
-            queries = math.gcd(queries, locations.shape[0] * locations.shape[1])
-            threads = queries * value.shape[2] * value.shape[3] // lane_channels
+            lane_channels = max(lane_channels, channels // 32)  # A head must fit a warp.
+            queries = peer_calls.queries_for_a_block(locations.shape[1], queries)
+            threads = queries * heads * channels // lane_channels
             return [peer_calls.BATCH_STEP, weights.shape[4], lane_channels, threads]
 
-        # Channels for a thread and queries for a block; forward, then backward.
+        # Channels for a thread and most queries for a block; forward, then backward.
         settings = [((8, 2), (1, 1)), ((8, 4), (2, 1)), ((8, 8), (2, 2)), ((4, 2), (4, 2))]
         return [
             Call(
@@ -96,7 +99,6 @@ def _load_flash_deform_attn() -> Prepare:
                 gradients,
             )
             for forward, backward in settings
-            if value.shape[3] % forward[0] == 0  # It aborts on other channel counts too.
         ]
 
     return prepare
@@ -134,11 +136,23 @@ def _load_torch_ms_deform_attn() -> Prepare:
     return prepare
 
 
+def _load_msda_triton() -> Prepare:
+    function = import_module("msda_triton").multi_scale_deformable_attention
+
+    def prepare(case: Case) -> list[Call]:
+        inputs = [tensor.to(case.inputs[0].dtype) for tensor in case.inputs]
+        form = peer_calls.form(case, "all bfloat16")
+        return [Call(peer_calls.with_geometry(function, case), inputs, form)]
+
+    return prepare
+
+
 PEERS = [
     Peer(OURS, lambda: _prepare_ours),
     Peer("original", _load_original, devices=("cuda",)),
     Peer("FlashDeformAttn", _load_flash_deform_attn, devices=("cuda",)),
     Peer("deformops", _load_deformops),
     Peer("torch-ms-deform-attn", _load_torch_ms_deform_attn),
+    Peer("msda-triton", _load_msda_triton, devices=("cuda",)),
     *peer_calls.eager_and_compiled("grid_sample", _prepare_grid_sample),
 ]

@@ -58,15 +58,29 @@ class _Extension(torch.autograd.Function):
         return None, None, *ctx.backward_kernel(*ctx.saved_tensors, grad_output.contiguous())
 
 
-def extension(
-    case: Case, forward: Any, backward: Any, forward_tail: Any, backward_tail: Any
-) -> Callable[..., Tensor]:
-    run_forward = with_geometry(lambda *inputs: forward(*inputs, *forward_tail), case)
-    run_backward = with_geometry(lambda *inputs: backward(*inputs, *backward_tail), case)
+def differentiable(forward: Callable[..., Tensor], backward: Any) -> Callable[..., Tensor]:
+    """`backward` takes the inputs, and then the output's gradient."""
 
     def run(*inputs: Tensor) -> Tensor:
         if not torch.is_grad_enabled():
-            return run_forward(*inputs)
-        return _Extension.apply(run_forward, run_backward, *inputs)
+            return forward(*inputs)
+        return _Extension.apply(forward, backward, *inputs)
 
     return run
+
+
+def extension(
+    case: Case, forward: Any, backward: Any, forward_tail: Any, backward_tail: Any
+) -> Callable[..., Tensor]:
+    return differentiable(
+        with_geometry(lambda *inputs: forward(*inputs, *forward_tail), case),
+        with_geometry(lambda *inputs: backward(*inputs, *backward_tail), case),
+    )
+
+
+def queries_for_a_block(queries: int, most: int) -> int:
+    """For the kernels of DCNv4, whose blocks must divide the `queries` of one image.
+
+    A block that spans two images samples the wrong one, and a partial block aborts the process.
+    """
+    return max(count for count in range(1, max(most, 1) + 1) if queries % count == 0)
