@@ -1,7 +1,9 @@
 """Deformable aggregation: its cases, their right results, and its peers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from importlib import import_module
+from types import ModuleType
 
 import torch
 import torch.nn.functional as F
@@ -57,18 +59,41 @@ def _prepare_ours(case: Case) -> list[Call]:
     return [Call(run, case.inputs)]
 
 
-def _load_original() -> Prepare:
-    module = import_module("deformable_aggregation_ext")
-
+def _extension(module: ModuleType, case: Case) -> Callable[..., Tensor]:
     def backward(features: Tensor, *rest: Tensor) -> list[Tensor]:
         gradients = [torch.zeros_like(tensor) for tensor in (features, *rest[2:4])]
         module.deformable_aggregation_backward(features, *rest, *gradients)
         return gradients
 
+    return peer_calls.extension(case, module.deformable_aggregation_forward, backward, [], [])
+
+
+def _load_original() -> Prepare:
+    module = import_module("deformable_aggregation_ext")
+
     def prepare(case: Case) -> list[Call]:
-        run = peer_calls.extension(case, module.deformable_aggregation_forward, backward, [], [])
+        run = _extension(module, case)
         form = peer_calls.form(case, "computes in float32")
         return [Call(lambda features, *rest: run(features.float(), *rest), case.inputs, form)]
+
+    return prepare
+
+
+def _load_sparse_drive_v2() -> Prepare:
+    module = import_module("sparsedrive_v2_aggregation_ext")
+
+    def prepare(case: Case) -> list[Call]:
+        # It takes the scales of one camera for all, and gives a row for each point.
+        one_camera = {name: tensor[0] for name, tensor in case.constants.items()}
+        sample = _extension(module, replace(case, constants=one_camera))
+
+        def run(features: Tensor, locations: Tensor, weights: Tensor) -> Tensor:
+            _, anchors, points, cameras, _ = locations.shape
+            images = features.float().unflatten(1, (cameras, -1))
+            rows = sample(images, locations.flatten(1, 2), weights.flatten(1, 2))
+            return rows.unflatten(1, (anchors, points)).sum(2)
+
+        return [Call(run, case.inputs, peer_calls.form(case, "computes in float32"))]
 
     return prepare
 
@@ -110,6 +135,7 @@ OPERATOR = Operator(
     peers=[
         Peer(OURS, lambda: _prepare_ours),
         Peer("original", _load_original, devices=("cuda",)),
+        Peer("SparseDriveV2", _load_sparse_drive_v2, devices=("cuda",)),
         *peer_calls.eager_and_compiled("grid_sample", _prepare_grid_sample),
     ],
     baselines={"cuda": "original", "cpu": "grid_sample"},
