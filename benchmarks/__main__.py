@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import (
+    dcn,
     deformable_aggregation,
     geometric_kernel_attn,
     lsh_attention,
@@ -25,6 +26,7 @@ from benchmarks.report import OtherRunError, Report
 
 OPERATORS = {
     "ms_deform_attn": ms_deform_attn.OPERATOR,
+    "dcn": dcn.OPERATOR,
     "geometric_kernel_attn": geometric_kernel_attn.OPERATOR,
     "deformable_aggregation": deformable_aggregation.OPERATOR,
     "lsh_attention": lsh_attention.OPERATOR,

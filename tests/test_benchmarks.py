@@ -11,12 +11,14 @@ from small_models import small_model
 import warpgather as wg
 from benchmarks import (
     chart,
+    dcn,
     lsh_scaling,
     lsh_scaling_chart,
     max_pool2d_variations,
     memory,
     models,
     ms_deform_attn,
+    peer_calls,
     timing,
     workloads,
 )
@@ -75,11 +77,13 @@ def test_a_run_writes_times_errors_a_table_and_can_be_drawn(device, run, tmp_pat
 @pytest.mark.parametrize(
     ("operator", "workload", "peer"),
     [
+        ("dcn", "internimage_stage1", "grid_sample"),
         ("geometric_kernel_attn", "maptr_24", "gather"),
         ("deformable_aggregation", "sparse4d_infer", "grid_sample"),
     ],
 )
 def test_an_operator_beside_its_plain_form(device, monkeypatch, tmp_path, operator, workload, peer):
+    monkeypatch.setitem(workloads.DCN, "internimage_stage1", (2, 7, 10, 3))
     monkeypatch.setitem(workloads.GEOMETRIC, "maptr_24", (2, 50, (5, 7)))
     monkeypatch.setitem(workloads.AGGREGATION, "sparse4d_infer", (2, 20, 5))
     monkeypatch.setattr(workloads, "CAMERA", [(8, 22), (4, 11), (2, 6), (1, 3)])
@@ -90,6 +94,21 @@ def test_an_operator_beside_its_plain_form(device, monkeypatch, tmp_path, operat
     records = operators[operator]["records"]
     assert len(records) == 8
     assert all(record["time"] > 0 and 0 < record["error"] < 6e-3 for record in records)
+
+
+def test_gradients_of_offsets_at_whole_pixels_are_not_compared(monkeypatch):
+    monkeypatch.setitem(workloads.DCN, "internimage_stage1", (1, 4, 5, 1))
+    case = dcn.OPERATOR.case("internimage_stage1", torch.device("cpu"), torch.float32)
+    case.inputs[1][0, 0, 0, :4] = torch.tensor([0, -1e-7, 2 + 1e-6, 1e-3])
+    mask = dcn.OPERATOR.truth(case).masks[1]
+    assert (~mask).flatten().nonzero().flatten().tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("queries", "most", "count"), [(3136, 56, 56), (196, 16, 14), (22223, 8, 1), (196, 0, 1)]
+)
+def test_a_peers_block_stays_within_an_image(queries, most, count):
+    assert peer_calls.queries_for_a_block(queries, most) == count
 
 
 def test_the_models_have_their_own_heads_channels_and_queries(monkeypatch, tmp_path):
