@@ -22,6 +22,7 @@ nav:
           - reference/ms_deform_attn.md
           - reference/layer.md
           - reference/geometric_kernel_attn.md
+          - reference/dcn.md
           - reference/deformable_aggregation.md
           - reference/lsh_attention.md
           - reference/max_pool2d.md

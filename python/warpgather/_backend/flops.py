@@ -34,5 +34,12 @@ def offer_to_analysis(operator: Operator) -> None:
 
 def _count_node(operator: Operator, inputs: Sequence[Any], outputs: Any) -> int:
     assert operator.multiply_adds is not None
-    shapes = (one.type().sizes() if one.isCompleteTensor() else one.toIValue() for one in inputs)
-    return operator.multiply_adds(operator.arguments(*shapes))
+    return operator.multiply_adds(operator.arguments(*map(_shape_or_constant, inputs)))
+
+
+def _shape_or_constant(value: Any) -> Any:
+    if value.isCompleteTensor():
+        return value.type().sizes()
+    if value.node().kind() == "prim::ListConstruct":
+        return [item.toIValue() for item in value.node().inputs()]
+    return value.toIValue()
