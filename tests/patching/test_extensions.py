@@ -152,14 +152,11 @@ def test_a_wrong_buffer_is_refused_before_any_is_written(load):
     assert not any(buffer.any() for buffer in buffers)
 
 
-@pytest.mark.parametrize(
-    ("module", "name"), [("mmcv._ext", "softnms"), ("DCNv4.ext", "dcnv4_forward")]
-)
-def test_other_operators_exist_and_raise_when_called(load, module, name):
-    operator = getattr(load(module), name)
-    with pytest.raises(NotImplementedError, match=f"not replace {module}.{name}.*not installed"):
+def test_other_operators_exist_and_raise_when_called(load):
+    operator = load("mmcv._ext").softnms
+    with pytest.raises(NotImplementedError, match=r"not replace mmcv._ext.softnms.*not installed"):
         operator()
-    assert not hasattr(load(module), "__wrapped__")
+    assert not hasattr(load("mmcv._ext"), "__wrapped__")
 
 
 @pytest.mark.parametrize("package", ["", "plugin."])

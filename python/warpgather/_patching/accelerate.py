@@ -18,10 +18,10 @@ from warpgather.nn import MaxPool2d, MSDeformAttn
 
 @checks.public
 def accelerate(model: nn.Module) -> Report:
-    """Moves a model's deformable attention, YOSO attention and max pooling to warpgather, in place.
+    """Moves a model's deformable attention, DCNv3, DCNv4, YOSO and max pooling to warpgather.
 
-    Other models, the classes and the `state_dict` stay as they are, and a second call changes
-    nothing. Warns if no layer is found, or if one is left alone.
+    It works in place. Other models, the classes and the `state_dict` stay as they are, and a second
+    call changes nothing. Warns if no layer is found, or if one is left alone.
 
     Returns:
         A report with the names of the layers, which prints as a summary and has `undo()`.
@@ -38,6 +38,8 @@ def accelerate(model: nn.Module) -> Report:
         found = {**methods_of(type(layer)), **{key: one for key, one in held.items() if one}}
         if _patch(report, name, layer, found):
             known.add(layer)
+        elif kind := getattr(type(layer), "_warpgather_kind", None):  # A stand-in's layer.
+            _enter(report, name, kind, is_new=False)
         report._earlier_pooling += isinstance(layer, MaxPool2d)
     for name, layer in model.named_modules():
         if _is_attention(layer) and known.isdisjoint(layer.modules()):
@@ -58,7 +60,7 @@ def _patch(report: Report, name: str, layer: nn.Module, found: Mapping[str, Any]
     """Returns whether the report has the layer as one that samples."""
     is_known = False
     for attribute, ours in found.items():
-        kind = ours.kind if isinstance(ours, Method) else methods.DEFORMABLE
+        kind = methods.DEFORMABLE if isinstance(ours, str) else methods.kind_of(ours)
         own = vars(layer).get(attribute)
         is_new = instance.kind_of(own) is None
         reason = _obstacle(layer, attribute, ours) if is_new else None

@@ -62,6 +62,7 @@ def _tried(original: Any, exports_ours: bool) -> Wrapper | str | None:
     forward = inspect.unwrap(original.forward)
     if type(forward) is not FunctionType or reading.is_trusted(forward.__module__):
         return None
+    used = {name for name, _ in reading.globals_in(forward)}
     called = {attribute for _, attribute in reading.globals_in(forward)}
     kernels = [one for one in libraries.collect("KERNELS") if one.forward_name in called]
     samplers = samplers_in(forward, exports_ours)
@@ -76,9 +77,10 @@ def _tried(original: Any, exports_ours: bool) -> Wrapper | str | None:
         holders = _holders(forward, kernel.forward_name)
         ours = {kernel.forward_name: kernel.differentiable}
         substitutes = {**samplers, **{name: Overlay(item, ours) for name, item in holders.items()}}
+        substitutes.update({n: kernel.settings[n] for n in used if n in kernel.settings})
         if reason := functions.obstacle_to_substitution(original.forward, substitutes):
             return reason
-        if reason := _what_else(original, samplers):
+        if reason := _what_else(original, samplers, *kernel.settings, *kernel.attributes):
             return reason
         with probe.undisturbed():
             arguments = kernel.trial(forward.__code__.co_argcount - 1)
@@ -92,19 +94,18 @@ def _tried(original: Any, exports_ours: bool) -> Wrapper | str | None:
         is_built = any(
             extensions.is_built(getattr(one, kernel.forward_name, None)) for one in holders.values()
         )
-        wrapper = Wrapper(
-            function, original, functions.name_of(original) if holders else None, is_built
-        )
+        place = functions.name_of(original) if holders else None
+        wrapper = Wrapper(function, original, place, is_built, kernel.convolves)
         vars(wrapper).update(__module__=original.__module__, __doc__=original.__doc__)
         return wrapper
     return "its backward pass is not the derivative of its forward pass, or it could not be tried"
 
 
-def _what_else(original: Any, samplers: Collection[str]) -> str | None:
+def _what_else(original: Any, samplers: Collection[str], *harmless: str) -> str | None:
     """No trial shows a setting, a side effect, or a branch that it does not take."""
     passes = [inspect.unwrap(original.forward), inspect.unwrap(original.backward)]
     passes = [one for one in passes if not reading.is_trusted(one.__module__)]
-    known = {*_PLAIN_NAMES, *_CAST_NAMES.split(), *samplers}
+    known = {*_PLAIN_NAMES, *_CAST_NAMES.split(), *samplers, *harmless}
     for kernel, one in itertools.product(libraries.collect("KERNELS"), passes):
         for name in kernel.exports():
             known |= {name, *_holders(one, name)}
@@ -131,7 +132,7 @@ def _holders(function: Any, attribute: str) -> dict[str, Any]:
     return {name: function.__globals__.get(name) for name, taken in uses if taken == attribute}
 
 
-def _on_our_extension(method: Any, exports: dict[str, Any]) -> Any:
+def _on_our_extension(method: Any, kernel: Kernel, exports: dict[str, Any]) -> Any:
     """A copy of a pass for a trial, without its decorators, which must be PyTorch's own."""
     while hasattr(method, "__wrapped__"):
         if not reading.is_trusted(method.__globals__.get("__name__")):
@@ -140,20 +141,20 @@ def _on_our_extension(method: Any, exports: dict[str, Any]) -> Any:
     holders = {
         n: Overlay(one, exports) for key in exports for n, one in _holders(method, key).items()
     }
-    return functions.copy_of(method, {**method.__globals__, **holders})
+    return functions.copy_of(method, {**method.__globals__, **kernel.settings, **holders})
 
 
 def _inlined(original: Any, kernel: Kernel) -> Callable[..., Any]:
     exports = {kernel.forward_name: kernel.differentiable}
-    return lambda *inputs: _on_our_extension(original.forward, exports)(_Context(), *inputs)
+    return lambda *given: _on_our_extension(original.forward, kernel, exports)(_Context(), *given)
 
 
 def _passes(original: Any, kernel: Kernel, inputs: Sequence[Any], scale: float) -> list[Tensor]:
     """The gradients as the function computes them."""
     context = _Context()
     with torch.no_grad():
-        output = _on_our_extension(original.forward, kernel.exports())(context, *inputs)
-        backward = _on_our_extension(original.backward, kernel.exports())
+        output = _on_our_extension(original.forward, kernel, kernel.exports())(context, *inputs)
+        backward = _on_our_extension(original.backward, kernel, kernel.exports())
         found = backward(context, scale * probe.numbers(*output.shape))
     pairs = [(one, gradient) for one, gradient in zip(inputs, found) if probe.is_data(one)]
     return [torch.zeros_like(one) if gradient is None else gradient for one, gradient in pairs]

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
-from typing import Any, Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Callable, Iterable, Mapping, Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from warpgather import _backend
@@ -26,6 +27,11 @@ class Kernel:
     backward: Callable[..., Any]
     trial: Callable[[int], Sequence[Any]]
     """Arguments for an autograd function around it, from the number of its parameters."""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """Globals by which such a function suits a build or a launch, and what does as well for us."""
+    attributes: Sequence[str] = ()
+    """Those that it takes for the same purpose."""
+    convolves: bool = False
 
     def exports(self) -> dict[str, Any]:
         @functools.wraps(self.differentiable)
@@ -49,6 +55,13 @@ def gradients(
     with torch.enable_grad():
         leaves = [tensor.detach().requires_grad_() for tensor in inputs]
         return list(torch.autograd.grad(function(*leaves), leaves, grad_output))
+
+
+def padded(gradient: Tensor, like: Tensor) -> Tensor:
+    """For an input of which only the start was read, as a flat buffer."""
+    if gradient.shape != like.shape:
+        gradient = F.pad(gradient.flatten(), (0, like.numel() - gradient.numel())).view(like.shape)
+    return gradient.to(like.dtype)
 
 
 def check_buffers(op: str, inputs: Sequence[Tensor], **buffers: Tensor) -> None:

@@ -13,8 +13,10 @@ from warpgather._patching import autograd_functions, functions, libraries, obsta
 from warpgather._patching.samplers import sampler
 from warpgather._patching.samplers.sampler import Sampler
 from warpgather._patching.substitutes import substitutes_in
+from warpgather._patching.wrapper import Wrapper
 
 DEFORMABLE, YOSO, FUSED, POOLING = "deformable", "YOSO", "fused", "pooling"
+CONVOLUTION = "deformable convolution"
 
 
 class Method(NamedTuple):
@@ -50,15 +52,22 @@ def replacement(kind: type, name: str) -> Method | str | None:
         return None
     found = sampler.recognise(function)
     if isinstance(found, Sampler):
-        return Method(DEFORMABLE, partial(_sample, found))
+        return Method(kind_of(found), partial(_sample, found))
     return found or _calling_samplers(function) or _overriding(kind, name)
+
+
+def kind_of(found: Method | Sampler | Wrapper) -> str:
+    if isinstance(found, Method):
+        return found.kind
+    convolves = found.convolves if isinstance(found, Sampler) else found._convolves
+    return CONVOLUTION if convolves else DEFORMABLE
 
 
 def _overriding(kind: type, name: str) -> str | None:
     """`super()` does not look at a layer's own attributes."""
     owners = [base for base in kind.__mro__ if name in vars(base)]
     hidden = replacement(owners[1], name) if owners[1:] else None
-    samples = isinstance(hidden, Method) and hidden.kind in (DEFORMABLE, YOSO)
+    samples = isinstance(hidden, Method) and hidden.kind not in (FUSED, POOLING)
     return f"its class overrides a {name} that samples" if samples else None
 
 
@@ -71,7 +80,8 @@ def _calling_samplers(function: Any) -> Method | str | None:
     if function in _known and _known[function][1].obstacle() is None:
         return _known[function][0]
     bindings = reading.Bindings()
-    substitutes = substitutes_in(inspect.unwrap(function), _substitute, bindings)
+    kinds: list[str] = []
+    substitutes = substitutes_in(inspect.unwrap(function), partial(_substitute, kinds), bindings)
     if isinstance(substitutes, str):
         return substitutes
     if not substitutes:
@@ -86,17 +96,23 @@ def _calling_samplers(function: Any) -> Method | str | None:
             return original(*arguments, **keywords)
         return copy(*arguments, **keywords)
 
-    _known[function] = Method(DEFORMABLE, run), bindings
+    _known[function] = Method(kinds[0], run), bindings
     return _known[function][0]
 
 
-def _substitute(item: Any) -> Any:
+def _substitute(kinds: list[str], item: Any) -> Any:
+    """Adds its kind to the list."""
+    found: Method | Sampler | Wrapper | str | None
     if autograd_functions.is_function(item):
-        return autograd_functions.recognise(item, exports_ours=True)
-    found = sampler.recognise(item)
+        found = autograd_functions.recognise(item, exports_ours=True)
+    else:
+        found = sampler.recognise(item)
     if found is None and _applies_a_function(item):
-        method = _calling_samplers(item)
-        return partial(method.run, item) if isinstance(method, Method) else method
+        found = _calling_samplers(item)
+    if found is not None and not isinstance(found, str):
+        kinds.append(kind_of(found))
+    if isinstance(found, Method):
+        return partial(found.run, item)
     return partial(found.answer, item, True) if isinstance(found, Sampler) else found
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from warpgather._patching import instance
+from warpgather._patching.methods import CONVOLUTION
 
 
 # Pickled reports refer to both classes by module and name.
@@ -39,7 +40,7 @@ class Report:
     fused: list[str] = field(default_factory=list)
     """Layers around replaced ones, whose locations this call moved into the kernel."""
     pooling: list[str] = field(default_factory=list)
-    """The `torch.nn.MaxPool2d` layers that this call replaced. The other lists hold attention."""
+    """The `torch.nn.MaxPool2d` layers that this call replaced. The other lists hold the rest."""
     _earlier_pooling: int = field(default=0, repr=False, compare=False)
     _swaps: list[Swap] = field(default_factory=list, repr=False, compare=False)
     _kinds: set[str] = field(default_factory=set, repr=False, compare=False)
@@ -63,8 +64,10 @@ class Report:
         """One for each sort of layer that was found."""
         counts = []
         if self.replaced or self.already_replaced:
-            kinds = " or ".join(sorted(self._kinds))
-            counts.append(f"{len(self.replaced)} {kinds} attention layer(s)")
+            attention = " or ".join(sorted(self._kinds - {CONVOLUTION}))
+            kinds = [f"{attention} attention"] if attention else []
+            kinds += self._kinds & {CONVOLUTION}
+            counts.append(f"{len(self.replaced)} {' or '.join(kinds)} layer(s)")
         if self.pooling or self._earlier_pooling:
             counts.append(f"{len(self.pooling)} max pooling layer(s)")
         return counts
@@ -77,8 +80,8 @@ class Report:
         else:
             summary = (
                 "warpgather found no layer to replace, and the model is unchanged. It knows "
-                "deformable attention, the autograd functions of the extensions that it stands in "
-                "for, YosoSelfAttention and torch.nn.MaxPool2d"
+                "deformable attention, DCNv3, the autograd functions of the extensions that it "
+                "stands in for, YosoSelfAttention and torch.nn.MaxPool2d"
             )
         lines = [f"  left {name or 'it'} alone: {reason}" for name, reason in self.skipped.items()]
         for name, reasons in self.handed_back.items():

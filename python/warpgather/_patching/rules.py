@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import inspect
 import re
@@ -54,6 +55,8 @@ class Provide(Rule):
     finds the package would give up its own fallback."""
     confirms: bool = True
     """Whether the real functions are compared with ours at their first call."""
+    version: str | None = None
+    """What `pkg_resources` says of a stand-in, for a package whose users ask it."""
 
     @property
     def package(self) -> str:
@@ -68,6 +71,8 @@ class Provide(Rule):
             warnings.warn(f"{module.__name__} {why}, so warpgather stands in for it", stacklevel=1)
         export(module, {**self.stand_in_exports, **self.exports}, self.confirms)
         vars(module)["__getattr__"] = partial(self._other_name, module.__name__, why)
+        if self.version is not None:
+            _declare(self.package, self.version)
 
     def _other_name(self, module: str, why: str, name: str) -> Any:
         if name in self.children:
@@ -76,6 +81,15 @@ class Provide(Rule):
         if self.has_other_operators and not name.startswith("_"):
             return partial(_refuse, complaint)
         raise AttributeError(complaint)
+
+
+def _declare(package: str, version: str) -> None:
+    """It can then be looked up, but is in no list of what is installed."""
+    with contextlib.suppress(ImportError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # It is deprecated.
+        resources = importlib.import_module("pkg_resources")
+        distribution = resources.Distribution(project_name=package, version=version)
+        resources.working_set.by_key.setdefault(distribution.key, distribution)
 
 
 def _refuse(complaint: str, *arguments: Any, **keywords: Any) -> NoReturn:

@@ -25,6 +25,7 @@ class Wrapper:
         original: Any = None,
         place: str | None = None,
         is_built: bool = False,
+        convolves: bool = False,
     ) -> None:
         """`place` is None if the function reports by itself."""
         theirs = original and partial(_outcome, original.apply)
@@ -33,7 +34,7 @@ class Wrapper:
         for name in ("apply", "forward", "backward") if original else ():
             bindings.add(vars(original), name)
         vars(self).update(_function=function, _original=original, _place=place)
-        vars(self).update(_confirmation=confirmation, _bindings=bindings)
+        vars(self).update(_confirmation=confirmation, _bindings=bindings, _convolves=convolves)
 
     def apply(self, *arguments: Any, **keywords: Any) -> Tensor:
         if reason := self._bindings.obstacle():
@@ -57,9 +58,8 @@ class Wrapper:
     def named(self, module: str, name: str, original: Any = None) -> Wrapper:
         """One that takes the place of that name, and pickles as it."""
         is_real = isinstance(original, type)
-        wrapper = Wrapper(
-            self._function, original if is_real else None, f"{module}.{name}", is_real
-        )
+        real = original if is_real else None
+        wrapper = Wrapper(self._function, real, f"{module}.{name}", is_real, self._convolves)
         vars(wrapper).update(__module__=module, __name__=name, __qualname__=name)
         return wrapper
 

@@ -6,7 +6,6 @@ import functools
 from typing import Any, Callable
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from warpgather._ops.ms_deform_attn import Call, ms_deform_attn, passes
@@ -41,7 +40,7 @@ def gradients(
     def kernels() -> list[Tensor]:
         call = Call(value, *_as_read(value, shapes, locations, weights), shapes, starts, None, None)
         found = passes.gradients(call, grad_output, _NAMES)
-        return [_padded(found[name], like) for name, like in zip(_NAMES, inputs)]
+        return [extensions.padded(found[name], like) for name, like in zip(_NAMES, inputs)]
 
     inputs = (value, locations, weights)
     return extensions.gradients(
@@ -74,12 +73,6 @@ def _as_read(value: Any, shapes: Any, locations: Any, weights: Any) -> tuple[Ten
             shape
         )
     return locations, weights
-
-
-def _padded(gradient: Tensor, like: Tensor) -> Tensor:
-    if gradient.shape != like.shape:
-        gradient = F.pad(gradient.flatten(), (0, like.numel() - gradient.numel())).view(like.shape)
-    return gradient.to(like.dtype)
 
 
 def _starts_may_be_absent(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -10,6 +10,8 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
+from warpgather import _torch
+
 _NARROW = (torch.float16, torch.bfloat16)
 _METADATA = "as_subclass shape dtype device layout ndim dim size numel len stride is_contiguous"
 _MOVES = (
@@ -30,7 +32,7 @@ _LINEAR = frozenset(f"{_METADATA} {_MOVES} {_SUMS}".split()) | _ADOPTIONS
 def follow(function: Callable[..., Any], value: Tensor, *samples: Tensor) -> tuple[Any, set[str]]:
     """The result of `function(value, locations, weights)`, and its steps that are not linear.
 
-    Inputs of several dtypes are taken to be under autocast.
+    Inputs of several dtypes are taken to be under autocast, even where the CPU has none.
     """
     is_mixed = any(tensor.dtype != value.dtype for tensor in samples)
     found: set[str] = set()
@@ -46,8 +48,11 @@ def follow(function: Callable[..., Any], value: Tensor, *samples: Tensor) -> tup
             name = (operation.__self__ if is_property else operation).__name__.strip("_")
             if name == "grid_sample" and len(args) > 1 and args[0].dtype in _NARROW:
                 # As on a GPU. Older versions of PyTorch cannot do it on the CPU.
+                widens = is_mixed or _torch.is_autocast_enabled("cpu")
+                if not widens and args[0].dtype != args[1].dtype:
+                    raise RuntimeError("grid_sample takes one dtype")
                 wide = operation(args[0].float(), args[1].float(), *args[2:], **(kwargs or {}))
-                return wide if is_mixed else wide.to(args[0].dtype)
+                return wide if widens else wide.to(args[0].dtype)
             is_fresh = name.startswith("new_") or name.endswith("_like")
             ends = is_fresh or (name in _ADOPTIONS and type(args[0]) is not cls)
             found.update(() if ends else {name} - _LINEAR)

@@ -8,6 +8,8 @@ _WORDS = (
     b"ms_deform_attn",
     b"deformable_agg",
     b"geometric_kernel",
+    b"dcnv3_forward",
+    b"dcnv4_forward",
 )
 
 
