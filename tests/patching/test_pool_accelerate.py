@@ -118,17 +118,17 @@ def test_integers_still_go_to_pytorch_with_a_warning():
 @pytest.mark.parametrize(
     ("window", "layout", "owner"),
     [
-        (28, torch.contiguous_format, "aten"),
-        ((1, 28), torch.contiguous_format, "aten"),
-        (14, torch.contiguous_format, "aten"),
-        ((28, 1), torch.channels_last, "aten"),
-        (2, torch.contiguous_format, "warpgather"),
+        ((14, 14, 0, 2), torch.contiguous_format, "aten"),
+        (((28, 1),), torch.channels_last, "aten"),
+        ((28,), torch.contiguous_format, "warpgather"),
+        (((1, 28),), torch.contiguous_format, "warpgather"),
+        ((2,), torch.contiguous_format, "warpgather"),
     ],
     ids=name,
 )
 @pytest.mark.filterwarnings("error")
 def test_windows_on_which_pytorch_is_faster_go_back_to_it(window, layout, owner):
-    model = nn.Sequential(nn.MaxPool2d(window))
+    model = nn.Sequential(nn.MaxPool2d(*window))
     report = wg.accelerate(model)
     assert pooling_calls(model, torch.randn(2, 16, 28, 28).to(memory_format=layout)) == [owner]
     assert report.handed_back == ({"0": [obstacles.SLOWER]} if owner == "aten" else {})

@@ -1,5 +1,6 @@
 // The backward pass. Gradients are summed in a ring of rows that stays in the cache, and each row
 // is written once, when no more windows reach it.
+#include "max_pool2d/cpu/direct_gradients.h"
 #include "max_pool2d/cpu/lanes.h"
 #include "max_pool2d/cpu/plane_gradients.h"
 
@@ -133,6 +134,10 @@ void sum_gradients(const Problem& problem, const BackwardData& data, RowRange ro
   const int64_t groups =
       scratch.planes.pitch == 0 ? 0 : (rows.last / height - first) / PlaneScratch::kPlanes;
   dispatch_float(problem.dtype, [&]<class T>() {
+    if (scatters_directly(problem) && rows.first < rows.last) {
+      return (problem.has_wide_positions ? scatter_directly<T, uint32_t>
+                                         : scatter_directly<T, uint8_t>)(problem, data, rows);
+    }
     if (groups <= 0) return run_worker<T>(problem, data, rows, scratch);
     const int64_t last = first + groups * PlaneScratch::kPlanes;
     run_worker<T>(problem, data, {rows.first, first * height}, scratch);

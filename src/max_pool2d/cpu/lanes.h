@@ -4,6 +4,7 @@
 
 #include "cpu/vector.h"
 #include "max_pool2d/cpu/kernels.h"
+#include "max_pool2d/cpu/tuning.h"
 
 namespace warpgather::WARPGATHER_ISA::pooling {
 
@@ -24,6 +25,27 @@ struct Lanes {
     Ints result;
     for (int lane = 0; lane < kCount; ++lane) result[lane] = lane;
     return result;
+  }
+
+  // A bit for each lane of a comparison.
+  WARPGATHER_INLINE static uint32_t bits(Ints mask) {
+#if defined(__AVX512F__)
+    if constexpr (kCount == 16) return _mm512_movepi32_mask(same_bits<__m512i>(mask));
+#elif defined(__AVX2__)
+    if constexpr (kCount == 8) return _mm256_movemask_ps(same_bits<__m256>(mask));
+#endif
+    uint32_t bits = 0;
+    for (int lane = 0; lane < kCount; ++lane) bits |= static_cast<uint32_t>(mask[lane] & 1) << lane;
+    return bits;
+  }
+
+  // None is NaN.
+  template <int kApart = kCount / 2>
+  WARPGATHER_INLINE static Reals largest_in_all(Reals some) {
+    const Reals others = exchanged<kApart>(some, std::make_integer_sequence<int, kCount>());
+    some = others > some ? others : some;
+    if constexpr (kApart > 1) return largest_in_all<kApart / 2>(some);
+    return some;
   }
 
   WARPGATHER_INLINE static Reals read(const T* source, int64_t available) {
@@ -73,6 +95,12 @@ struct Lanes {
   }
 
  private:
+  template <int kApart, int... kLane>
+  WARPGATHER_INLINE static Reals exchanged(Reals some,
+                                           std::integer_sequence<int, kLane...> /*lanes*/) {
+    return Reals{some[kLane ^ kApart]...};
+  }
+
   // GCC would convert between these widths one lane at a time.
   WARPGATHER_INLINE static Ints from_bytes(const uint8_t* source) {
 #if defined(__AVX512F__)
@@ -97,6 +125,25 @@ struct Lanes {
     }
 #endif
     store_bytes(target, __builtin_convertvector(values, Vector<uint8_t, kCount>));
+  }
+};
+
+// For each lane, the first of its largest numbers so far, or its last NaN.
+template <class T, bool kKeepsPositions>
+struct ArgmaxVec {
+  using Reals = typename Lanes<T>::Reals;
+  using Ints = typename Lanes<T>::Ints;
+
+  Reals values;
+  Ints positions;
+
+  WARPGATHER_INLINE void update(Reals later, Ints later_positions) {
+    const Ints is_nan = later != later;  // NOLINT(misc-redundant-expression)
+    if constexpr (kKeepsPositions) {
+      positions = ((later > values) | is_nan) ? later_positions : positions;
+    }
+    // All ones is a NaN, which no later number is greater than.
+    values = same_bits<Reals>(same_bits<Ints>(later > values ? later : values) | is_nan);
   }
 };
 

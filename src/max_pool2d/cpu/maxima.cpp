@@ -1,6 +1,7 @@
 // The forward pass, separably: each input row's maxima across the windows go into a ring, once, and
 // each output row is the maximum down some of the ring. That order settles ties and NaN as the
 // definition's does.
+#include "max_pool2d/cpu/direct_maxima.h"
 #include "max_pool2d/cpu/lanes.h"
 
 namespace warpgather::WARPGATHER_ISA::pooling {
@@ -17,19 +18,7 @@ class MaximaWorker {
   static constexpr int kLanes = L::kCount;
   static constexpr Real kLowest = -__builtin_inf();
 
-  struct ArgmaxVec {
-    Reals values;
-    Ints positions;
-
-    WARPGATHER_INLINE void update(Reals later, Ints later_positions) {
-      const Ints is_nan = later != later;  // NOLINT(misc-redundant-expression)
-      if constexpr (kKeepsPositions) {
-        positions = ((later > values) | is_nan) ? later_positions : positions;
-      }
-      // All ones is a NaN, which no later number is greater than.
-      values = same_bits<Reals>(same_bits<Ints>(later > values ? later : values) | is_nan);
-    }
-  };
+  using ArgmaxVec = pooling::ArgmaxVec<T, kKeepsPositions>;
 
   struct RingRow {
     Real* values;
@@ -232,9 +221,19 @@ __attribute__((noinline, flatten)) void run_worker(const Problem& problem, const
   MaximaWorker<T, kKeepsPositions>(problem, data, scratch).run(rows);
 }
 
+template <class T, bool kKeepsPositions>
+__attribute__((noinline, flatten)) void run_direct(const Problem& problem, const ForwardData& data,
+                                                   RowRange rows, const Scratch& scratch) {
+  DirectMaximaWorker<T, kKeepsPositions>(problem, data, scratch).run(rows);
+}
+
 void find_maxima(const Problem& problem, const ForwardData& data, RowRange rows,
                  const Scratch& scratch) {
   dispatch_float(problem.dtype, [&]<class T>() {
+    if (finds_maxima_directly(problem, Lanes<T>::kCount)) {
+      if (data.positions == nullptr) return run_direct<T, false>(problem, data, rows, scratch);
+      return run_direct<T, true>(problem, data, rows, scratch);
+    }
     if (data.positions == nullptr) return run_worker<T, false>(problem, data, rows, scratch);
     run_worker<T, true>(problem, data, rows, scratch);
   });

@@ -121,6 +121,7 @@ def test_rare_windows_on_inputs_that_fill_a_gpu(gpu, window, dtype, layout):
 
 
 @pytest.mark.sanitize
+@each_layout
 @pytest.mark.parametrize("dtype", DTYPES, ids=name)
 @pytest.mark.parametrize(
     ("size", "window"),
@@ -130,13 +131,16 @@ def test_rare_windows_on_inputs_that_fill_a_gpu(gpu, window, dtype, layout):
         ((40, 37), ((40, 37),)),
         ((100, 1), ((100, 1),)),
         ((1, 100), ((1, 100),)),
+        ((9, 37), ((1, 37),)),
+        ((37, 9), ((37, 1),)),
+        ((17, 16), ((3, 16), 2, (1, 0))),
         ((30, 41), (9, 8, 4, 1, True)),
         ((3, 70), ((8, 33), (1, 9), (4, 16))),
     ],
     ids=name,
 )
-def test_large_windows_far_apart(device, size, window, dtype):
-    assert_matches(awkward((3, 11, *size), dtype, device=device), *window)
+def test_large_windows_far_apart(backend, size, window, dtype, layout):
+    assert_matches(awkward((3, 11, *size), dtype, layout, backend), *window)
 
 
 @pytest.mark.sanitize
@@ -252,7 +256,9 @@ def test_a_channels_last_batch_of_200(device):
 
 
 @each_layout
-@pytest.mark.parametrize("window", [(3, 2, 1), (5, 1, 2), (2, 3, 1, 4)], ids=name)
+@pytest.mark.parametrize(
+    "window", [(3, 2, 1), (5, 1, 2), (2, 3, 1, 4), (9, 9, 4), (7, 3, 3)], ids=name
+)
 @pytest.mark.parametrize("shape", [(1, 5, 211, 301), (7, 101, 21, 23)], ids=name)
 def test_threads_that_split_an_image_change_no_bit(cpu_backend, shape, window, layout):
     input = torch.randn(shape).contiguous(memory_format=layout).requires_grad_()

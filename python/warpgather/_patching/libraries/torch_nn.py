@@ -50,8 +50,9 @@ def _is_slower(input: Tensor, window: Window) -> bool:
     if has_channels_last and input.shape[1] >= _CPU_LANES:
         # PyTorch's kernel is vectorised there, and only the smallest windows repay our indices.
         return is_apart and (height * width > 4 or input.numel() < _CPU_CACHED_ELEMENTS)
-    # A vector's lanes are the windows of one row.
-    return columns < _CPU_LANES and (width if columns == 1 else across) > max(columns, 2)
+    # With dilation, a vector's lanes are always the windows of one row.
+    are_few = columns < _CPU_LANES and (width if columns == 1 else across) > max(columns, 2)
+    return are_few and max(window.dilation) > 1
 
 
 _METHOD = Method(POOLING, forward)
