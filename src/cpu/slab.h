@@ -8,45 +8,60 @@
 
 namespace warpgather::WARPGATHER_ISA {
 
+template <class T, int kEach>
+struct ZerosThenOthers {
+  T at[2 * kEach];
+
+  constexpr ZerosThenOthers() : at() {
+    for (int i = kEach; i < 2 * kEach; ++i) at[i] = T{0x4000};
+  }
+};
+
 // `kChannels` channels that are stored as T. Their order within `parts` depends on T, so only
 // slabs of one T may be combined.
-template <class T, int kChannels>
+//
+// A slab of two pieces has twice as many, of which the second lot starts `step` after the first.
+// The two may overlap, and so cover any count up to that.
+template <class T, int kChannels, int kPieces = 1>
 struct Slab {
   using Real = RealFor<T>;
   static constexpr int kLanes = smaller<int>(kChannels, kVectorBytes / sizeof(Real));
-  static constexpr int kParts = kChannels / kLanes;
+  static constexpr int kPieceParts = kChannels / kLanes;
+  static constexpr int kParts = kPieces * kPieceParts;
   using Part = Vector<Real, kLanes>;
   // A shift widens the even bfloat16 channels of a vector and a mask the odd ones, where keeping
   // them in order would take a shuffle as well.
   static constexpr bool kEvenThenOdd =
-      std::is_same_v<T, BFloat16> && kParts >= 2 && __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__;
+      std::is_same_v<T, BFloat16> && kPieceParts >= 2 && __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__;
 
   Part parts[kParts];
 
-  WARPGATHER_INLINE static Slab read(const T* source) {
+  WARPGATHER_INLINE static Slab read(const T* source, int64_t step = kChannels) {
     Slab slab;
     if constexpr (kEvenThenOdd) {
       for (int part = 0; part < kParts; part += 2) {
-        const auto pairs = load_bytes<Vector<uint32_t, kLanes>>(source + part * kLanes);
+        const auto pairs = load_bytes<Vector<uint32_t, kLanes>>(source + first_channel(part, step));
         slab.parts[part] = same_bits<Part>(pairs << 16);
         slab.parts[part + 1] = same_bits<Part>(pairs & 0xffff0000);
       }
     } else {
       for (int part = 0; part < kParts; ++part) {
-        slab.parts[part] = load<kLanes>(source + part * kLanes);
+        slab.parts[part] = load<kLanes>(source + first_channel(part, step));
       }
     }
     return slab;
   }
 
-  WARPGATHER_INLINE void write(T* target) const {
+  WARPGATHER_INLINE void write(T* target, int64_t step = kChannels) const {
     if constexpr (kEvenThenOdd) {
       for (int part = 0; part < kParts; part += 2) {
-        store_bytes(target + part * kLanes, bfloat16_bits<kLanes>(parts[part]) |
-                                                bfloat16_bits<kLanes>(parts[part + 1]) << 16);
+        store_bytes(target + first_channel(part, step),
+                    bfloat16_bits<kLanes>(parts[part]) | bfloat16_bits<kLanes>(parts[part + 1])
+                                                             << 16);
       }
     } else {
-      for (int part = 0; part < kParts; ++part) store<kLanes>(target + part * kLanes, parts[part]);
+      for (int part = 0; part < kParts; ++part)
+        store<kLanes>(target + first_channel(part, step), parts[part]);
     }
   }
 
@@ -87,6 +102,24 @@ struct Slab {
     Part sum = parts[0] * other.parts[0];
     for (int part = 1; part < kParts; ++part) sum += parts[part] * other.parts[part];
     return sum;
+  }
+
+  // Zeroes what the second piece repeats of the first.
+  WARPGATHER_INLINE void drop_overlap(int64_t step) {
+    if constexpr (kPieces == 2) {
+      const auto is_new = Slab<T, kChannels>::read(kZerosThenOthers.at + step);
+      for (int part = 0; part < kPieceParts; ++part) {
+        Part& second = parts[kPieceParts + part];
+        second = is_new.parts[part] != 0 ? second : Part{};
+      }
+    }
+  }
+
+ private:
+  static constexpr ZerosThenOthers<T, kChannels> kZerosThenOthers{};
+
+  WARPGATHER_INLINE static int64_t first_channel(int part, int64_t step) {
+    return part / kPieceParts * step + part % kPieceParts * kLanes;
   }
 };
 

@@ -54,8 +54,8 @@ class Case:
     def expected(self):
         return output_and_gradients(
             lambda *inputs: wg.reference.dcn(*inputs, **self.options),
-            [tensor.double() for tensor in self.inputs],
-            self.grad_output,
+            [tensor.cpu().double() for tensor in self.inputs],
+            self.grad_output.cpu(),
         )
 
 

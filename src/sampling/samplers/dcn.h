@@ -45,7 +45,7 @@ struct DcnSampler : SamplerDefaults {
     const Real factor = scale<Real>(site.level).x;
     const auto x = position(axes.x, column, point_x, offset_x, factor, site.level.width);
     const auto y = position(axes.y, line, point_y, offset_y, factor, site.level.height);
-    return cell_at<Real>({x.pixel, y.pixel}, {x.fraction, y.fraction}, x.counts & y.counts,
+    return cell_at<Real>({x.pixel, y.pixel}, {x.fraction, y.fraction}, (x.counts & y.counts) != 0,
                          site.level);
   }
 
@@ -54,7 +54,7 @@ struct DcnSampler : SamplerDefaults {
   struct Position {
     int32_t pixel;
     Real fraction;
-    bool counts;
+    uint32_t counts;  // With a bool, GCC keeps the struct in memory and does not vectorise.
   };
 
   // The center stays an integer, so that the fraction is as precise on a large map as on a small.
@@ -69,7 +69,7 @@ struct DcnSampler : SamplerDefaults {
         (shift > static_cast<Real>(-1 - center)) & (shift < static_cast<Real>(side - center));
     shift = counts ? shift : Real{0};
     const int32_t whole = floor_to_int(shift);
-    return {center + whole, shift - static_cast<Real>(whole), counts};
+    return {center + whole, shift - static_cast<Real>(whole), static_cast<uint32_t>(counts)};
   }
 };
 

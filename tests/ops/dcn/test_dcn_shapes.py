@@ -33,7 +33,7 @@ def test_channel_counts(device, dtype, channels, softmax):
 def test_slices_of_a_packed_tensor(backend, dtype, channels, options):
     case = make_case(backend, dtype, sample_dtype=dtype, channels=channels, **options)
     assert_matches_reference(case.packed())
-    torch.testing.assert_close(case.packed().forward(), case.forward())
+    torch.testing.assert_close(case.packed().forward().cpu(), case.forward().cpu())
 
 
 def test_slices_of_a_packed_tensor_are_not_copied(gpu):
@@ -109,7 +109,7 @@ def test_a_single_line_or_pixel(backend, size):
 def test_empty_axes(backend, empty):
     case = make_case(backend, **empty)
     for got, like in zip_equal(case.results(), [case.grad_output, *case.inputs]):
-        torch.testing.assert_close(got, torch.zeros_like(like), rtol=0, atol=0)
+        torch.testing.assert_close(got.cpu(), torch.zeros_like(like).cpu(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("stride", [1, 2])

@@ -96,10 +96,10 @@ def test_a_wide_image_keeps_the_fractions_precise(device):
 def test_a_sample_far_off_the_image_adds_nothing(backend, offset, axis):
     case = make_case(backend, offset_scale=2.0)
     case.weights[0, 3, 4, 1, 5] = 0
-    want = case.results()
+    want = [one.cpu() for one in case.results()]
     want[3][0, 3, 4, 1, 5] = 0
     case.offsets[0, 3, 4, 1, 5, axis], case.weights[0, 3, 4, 1, 5] = offset, math.nan
-    torch.testing.assert_close(case.results(), want)
+    torch.testing.assert_close([one.cpu() for one in case.results()], want)
 
 
 def test_a_nan_reaches_only_its_own_group_and_image(backend):
@@ -107,7 +107,7 @@ def test_a_nan_reaches_only_its_own_group_and_image(backend):
     case.input[0, 3, 4, 5] = case.grad_output[1, 0, 0, 0] = math.nan
     for got, want in zip(case.results()[:2], case.expected()):
         assert 0 < got.isnan().sum() < got.numel() / 20
-        assert torch.equal(got.isnan(), want.isnan())
+        assert torch.equal(got.isnan().cpu(), want.isnan())
 
 
 @pytest.mark.parametrize("dtype", NARROW, ids=str)

@@ -17,6 +17,7 @@ from warpgather._accuracy import output_and_gradients
         ({"batch": 1, "heads": 1, "queries": 900}, None),
         ({"batch": 1, "heads": 5, "queries": 400}, None),
         ({"batch": 7, "heads": 3, "queries": 20}, None),
+        ({"batch": 3, "heads": 8, "queries": 700, "points": 2}, None),
         ({"batch": 1, "heads": 2, "queries": 400}, [0, 117, 152]),
         ({"batch": 1, "heads": 2, "queries": 400}, [0, 100, 110]),
     ],

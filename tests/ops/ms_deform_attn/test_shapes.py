@@ -16,7 +16,7 @@ from warpgather._accuracy import output_and_gradients
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("channels", [1, 3, 8, 16, 24, 30, 32, 64, 71, 136, 1025])
+@pytest.mark.parametrize("channels", [1, 3, 8, 12, 14, 16, 24, 28, 30, 32, 64, 71, 136, 1025])
 def test_channel_counts(backend, dtype, channels):
     assert_matches_reference(make_case(backend, dtype, channels=channels))
 

@@ -1,4 +1,5 @@
-// The engine on the CPU: lays out the workspace, and hands each (batch, head) to the kernels.
+// The engine on the CPU: lays out the workspace, and hands jobs, each of one image and a few heads,
+// to the kernels.
 #include <algorithm>
 #include <cstring>
 
@@ -26,49 +27,65 @@ int64_t sample_block_bytes(const Problem& problem) {
   return static_cast<int64_t>(arena.bytes_needed());
 }
 
-// One pass over all heads. Each may get a table of its own: a dense [pixels, channels] of `dtype`.
+// One pass over all heads. Each may get a table of its own: a dense row for each pixel.
 class Pass {
  public:
-  Pass(const Problem& problem, const CpuContext& context, DType dtype, bool has_tables,
+  Pass(const Problem& problem, const CpuContext& context, int64_t row_bytes, bool has_tables,
        int64_t term_bytes, Workspace workspace)
       : problem_(problem),
         context_(context),
-        row_bytes_(problem.channels * size_of(dtype)),
+        row_bytes_(row_bytes),
         has_tables_(has_tables),
         workers_(cpu_workers(problem, context.threads, has_tables)),
+        heads_log2_(cpu_task_heads_log2(problem, workers_)),
         arena_(workspace.data()),
         levels_(arena_.take<Level>(problem.levels)),
         scratch_(arena_, workers_, sample_block_bytes(problem)),
         outside_rows_(arena_, workers_, row_bytes_),
         tables_(arena_, has_tables ? std::min<int64_t>(workers_, jobs()) : 0,
-                problem.pixels * row_bytes_),
+                problem.pixels * row_bytes_ << heads_log2_),
         reference_terms_(term_bytes == 0 ? nullptr : arena_.take<std::byte>(term_bytes)) {}
 
   [[nodiscard]] size_t workspace_bytes() const { return arena_.bytes_needed(); }
   [[nodiscard]] void* reference_terms() const { return reference_terms_; }
   [[nodiscard]] int64_t row_bytes() const { return row_bytes_; }
   [[nodiscard]] int64_t table_rows() const { return has_tables_ ? problem_.pixels : 0; }
-  [[nodiscard]] int64_t image(const Share& share) const { return share.job / problem_.heads; }
-  [[nodiscard]] int64_t head(const Share& share) const { return share.job % problem_.heads; }
-
-  // For a share of the table's rows.
-  [[nodiscard]] std::byte* first_row(const Share& share) const {
-    return tables_[share.slot] + share.first * row_bytes_;
+  [[nodiscard]] int64_t image(const Share& share) const {
+    return (share.job << heads_log2_) / problem_.heads;
+  }
+  [[nodiscard]] int64_t first_head(const Share& share) const {
+    return (share.job << heads_log2_) % problem_.heads;
   }
 
-  // All queries and levels of the share's head.
-  [[nodiscard]] CpuTask whole_head(const Share& share) const {
+  // Calls `body(head, pixel, count, rows)` for runs of a share of the tables' rows. The runs are
+  // short, so that adjacent heads find their pixels' cache lines.
+  template <class Body>
+  void for_each_run(const Share& share, const Body& body) const {
+    const int64_t run = heads_log2_ == 0 ? problem_.pixels : kCpuTransposedPixels;
+    for (int64_t pixel = share.first; pixel < share.last; pixel += run) {
+      for (int64_t head = 0; head < int64_t{1} << heads_log2_; ++head) {
+        body(first_head(share) + head, pixel, std::min(run, share.last - pixel),
+             tables_[share.slot] + (head * problem_.pixels + pixel) * row_bytes_);
+      }
+    }
+  }
+
+  // All queries and levels of the share's heads.
+  [[nodiscard]] CpuTask whole_job(const Share& share) const {
     return {.image = image(share),
-            .head = head(share),
+            .first_head = first_head(share),
+            .heads_log2 = heads_log2_,
             .first_query = 0,
             .last_query = problem_.queries,
             .first_level = 0,
             .last_level = problem_.levels,
             .levels = levels_,
             .table = {.rows = has_tables_ ? tables_[share.slot]
-                                          : problem_.head_values(image(share), head(share)),
+                                          : problem_.head_values(image(share), first_head(share)),
                       .stride = static_cast<uint32_t>(has_tables_ ? row_bytes_
                                                                   : problem_.value.pixel_stride),
+                      .head_stride =
+                          has_tables_ ? problem_.pixels * row_bytes_ : problem_.value.head_stride,
                       .outside = outside_rows_[share.worker],
                       .is_cold = !has_tables_ && !reuses_rows(problem_)},
             .scratch = scratch_[share.worker]};
@@ -83,13 +100,16 @@ class Pass {
   }
 
  private:
-  [[nodiscard]] int64_t jobs() const { return int64_t{problem_.batch} * problem_.heads; }
+  [[nodiscard]] int64_t jobs() const {
+    return int64_t{problem_.batch} * problem_.heads >> heads_log2_;
+  }
 
   const Problem& problem_;
   const CpuContext& context_;
   int64_t row_bytes_;
   bool has_tables_;
   int workers_;
+  int heads_log2_;
   Arena arena_;
   Level* levels_;
   Buffers scratch_;
@@ -102,14 +122,19 @@ Pass gather_pass(const Problem& problem, const CpuContext& context, const Gradie
                  Workspace workspace = {}) {
   return {problem,
           context,
-          problem.value_dtype,
+          problem.channels * size_of(problem.value_dtype),
           cpu_packs_value(problem),
           reference_term_bytes(problem, gradients),
           workspace};
 }
 
 Pass scatter_pass(const Problem& problem, const CpuContext& context, Workspace workspace = {}) {
-  return {problem, context, real_dtype_for(problem.value_dtype), true, 0, workspace};
+  return {problem,
+          context,
+          sum_channels(problem.channels) * size_of(real_dtype_for(problem.value_dtype)),
+          true,
+          0,
+          workspace};
 }
 
 // Runs a kernel that reads the value, whose queries are independent.
@@ -117,12 +142,13 @@ template <class Kernel>
 void gather(const Problem& problem, const CpuKernels& kernels, const Pass& pass,
             const Kernel& kernel) {
   const auto pack = [&](const Share& share) {
-    const std::byte* rows = problem.head_values(pass.image(share), pass.head(share));
-    kernels.pack(problem, rows + share.first * problem.value.pixel_stride, share.last - share.first,
-                 pass.first_row(share));
+    pass.for_each_run(share, [&](int64_t head, int64_t pixel, int64_t count, std::byte* rows) {
+      const std::byte* values = problem.head_values(pass.image(share), head);
+      kernels.pack(problem, values + pixel * problem.value.pixel_stride, count, rows);
+    });
   };
   const auto read = [&](const Share& share) {
-    CpuTask task = pass.whole_head(share);
+    CpuTask task = pass.whole_job(share);
     task.first_query = share.first;
     task.last_query = share.last;
     kernel(task);
@@ -145,10 +171,13 @@ void scatter(const Problem& problem, const CpuKernels& kernels, const Pass& pass
              const void* grad_output, void* grad_value) {
   const bool by_level = levels_are_disjoint(problem.geometry);
   const auto clear = [&](const Share& share) {
-    std::memset(pass.first_row(share), 0, (share.last - share.first) * pass.row_bytes());
+    pass.for_each_run(share,
+                      [&](int64_t /*head*/, int64_t /*pixel*/, int64_t count, std::byte* rows) {
+                        std::memset(rows, 0, count * pass.row_bytes());
+                      });
   };
   const auto add = [&](const Share& share) {
-    CpuTask task = pass.whole_head(share);
+    CpuTask task = pass.whole_job(share);
     if (by_level) {
       task.first_level = share.first;
       task.last_level = share.last;
@@ -156,11 +185,12 @@ void scatter(const Problem& problem, const CpuKernels& kernels, const Pass& pass
     kernels.scatter(problem, task, grad_output);
   };
   const auto write = [&](const Share& share) {
-    const int64_t row =
-        (pass.image(share) * problem.pixels + share.first) * problem.heads + pass.head(share);
-    kernels.write_sums(problem, pass.first_row(share), share.last - share.first,
-                       static_cast<std::byte*>(grad_value) +
-                           row * problem.channels * size_of(problem.value_dtype));
+    pass.for_each_run(share, [&](int64_t head, int64_t pixel, int64_t count, std::byte* rows) {
+      const int64_t row = (pass.image(share) * problem.pixels + pixel) * problem.heads + head;
+      kernels.write_sums(problem, rows, count,
+                         static_cast<std::byte*>(grad_value) +
+                             row * problem.channels * size_of(problem.value_dtype));
+    });
   };
   pass.run(
       {{problem.pixels, clear}, {by_level ? problem.levels : 1, add}, {problem.pixels, write}});

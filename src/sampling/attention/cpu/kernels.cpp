@@ -13,13 +13,13 @@ using ms_deform_attn::CpuTask;
 using ms_deform_attn::Gradients;
 using ms_deform_attn::Problem;
 
-// The quads of one query, from some channel on.
+// The quads of one query head, from some channel on.
 template <class Real>
-class QueryQuads {
+class Quads {
  public:
-  QueryQuads(const SampleIterator<Real>& iterator, int64_t query, int64_t channel)
-      : addresses_(iterator.block.addresses + query * iterator.slots),
-        coefficients_(iterator.block.coefficients + query * iterator.slots),
+  Quads(const SampleIterator<Real>& iterator, int64_t entry, int64_t channel)
+      : addresses_(iterator.block.addresses + entry * iterator.slots),
+        coefficients_(iterator.block.coefficients + entry * iterator.slots),
         corner_step_(iterator.quad_slots == 1 ? iterator.block.capacity : 1),
         channel_(channel) {}
 
@@ -55,22 +55,37 @@ class QueryQuads {
   int64_t channel_;
 };
 
-// Calls `body.template operator()<Slab>(query, quads, channels)` for each slab of each query in
-// the block. `channels` points at the slab in `dense`, which is shaped like the output.
+// Calls `body.template operator()<Slab>(first, step)` for each slab of a row.
 template <class T, class Body>
-WARPGATHER_INLINE void for_each_query_slab(
+WARPGATHER_INLINE void for_each_slab(int64_t channels, const Body& body) {
+  const int piece = ms_deform_attn::piece_channels(channels);
+  const int64_t rest = piece == 0 ? 0 : channels % 32;
+  for_each_run(channels - rest, [&]<int kChannels>(int64_t first) {
+    body.template operator()<Slab<T, kChannels>>(first, kChannels);
+  });
+  if (piece == 16) body.template operator()<Slab<T, 16, 2>>(channels - rest, rest - piece);
+  if (piece == 8) body.template operator()<Slab<T, 8, 2>>(channels - rest, rest - piece);
+}
+
+// Calls `body.template operator()<Slab>(entry, quads, channels, step)` for each slab of each entry
+// in the block. `channels` points at the slab in `dense`, which is shaped like the output.
+template <class T, class Body>
+WARPGATHER_INLINE void for_each_entry_slab(
     const Problem& problem, const SampleIterator<RealFor<std::remove_const_t<T>>>& iterator,
     T* dense, const Body& body) {
   const int64_t channels = problem.channels;
-  for (int64_t query = 0; query < iterator.queries; ++query) {
-    T* row = dense + iterator.query_head(query) * channels;
-    prefetch(row, iterator.query_heads_ahead * channels, channels);
-    iterator.prefetch_samples_after(query);
-    for_each_run(channels, [&]<int kChannels>(int64_t channel) {
-      body.template operator()<Slab<std::remove_const_t<T>, kChannels>>(
-          query, QueryQuads(iterator, query, channel), row + channel);
-    });
-  }
+  const int64_t ahead = iterator.query_heads_ahead * channels;
+  const int64_t entries = iterator.entries;
+  for_each_slab<std::remove_const_t<T>>(channels, [&]<class S>(int64_t channel, int64_t step) {
+    for (int64_t entry = 0; entry < entries; ++entry) {
+      T* row = dense + iterator.query_head(entry) * channels;
+      if (channel == 0) {
+        prefetch(row, ahead, channels);
+        iterator.prefetch_samples_after(entry);
+      }
+      body.template operator()<S>(entry, Quads(iterator, entry, channel), row + channel, step);
+    }
+  });
 }
 
 template <class T>
@@ -78,25 +93,25 @@ void forward_as(const Problem& problem, const CpuTask& task, T* output) {
   SampleIterator<RealFor<T>> iterator(problem, task);
   const int64_t slots = iterator.slots;
   const int64_t step = iterator.quad_slots;
-  const auto gather = [=]<class S>(int64_t /*query*/, auto quads, T* target) {
+  const auto gather = [=]<class S>(int64_t /*entry*/, auto quads, T* target, int64_t piece_step) {
     S sum{};
     for (int64_t quad = 0; quad < slots; quad += step) {
       // With AVX-512 this loop is so short that prefetching costs up to 7%.
       if constexpr (kVectorBytes < kLineBytes) quads.template prefetch_after<T, S>(quad);
       // Summed apart from `sum`, so that consecutive quads do not wait for each other.
-      S blend = S::read(quads.template row<const T>(quad, 0));
+      S blend = S::read(quads.template row<const T>(quad, 0), piece_step);
       for (auto& part : blend.parts) part *= quads.coefficient(quad, 0);
       for (int corner = 1; corner < kCorners; ++corner) {
-        const S pixel = S::read(quads.template row<const T>(quad, corner));
+        const S pixel = S::read(quads.template row<const T>(quad, corner), piece_step);
         for (int part = 0; part < S::kParts; ++part) {
           blend.parts[part] += pixel.parts[part] * quads.coefficient(quad, corner);
         }
       }
       for (int part = 0; part < S::kParts; ++part) sum.parts[part] += blend.parts[part];
     }
-    sum.write(target);
+    sum.write(target, piece_step);
   };
-  while (iterator.advance()) for_each_query_slab(problem, iterator, output, gather);
+  while (iterator.advance()) for_each_entry_slab(problem, iterator, output, gather);
 }
 
 template <class T>
@@ -107,21 +122,24 @@ void sample_gradients_as(const Problem& problem, const CpuTask& task, const T* g
   const int64_t step = iterator.quad_slots;
   RealFor<T>* dots = iterator.block.dots;
   const int64_t taps = problem.taps();
-  const auto multiply = [=]<class S>(int64_t query, auto quads, const T* source) {
-    const S gradient = S::read(source);
+  const auto multiply = [=]<class S>(int64_t entry, auto quads, const T* source,
+                                     int64_t piece_step) {
+    S gradient = S::read(source, piece_step);
+    gradient.drop_overlap(piece_step);
     for (int64_t quad = 0; quad < slots; quad += step) {
       quads.template prefetch_after<T, S>(quad);
       typename S::Part products[kCorners];
       for (int corner = 0; corner < kCorners; ++corner) {
-        products[corner] = gradient.dot_by_lane(S::read(quads.template row<const T>(quad, corner)));
+        products[corner] =
+            gradient.dot_by_lane(S::read(quads.template row<const T>(quad, corner), piece_step));
       }
-      add_lane_sums<S::kLanes>(dots + taps * (query * slots + quad), products[0], products[1],
+      add_lane_sums<S::kLanes>(dots + taps * (entry * slots + quad), products[0], products[1],
                                products[2], products[3]);
     }
   };
   while (iterator.advance()) {
-    std::memset(dots, 0, iterator.queries * slots * taps * sizeof(*dots));
-    for_each_query_slab(problem, iterator, grad_output, multiply);
+    std::memset(dots, 0, iterator.entries * slots * taps * sizeof(*dots));
+    for_each_entry_slab(problem, iterator, grad_output, multiply);
     iterator.write_gradients(gradients);
   }
 }
@@ -131,8 +149,9 @@ void scatter_as(const Problem& problem, const CpuTask& task, const T* grad_outpu
   SampleIterator<RealFor<T>> iterator(problem, task);
   const int64_t slots = iterator.slots;
   const int64_t step = iterator.quad_slots;
-  const auto spread = [=]<class S>(int64_t /*query*/, auto quads, const T* source) {
-    const S gradient = S::read(source);
+  const auto spread = [=]<class S>(int64_t /*entry*/, auto quads, const T* source,
+                                   int64_t piece_step) {
+    const S gradient = S::read(source, piece_step);
     for (int64_t quad = 0; quad < slots; quad += step) {
       quads.template prefetch_after<RealFor<T>, S>(quad);
       RealFor<T>* rows[kCorners];
@@ -151,7 +170,7 @@ void scatter_as(const Problem& problem, const CpuTask& task, const T* grad_outpu
       }
     }
   };
-  while (iterator.advance()) for_each_query_slab(problem, iterator, grad_output, spread);
+  while (iterator.advance()) for_each_entry_slab(problem, iterator, grad_output, spread);
 }
 
 void forward(const Problem& problem, const CpuTask& task, void* output) {
@@ -176,11 +195,12 @@ void write_sums(const Problem& problem, const std::byte* sums, int64_t count, st
   const int64_t step = problem.heads * channels;
   dispatch_float(problem.value_dtype, [&]<class T>() {
     for (int64_t pixel = 0; pixel < count; ++pixel) {
-      const auto* source = reinterpret_cast<const RealFor<T>*>(sums) + pixel * channels;
+      const auto* source = reinterpret_cast<const RealFor<T>*>(sums) +
+                           pixel * ms_deform_attn::sum_channels(channels);
       T* row = reinterpret_cast<T*>(target) + pixel * step;
       prefetch(row, ms_deform_attn::kCpuPrefetchRows * step, channels);
-      for_each_run(channels, [&]<int kChannels>(int64_t channel) {
-        Slab<T, kChannels>::read_sums(source + channel).write(row + channel);
+      for_each_slab<T>(channels, [&]<class S>(int64_t channel, int64_t piece_step) {
+        S::read_sums(source + channel).write(row + channel, piece_step);
       });
     }
   });

@@ -13,20 +13,23 @@
 
 namespace warpgather::ms_deform_attn {
 
-// One head's rows: of the value, of a packed copy, or of the sums that become its gradient.
+// The rows of a task's heads: of the value, of a packed copy, or of the sums that become its
+// gradient.
 struct HeadTable {
   const std::byte* rows;
   uint32_t stride;
+  int64_t head_stride;
   // Stands in for the corners that are off the map, so that inner loops need no branch: a row of
   // zeros to read, or one to add to that nobody reads.
   const std::byte* outside;
   bool is_cold;  // Most rows that are read will come from memory, so they are worth prefetching.
 };
 
-// Some queries and levels of one head.
+// Some queries and levels of a few adjacent heads.
 struct CpuTask {
   int64_t image;
-  int64_t head;
+  int64_t first_head;
+  int heads_log2;
   int64_t first_query;
   int64_t last_query;
   int64_t first_level;
@@ -36,7 +39,7 @@ struct CpuTask {
   std::byte* scratch;  // Room for a SampleBlock.
 };
 
-// The samples of a few consecutive queries, an array for each field so that their geometry
+// The samples of a few consecutive query heads, an array for each field so that their geometry
 // vectorises whatever the numbers of levels and points.
 //
 // The loops over channels take quads: four rows and their coefficients. A quad is the corners of a
@@ -52,10 +55,11 @@ struct SampleBlock {
   int32_t* starts;
   int32_t* queries;  // Counted from the block's first.
   int32_t* samples;
-  Real* locations;       // (x, y) pairs. The backward pass overwrites them with their gradients.
-  int32_t* coordinates;  // In their place, if they came as integers.
-  Real* offsets;         // What the locations were made from, if there are reference points.
-  Real* origins;         // Likewise, as is the next: see FrameAxis.
+  int64_t* head_offsets;  // In the task's table.
+  Real* locations;        // (x, y) pairs. The backward pass overwrites them with their gradients.
+  int32_t* coordinates;   // In their place, if they came as integers.
+  Real* offsets;          // What the locations were made from, if there are reference points.
+  Real* origins;          // Likewise, as is the next: see FrameAxis.
   Real* scales;
   Real* logits;  // Of all levels.
   Real* weights;
@@ -77,6 +81,7 @@ struct SampleBlock {
         starts(arena.take<int32_t>(capacity)),
         queries(arena.take<int32_t>(capacity)),
         samples(arena.take<int32_t>(capacity)),
+        head_offsets(arena.take<int64_t>(capacity)),
         locations(arena.take<Real>(2 * capacity)),
         coordinates(arena.take<int32_t>(problem.has_integer_locations ? 2 * capacity : 0)),
         offsets(arena.take<Real>(problem.references.exist ? 2 * capacity : 0)),
@@ -94,12 +99,25 @@ struct SampleBlock {
         dots(arena.take<Real>(kCorners * capacity)) {}
 };
 
+// What is left of a row after its slabs of 32 channels takes one slab of two pieces, which have so
+// many channels each. If this is 0, it takes a slab for each power of two.
+WARPGATHER_INLINE int piece_channels(int64_t channels) {
+  const int64_t rest = channels % 32;
+  return rest > 16 ? 16 : rest > 8 && rest < 16 ? 8 : 0;
+}
+
+// The sums in a row of the scatter's table.
+WARPGATHER_INLINE int64_t sum_channels(int64_t channels) {
+  const int64_t piece = piece_channels(channels);
+  return piece == 0 ? channels : channels - channels % 32 + 2 * piece;
+}
+
 struct CpuKernels {
   void (*forward)(const Problem&, const CpuTask&, void* output);
   // In place of the references' gradient it writes each sample's terms: see sum_reference_terms.
   void (*sample_gradients)(const Problem&, const CpuTask&, const void* grad_output,
                            const Gradients&);
-  // Adds to the task's table, which holds `channels` sums a row in an order of the kernels' own.
+  // Adds to the task's table, which holds `sum_channels` a row in an order of the kernels' own.
   void (*scatter)(const Problem&, const CpuTask&, const void* grad_output);
   // Rounds `count` rows of those sums into rows of the value's gradient.
   void (*write_sums)(const Problem&, const std::byte* sums, int64_t count, std::byte* target);

@@ -36,6 +36,7 @@ SampleIterator<Real>::SampleIterator(const Problem& problem, const CpuTask& task
       quad_slots(kCorners / problem.taps()),
       problem_(problem),
       task_(task),
+      heads_log2_(task.heads_log2),
       first_sample_(samples_on(task.levels, task.first_level).first),
       samples_(task.levels[task.last_level - 1].sample_end - first_sample_),
       first_query_(task.first_query) {
@@ -44,7 +45,7 @@ SampleIterator<Real>::SampleIterator(const Problem& problem, const CpuTask& task
   const int64_t room = problem.softmax ? round_up(problem.samples, quad_slots) : slots;
   most_queries_ = slots == 0 ? 0
                              : smaller(task.last_query - task.first_query,
-                                       (block.capacity - block.kPadding) / room);
+                                       (block.capacity - block.kPadding) / room >> heads_log2_);
   query_heads_ahead = ms_deform_attn::kCpuPrefetchBlocks * most_queries_ * problem.heads;
   const auto dense = [&](int64_t width) {
     return Strides{.query = width * problem.samples * problem.heads,
@@ -56,20 +57,21 @@ SampleIterator<Real>::SampleIterator(const Problem& problem, const CpuTask& task
   add_field(gradients.weights, problem.weights_dtype, 1, dense(1));
 
   int64_t slot = 0;
-  const auto add_slots = [&](const Level& level, int64_t query, int64_t count) {
+  const auto add_slots = [&](const Level& level, int64_t entry, int64_t count) {
     for (const int64_t end = slot + count; slot < end; ++slot) {
       block.heights[slot] = level.height;
       block.widths[slot] = level.width;
       block.starts[slot] = level.start;
-      block.queries[slot] = static_cast<int32_t>(query);
-      block.samples[slot] = static_cast<int32_t>(first_sample_ + slot - query * slots);
+      block.queries[slot] = static_cast<int32_t>(query_of(entry));
+      block.samples[slot] = static_cast<int32_t>(first_sample_ + slot - entry * slots);
+      block.head_offsets[slot] = head_of(entry) * task.table.head_stride;
     }
   };
-  for (int64_t query = 0; query < most_queries_; ++query) {
+  for (int64_t entry = 0; entry < most_queries_ * heads(); ++entry) {
     for (int64_t level = task.first_level; level < task.last_level; ++level) {
-      add_slots(task.levels[level], query, samples_on(task.levels, level).count);
+      add_slots(task.levels[level], entry, samples_on(task.levels, level).count);
     }
-    add_slots({}, query, slots - samples_);  // On a map without pixels, whatever their location is.
+    add_slots({}, entry, slots - samples_);  // On a map without pixels, whatever their location is.
   }
 }
 
@@ -83,14 +85,17 @@ void SampleIterator<Real>::add_field(const void* data, DType dtype, int64_t widt
       .first = static_cast<const std::byte*>(data) + first * size,
       .stride = strides.query * size,
       .ahead = ms_deform_attn::kCpuPrefetchBlocks * most_queries_ * strides.query * size,
-      .bytes = (takes_all_levels ? problem_.samples : samples_) * width * size};
+      .bytes = ((heads() - 1) * strides.head +
+                (takes_all_levels ? problem_.samples : samples_) * width) *
+               size};
 }
 
 template <class Real>
 bool SampleIterator<Real>::advance() {
-  first_query_ += queries;
-  queries = smaller(most_queries_, task_.last_query - first_query_);
-  if (queries == 0) return false;
+  first_query_ += query_of(entries);
+  entries = smaller(most_queries_, task_.last_query - first_query_) * heads();
+  if (entries == 0) return false;
+  first_query_head_ = problem_.query_head(task_.image, first_query_, task_.first_head);
   read_weights();
   problem_.has_integer_locations ? read_coordinates() : read_locations();
   problem_.sampler.visit([this]<class Sampler>(const Sampler& sampler) {
@@ -110,9 +115,11 @@ WARPGATHER_INLINE void SampleIterator<Real>::read_field(const From* source, int6
                                                         Strides strides, To* target,
                                                         const Body& body) const {
   const int64_t count = samples_ * width;
+  const int64_t run = strides.head == count && slots == samples_ ? heads() : 1;
   source += offset_of(first_query_, strides) + first_sample_ * width;
-  for (int64_t query = 0; query < queries; ++query) {
-    body(source + query * strides.query, target + query * slots * width, count);
+  for (int64_t entry = 0; entry < entries; entry += run) {
+    body(source + query_of(entry) * strides.query + head_of(entry) * strides.head,
+         target + entry * slots * width, run * count);
   }
 }
 
@@ -130,9 +137,10 @@ void SampleIterator<Real>::write_reals(const Real* source, int64_t width, void* 
                                        DType dtype) const {
   const int64_t count = samples_ * width;
   dispatch_computed_in<Real>(dtype, [&]<class T>() {
-    for (int64_t query = 0; query < queries; ++query) {
-      T* numbers = static_cast<T*>(target) + query_head(query) * count;
-      convert(source + query * slots * width, numbers, count);
+    const int64_t run = slots == samples_ ? heads() : 1;
+    for (int64_t entry = 0; entry < entries; entry += run) {
+      T* numbers = static_cast<T*>(target) + query_head(entry) * count;
+      convert(source + entry * slots * width, numbers, run * count);
     }
   });
 }
@@ -145,15 +153,16 @@ void SampleIterator<Real>::read_weights() {
   }
   const int64_t count = problem_.samples;
   dispatch_computed_in<Real>(problem_.weights_dtype, [&]<class T>() {
-    for (int64_t query = 0; query < queries; ++query) {
+    for (int64_t entry = 0; entry < entries; ++entry) {
       const T* logits = static_cast<const T*>(problem_.weights) +
-                        offset_of(first_query_ + query, problem_.weight_strides);
-      convert(logits, block.logits + query * count, count);
+                        offset_of(first_query_ + query_of(entry), problem_.weight_strides) +
+                        head_of(entry) * problem_.weight_strides.head;
+      convert(logits, block.logits + entry * count, count);
     }
   });
-  softmax_rows(block.logits, queries, count);
-  for (int64_t query = 0; query < queries; ++query) {
-    convert(block.logits + query * count + first_sample_, block.weights + query * slots, samples_);
+  softmax_rows(block.logits, entries, count);
+  for (int64_t entry = 0; entry < entries; ++entry) {
+    convert(block.logits + entry * count + first_sample_, block.weights + entry * slots, samples_);
   }
 }
 
@@ -170,10 +179,10 @@ void SampleIterator<Real>::read_locations() {
   for (int64_t level = task_.first_level; level < task_.last_level; ++level) {
     const Real pixel_width = 1 / static_cast<Real>(task_.levels[level].width);
     const Real pixel_height = 1 / static_cast<Real>(task_.levels[level].height);
-    for (int64_t query = 0; query < queries; ++query) {
+    for (int64_t entry = 0; entry < entries; ++entry) {
       const auto [x, y] =
-          frame_of(references, first_query + query, level, pixel_width, pixel_height);
-      const int64_t first = query * slots + (level - task_.first_level) * points;
+          frame_of(references, first_query + query_of(entry), level, pixel_width, pixel_height);
+      const int64_t first = entry * slots + (level - task_.first_level) * points;
       for (int64_t i = first; i < first + points; ++i) {
         store<2>(b.scales + 2 * i, Vector<Real, 2>{x.scale, y.scale});
         store<2>(b.origins + 2 * i, Vector<Real, 2>{x.origin, y.origin});
@@ -181,7 +190,7 @@ void SampleIterator<Real>::read_locations() {
     }
   }
   WARPGATHER_INDEPENDENT_ITERATIONS
-  for (int64_t i = 0; i < 2 * queries * slots; ++i) {
+  for (int64_t i = 0; i < 2 * entries * slots; ++i) {
     b.locations[i] =
         ms_deform_attn::FrameAxis<Real>{b.origins[i], b.scales[i]}.location(b.offsets[i]);
   }
@@ -205,7 +214,7 @@ template <class Real>
 template <class Sampler, class Number>
 void SampleIterator<Real>::locate(Sampler sampler, const Number* locations) {
   const SampleBlock<Real> b = block;
-  const int64_t count = queries * slots;
+  const int64_t count = entries * slots;
   const auto first_query = static_cast<int32_t>(first_query_);
   WARPGATHER_INDEPENDENT_ITERATIONS
   for (int64_t i = 0; i < count; ++i) {
@@ -233,7 +242,7 @@ void SampleIterator<Real>::locate(Sampler sampler, const Number* locations) {
 template <class Real>
 void SampleIterator<Real>::find_addresses() {
   const SampleBlock<Real> b = block;
-  const int64_t count = queries * slots;
+  const int64_t count = entries * slots;
   const auto table = reinterpret_cast<uintptr_t>(task_.table.rows);
   const auto outside = reinterpret_cast<uintptr_t>(task_.table.outside);
   const uint32_t stride = task_.table.stride;
@@ -242,7 +251,8 @@ void SampleIterator<Real>::find_addresses() {
     uintptr_t* addresses = b.addresses + tap * b.capacity;
     WARPGATHER_INDEPENDENT_ITERATIONS
     for (int64_t i = 0; i < count; ++i) {
-      const uintptr_t address = table + uint64_t{static_cast<uint32_t>(rows[i])} * stride;
+      const uintptr_t address =
+          table + b.head_offsets[i] + uint64_t{static_cast<uint32_t>(rows[i])} * stride;
       addresses[i] = rows[i] < 0 ? outside : address;
     }
     for (int64_t i = 0; i < ms_deform_attn::kCpuPrefetchSamples; ++i)
@@ -252,9 +262,14 @@ void SampleIterator<Real>::find_addresses() {
 
 template <class Real>
 void SampleIterator<Real>::prefetch_rows() const {
-  const int64_t lines = ceil_div(problem_.channels * size_of(problem_.value_dtype), kLineBytes);
+  const int64_t bytes = problem_.channels * size_of(problem_.value_dtype);
+  // Rows may start this far into a cache line.
+  const int64_t first = reinterpret_cast<uintptr_t>(task_.table.rows) % kLineBytes;
+  const int64_t step_bits = task_.table.stride | kLineBytes;
+  const int64_t skipped = first | (kLineBytes - (step_bits & -step_bits));
+  const int64_t lines = ceil_div(skipped + bytes, kLineBytes);
   const SampleBlock<Real> b = block;
-  const int64_t count = queries * slots;
+  const int64_t count = entries * slots;
   const int64_t step = quad_slots;
   const int64_t corner_step = step == 1 ? b.capacity : 1;
   for_each_run<4>(lines, [&]<int kLines>(int64_t line) {
@@ -270,7 +285,7 @@ template <class Real>
 template <class Sampler>
 void SampleIterator<Real>::corner_gradients(Sampler sampler) {
   const SampleBlock<Real> b = block;
-  const int64_t count = queries * slots;
+  const int64_t count = entries * slots;
   WARPGATHER_INDEPENDENT_ITERATIONS
   for (int64_t i = 0; i < count; ++i) {
     const SampleGradient<Real> gradient = sample_gradient(
@@ -287,14 +302,14 @@ template <class Real>
 void SampleIterator<Real>::offset_gradients(Real* reference_terms) {
   const SampleBlock<Real> b = block;
   const ms_deform_attn::References references = problem_.references;
-  for (int64_t query = 0; reference_terms != nullptr && query < queries; ++query) {
-    Real* terms = reference_terms + query_head(query) * slots * references.numbers;
-    for (int64_t i = query * slots; i < (query + 1) * slots; ++i, terms += references.numbers) {
+  for (int64_t entry = 0; reference_terms != nullptr && entry < entries; ++entry) {
+    Real* terms = reference_terms + query_head(entry) * slots * references.numbers;
+    for (int64_t i = entry * slots; i < (entry + 1) * slots; ++i, terms += references.numbers) {
       write_reference_terms(references, b.locations[2 * i], b.locations[2 * i + 1],
                             b.offsets[2 * i], b.offsets[2 * i + 1], b.inside[i] != 0, terms);
     }
   }
-  const int64_t count = queries * slots;
+  const int64_t count = entries * slots;
   WARPGATHER_INDEPENDENT_ITERATIONS
   for (int64_t i = 0; i < count; ++i) {
     b.locations[2 * i] = real_if(b.inside[i] != 0, b.locations[2 * i] * b.scales[2 * i]);
@@ -316,8 +331,8 @@ void SampleIterator<Real>::write_gradients(const Gradients& gradients) {
   }
   if (gradients.weights == nullptr) return;
   Real* weight_gradients = has_corners ? block.weight_gradients : block.dots;
-  for (int64_t query = 0; problem_.softmax && query < queries; ++query) {
-    softmax_gradient(block.weights + query * slots, weight_gradients + query * slots, samples_);
+  for (int64_t entry = 0; problem_.softmax && entry < entries; ++entry) {
+    softmax_gradient(block.weights + entry * slots, weight_gradients + entry * slots, samples_);
   }
   write_reals(weight_gradients, 1, gradients.weights, problem_.weights_dtype);
 }

@@ -22,24 +22,26 @@ class SampleIterator {
   // Turns `block.dots` into gradients, and writes the wanted ones.
   void write_gradients(const ms_deform_attn::Gradients& gradients);
 
-  // Of one of this block's queries.
-  [[nodiscard]] int64_t query_head(int64_t query) const {
-    return problem_.query_head(task_.image, first_query_ + query, task_.head);
+  // A block's entries are its query heads, query by query.
+  [[nodiscard]] WARPGATHER_INLINE int64_t query_head(int64_t entry) const {
+    return first_query_head_ + query_of(entry) * problem_.heads + head_of(entry);
   }
 
   // Of a later block. Asked for a query at a time, they arrive while the channels are worked on;
   // all at once, they would stall the processor.
-  WARPGATHER_INLINE void prefetch_samples_after(int64_t query) const {
+  WARPGATHER_INLINE void prefetch_samples_after(int64_t entry) const {
+    if (head_of(entry) != 0) return;
     for (int i = 0; i < field_count_; ++i) {
       const Field& field = fields_[i];
-      prefetch(field.first, (first_query_ + query) * field.stride + field.ahead, field.bytes);
+      prefetch(field.first, (first_query_ + query_of(entry)) * field.stride + field.ahead,
+               field.bytes);
     }
   }
 
   ms_deform_attn::SampleBlock<Real> block;
   int64_t quad_slots;             // 1 for bilinear samples, and 4 for single pixels.
-  int64_t slots = 0;              // For each query: its samples, padded to whole quads.
-  int64_t queries = 0;            // In this block.
+  int64_t slots = 0;              // For each entry: its samples, padded to whole quads.
+  int64_t entries = 0;            // In this block.
   int64_t query_heads_ahead = 0;  // Of prefetches.
 
  private:
@@ -53,15 +55,25 @@ class SampleIterator {
 
   using Strides = ms_deform_attn::SampleStrides;
 
-  // Of a query's first sample, in elements.
+  // Counted from the block's first query, and from the task's first head.
+  [[nodiscard]] WARPGATHER_INLINE int64_t query_of(int64_t entry) const {
+    return entry >> heads_log2_;
+  }
+  [[nodiscard]] WARPGATHER_INLINE int64_t head_of(int64_t entry) const {
+    return entry & (heads() - 1);
+  }
+  [[nodiscard]] WARPGATHER_INLINE int64_t heads() const { return int64_t{1} << heads_log2_; }
+
+  // Of the first sample of the task's first head, in elements.
   [[nodiscard]] int64_t offset_of(int64_t query, Strides strides) const {
-    return (task_.image * problem_.queries + query) * strides.query + task_.head * strides.head;
+    return (task_.image * problem_.queries + query) * strides.query +
+           task_.first_head * strides.head;
   }
 
   // A sample has `width` numbers.
   void add_field(const void* data, DType dtype, int64_t width, Strides strides,
                  bool takes_all_levels = false);
-  // Calls `body(source, target, count)` for each query's numbers.
+  // Calls `body(source, target, count)` for each run of adjacent numbers.
   template <class From, class To, class Body>
   void read_field(const From* source, int64_t width, Strides strides, To* target,
                   const Body& body) const;
@@ -81,10 +93,12 @@ class SampleIterator {
 
   const ms_deform_attn::Problem& problem_;
   const ms_deform_attn::CpuTask& task_;
+  int heads_log2_;
+  int64_t first_query_head_ = 0;
   int64_t first_sample_;  // Of the task, within a query.
   int64_t samples_;
   int64_t first_query_;
-  int64_t most_queries_ = 0;
+  int64_t most_queries_ = 0;  // In a block.
   Field fields_[4];
   int field_count_ = 0;
 };

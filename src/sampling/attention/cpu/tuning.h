@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <numeric>
 
 #include "core/dtype.h"
 #include "cpu/schedule.h"
@@ -25,9 +26,37 @@ inline constexpr int64_t kCpuPrefetchSamples = 12;
 // How far ahead locations, weights and outputs are prefetched.
 inline constexpr int64_t kCpuPrefetchBlocks = 2;
 
-// At 2.6 samples a pixel a packed copy wins by 10%; at 0.9 it loses by 25%.
+// At 1.4 bilinear samples a pixel a packed copy wins by 12%; at 0.8 it loses by 30%. In place, rows
+// that are not whole cache lines cost as much as the lines that they touch.
 inline bool reuses_rows(const Problem& problem) {
-  return int64_t{problem.queries} * problem.samples >= 2 * int64_t{problem.pixels};
+  constexpr int64_t kLineBytes = 64;
+  const int64_t bytes = problem.channels * size_of(problem.value_dtype);
+  const auto touched = static_cast<double>(bytes + kLineBytes - std::gcd(bytes, kLineBytes));
+  return touched * problem.queries * problem.samples >=
+         (problem.taps() == 1 ? 2 : 1.25) * static_cast<double>(bytes) * problem.pixels;
+}
+
+// Adjacent heads that a task takes together, as a power of two. With few samples, several heads'
+// locations and weights share a cache line, which each would otherwise fetch again. That gains up
+// to 20%.
+inline int cpu_task_heads_log2(const Problem& problem, int workers) {
+  constexpr int64_t kMostSamples = kCpuBlockSamples / 2;
+  constexpr int64_t kMostTableBytes = 512 << 10;  // Of all these heads, to stay in the L2 cache.
+  const int64_t table_bytes = int64_t{problem.pixels} * problem.channels * 4;
+  const auto is_near = [&](SampleStrides strides) {
+    return strides.head >= 0 && strides.head <= int64_t{3} * problem.samples;
+  };
+  if (!is_near(problem.location_strides) || !is_near(problem.weight_strides)) return 0;
+  int log2 = 0;
+  for (int heads = 2; problem.heads % heads == 0; heads *= 2, ++log2) {
+    const int64_t jobs = int64_t{problem.batch} * problem.heads / heads;
+    if (heads * round_up(problem.samples, kCorners / problem.taps()) > kMostSamples ||
+        table_bytes > kMostTableBytes / heads ||
+        (jobs % workers != 0 && jobs < int64_t{8} * workers)) {
+      break;
+    }
+  }
+  return log2;
 }
 
 // In place, the rows of one of eight heads can use only an eighth of each cache's sets.
