@@ -1,5 +1,6 @@
 """Checks every peer's results on a case, and times the ones that are right."""
 
+import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -101,7 +102,9 @@ def measure(
 
     right = [entry for entry in entries if entry.is_right]
     with torch.no_grad():
-        times = timing.median_times([entry.task for entry in right], device, runs, seconds=45)
+        each = timing.all_times([entry.task for entry in right], device, runs, seconds=20)
+        # On a shared CPU, other work can delay most runs, so only the fastest one repeats.
+        times = [statistics.median(some) if device.type == "cuda" else min(some) for some in each]
         records: dict[tuple[str, str], dict[str, Any]] = {}
         for time, entry in sorted(zip(times, right, strict=True), key=lambda pair: pair[0]):
             if (entry.peer, entry.pass_name) in records:

@@ -110,7 +110,8 @@ def full(results: Record) -> str:
     """Every time of one run, with a section for each operator."""
     unit = "microseconds" if results["device"] == "cuda" else "milliseconds"
     introduction = f"{results['hardware']}; {results['software']}. "
-    introduction += f"Times are in {unit}, and are medians of at least {results['runs']} runs. "
+    kind = "medians" if results["device"] == "cuda" else "the fastest"
+    introduction += f"Times are in {unit}, and are {kind} of at least {results['runs']} runs. "
     introduction += "Errors are in parentheses."
     if results["copy_gb_per_second"]:
         introduction += f" A copy moved {results['copy_gb_per_second']} GB/s."

@@ -1,4 +1,4 @@
-"""The one timing routine. All times are medians, in microseconds."""
+"""The one timing routine. All times are in microseconds."""
 
 import mmap
 import statistics
@@ -16,9 +16,9 @@ _CYCLES_PER_MICROSECOND = 3000  # More than any GPU's clock, so that a wait is n
 _MARGINS = (200, 10_000)
 
 
-def median_times(
+def all_times(
     tasks: Sequence[Task], device: torch.device, runs: int, seconds: float = 0
-) -> list[float]:
+) -> list[tuple[float, ...]]:
     """Takes tasks that have run before in turn, so that a drift in speed reaches all of them.
 
     Quick tasks are the noisiest, so rounds go on past `runs` for `seconds`, up to 31 of them.
@@ -28,7 +28,13 @@ def median_times(
     deadline = time.perf_counter() + seconds
     while len(rounds) < runs or (len(rounds) < 31 and time.perf_counter() < deadline):
         rounds.append([timer() for timer in timers])
-    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+    return list(zip(*rounds, strict=True))
+
+
+def median_times(
+    tasks: Sequence[Task], device: torch.device, runs: int, seconds: float = 0
+) -> list[float]:
+    return [statistics.median(times) for times in all_times(tasks, device, runs, seconds)]
 
 
 def host_time(task: Task, runs: int = 30, burst: int = 10) -> float:

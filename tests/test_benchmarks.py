@@ -286,6 +286,21 @@ def test_gpu_times_leave_out_a_slow_host_and_cpu_times_do_not(device, quick_call
     assert (microseconds < 1000) == (device.type == "cuda")
 
 
+def test_on_the_cpu_a_peer_that_is_mostly_delayed_gets_its_fastest_run(run):
+    calls = itertools.count()
+
+    def prepare(case):
+        def function(value, *samples):
+            time.sleep(0.05 if next(calls) % 5 else 0)
+            return wg.ms_deform_attn(value, case.constants["spatial_shapes"], *samples)
+
+        return [Call(function, case.inputs)]
+
+    results, _ = run("cpu", Peer("delayed", lambda: prepare), options=["--precisions", "float32"])
+    records = results["operators"]["ms_deform_attn"]["records"]
+    assert select(records, peer="delayed", pass_="forward")[0]["time"] < 50_000
+
+
 @pytest.fixture
 def run_models(monkeypatch, tmp_path):
     """On a small model of the same family."""
