@@ -41,7 +41,7 @@ std::tuple<Tensor, Tensor> hash(const Tensor& query, const Tensor& key,
     return core::Codes{static_cast<int32_t*>(query_codes.mutable_data_ptr()),
                        static_cast<int32_t*>(key_codes.mutable_data_ptr())};
   });
-  return std::move(results).value();
+  return take_results(results);
 }
 
 template <class Backend>
@@ -93,7 +93,7 @@ std::tuple<Tensor, Tensor> forward(const Tensor& query, const Tensor& key, const
     results.emplace(std::move(output), allocate_like(kAttention, like, keeps_sums, outputs.sums));
     return outputs;
   });
-  return std::move(results).value();
+  return take_results(results);
 }
 
 template <class Backend>

@@ -118,7 +118,7 @@ std::tuple<Tensor, Tensor, Tensor> forward(const Tensor& input, const IntList& k
         .positions = has_positions ? positions.mutable_data_ptr() : nullptr,
         .indices = wants_indices ? static_cast<int64_t*>(indices.mutable_data_ptr()) : nullptr};
   });
-  return std::move(results).value();
+  return take_results(results);
 }
 
 template <class Backend>
@@ -150,7 +150,7 @@ Tensor backward(const Tensor& grad_output, const Tensor& positions, int64_t heig
   };
   Backend backend(device);
   core::backward(inputs, allocator(kOp, backend, allocate_gradient), backend.context);
-  return std::move(grad_input).value();
+  return take_results(grad_input);
 }
 
 template <class Library>

@@ -3,6 +3,8 @@
 #pragma once
 
 #include <functional>
+#include <optional>
+#include <stdexcept>
 #include <type_traits>
 #include <utility>
 
@@ -20,6 +22,13 @@ Allocator<std::invoke_result_t<Allocate, Shape>> allocator(const char* op, Backe
           .workspace = [op, &backend](size_t bytes) { return backend.workspace(op, bytes); }};
 }
 
+template <class Results>
+Results take_results(std::optional<Results>& results) {
+  if (!results)
+    throw std::logic_error("warpgather: a pass returned without asking for its results");
+  return std::move(*results);
+}
+
 // These find an operator's functions by the namespace of its `Inputs`.
 template <class Backend, class Inputs, class Allocate>
 void run_forward(const char* op, const Inputs& inputs, Device device, const Allocate& allocate) {
@@ -34,7 +43,7 @@ Tensor run_forward(const char* op, const Inputs& inputs, const TensorView& table
   run_forward<Backend>(op, inputs, table.device, [&](Shape shape) {
     return output.emplace(allocate(op, shape, table.dtype, table.device)).mutable_data_ptr();
   });
-  return std::move(output).value();
+  return take_results(output);
 }
 
 // `allocate` fills in the gradients, and returns their tensors.
@@ -51,7 +60,7 @@ auto run_backward(const char* op, const Inputs& inputs, Device device, const Ten
   };
   backward(inputs, view_of(op, "grad_output", dense_grad_output),
            allocator(op, backend, allocate_gradients), backend.context);
-  return std::move(results).value();
+  return take_results(results);
 }
 
 // Sets `data` if the result is wanted. One that is not comes back with no elements.

@@ -173,7 +173,7 @@ def test_samples_for_more_pixels_than_the_output_has_are_read_flat(install, devi
     torch.testing.assert_close(got, want + want[1:])
 
 
-def test_tensors_that_are_too_small_are_refused(install):
+def test_arguments_that_do_not_fit_are_refused(install):
     install()
     third, fourth = load("DCNv3").dcnv3_forward, load("DCNv4").DCNv4Function.apply
     value, offset, mask = usual("cpu")
@@ -181,6 +181,12 @@ def test_tensors_that_are_too_small_are_refused(install):
         third(value[..., :4], offset, mask, *USUAL, 256)
     with pytest.raises(RuntimeError, match=r"mask must have shape \[2, 5, 6, 18\], but .* 9\]"):
         third(value, offset, mask[..., :9], *USUAL, 256)
+    with pytest.raises(RuntimeError, match=r"offset must have shape .* got \[2, 36, 5, 6\]"):
+        third(value, offset.permute(0, 3, 1, 2), mask, *USUAL, 256)
+    with pytest.raises(RuntimeError, match=r"offset must have shape \[2, 5, 6, 32\], but .* 36\]"):
+        third(value, offset, mask, *USUAL, 256, 1)
+    with pytest.raises(TypeError, match="dcnv3_forward takes 15 or 16 arguments, but got 5"):
+        third(value, offset, mask, 3, 3)
     with pytest.raises(RuntimeError, match=r"offset_mask must .* 54 or more\] .* 6, 36\]"):
         fourth(value, offset, *USUAL, 256, 0)
     with pytest.raises(TypeError, match="offset_mask must be a"):

@@ -87,6 +87,12 @@ def checked_groups(
     if len(input) != 4:
         _fail(f"input must have shape [batch, height, width, groups*channels], but got {[*input]}")
     pixels = (input[0], *(_output_side(input[1:3], window, axis) for axis in (0, 1)))
+    if len(weights) > 2 and tuple(weights[1:3]) != pixels[1:]:
+        _fail(
+            f"weights must have the output's height and width {pixels[1:]}, but has "
+            f"{tuple(weights[1:3])}; input is [batch, height, width, channels], so its sides are "
+            f"{tuple(input[1:3])}"
+        )
     groups = group_count(weights, window) if len(weights) in (4, 5) else 0
     if tuple(weights) not in ((*pixels, groups * points), (*pixels, groups, points)):
         _fail(f"weights must have shape {[*pixels]} + [groups*{points}], but got {[*weights]}")

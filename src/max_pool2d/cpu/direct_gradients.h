@@ -37,7 +37,8 @@ __attribute__((noinline, flatten)) void scatter_directly(const Problem problem,
   const int64_t end = windows_over(rows.last - 1).last * problem.output_row();
   int64_t image_top = first_window / y.outputs * y.inputs - rows.first;
   auto output_y = static_cast<int32_t>(first_window % y.outputs);
-  for (int64_t output = first_window * problem.output_row(); output < end;) {
+  int64_t output = first_window * problem.output_row();
+  while (output < end) {
     const int64_t top = image_top + y.start(output_y);
     if (const int64_t reach = (top + y.kernel) * input_row; reach > zeroed && zeroed < count) {
       zero_before(reach);

@@ -71,7 +71,8 @@ class DirectMaximaWorker {
     int64_t element = window.first;
     int32_t column = window.columns.first;
     Int row_bits = static_cast<Int>(window.rows.first) << problem_.column_bits;
-    for (bool is_first = true; left > 0; is_first = false) {
+    bool is_first = true;
+    while (left > 0) {
       const auto take = [&]<int kTaps>() {
         int64_t elements[kTaps];
         Ints positions[kTaps];
@@ -114,6 +115,7 @@ class DirectMaximaWorker {
         }
       };
       left == 9 ? take.template operator()<9>() : take.template operator()<4>();
+      is_first = false;
     }
   }
 

@@ -73,7 +73,15 @@ int64_t checked_sample_shapes(const Inputs& inputs, const Sides& output, int64_t
   const Axis batch{"batch", inputs.input.sizes[0]};
   const Axis height{"output height", output[0]};
   const Axis width{"output width", output[1]};
-  const bool are_weights_flat = weights.view.sizes.size() != 5;
+  const auto sizes = weights.view.sizes;
+  if (sizes.size() > 2 && (sizes[1] != output[0] || sizes[2] != output[1])) {
+    // Either may be at fault, since a channels-first input has other sides.
+    kCheck.fail("weights must have the output's height and width ", text(output), ", but has ",
+                text({sizes[1], sizes[2]}),
+                "; input is [batch, height, width, channels], so its sides are ",
+                text({inputs.input.sizes[1], inputs.input.sizes[2]}));
+  }
+  const bool are_weights_flat = sizes.size() != 5;
   if (are_weights_flat) {
     kCheck.shape(weights, {batch, height, width, {"groups*points"}});
     if (weights.view.sizes[3] % points != 0) {

@@ -83,9 +83,10 @@ BAD_SHAPES = [
     (lambda c: c.but(input=c.input[:, :0]), r"height and width .* \(0, 9\)"),
     (lambda c: c.but(offsets=c.offsets[..., :1]), r"offsets must .* got \[2, 7, 9, 3, 9, 1\]"),
     (lambda c: c.but(offsets=c.offsets[:1].flatten(3)), r"offsets must .* got \[1, 7, 9, 54\]"),
+    (lambda c: c.but(input=c.input.permute(0, 3, 1, 2)), r"\(7, 9\); input is \[batch, height, w"),
     (lambda c: c.but(weights=c.weights.flatten(3)[..., :26]), "weights must have .*9.* 26"),
     (lambda c: c.but(weights=c.weights[:, :, :, :0]), "but has 0 groups"),
-    (lambda c: c.with_options(padding=0), r"weights must have shape .*5.*7.* got \[2, 7, 9, 3, 9"),
+    (lambda c: c.with_options(padding=0), r"weights must .* \(5, 7\), but has \(7, 9\)"),
     (lambda c: c.with_options(remove_center=True), r"weights must .*8\], but got"),
     (
         lambda c: c.with_options(kernel_size=1, remove_center=True),

@@ -56,7 +56,8 @@ def as_read(name: str, samples: Tensor, shape: tuple[int, ...]) -> Tensor:
     the input, and are trained on the first of them."""
     if samples.shape == shape or min(shape) < 0:
         return samples
-    if samples.numel() < math.prod(shape):
+    has_rows = any(math.prod(samples.shape[axis:]) == shape[3] for axis in range(samples.dim()))
+    if samples.numel() < math.prod(shape) or (samples.dim() == 4 and not has_rows):
         raise RuntimeError(f"{name} must have shape {[*shape]}, but got {[*samples.shape]}")
     return samples.flatten()[: math.prod(shape)].view(shape)
 
@@ -79,11 +80,20 @@ def _call(inputs: Sequence[Any], options: Sequence[Any], step: int, remove_cente
     return Call(input, offset, as_read("dcnv3: mask", mask, (*pixels, groups * points)), *window)
 
 
+def _check_count(name: str, rest: Sequence[Any], least: int) -> None:
+    if len(rest) not in (least, least + 1):
+        raise TypeError(
+            f"{name} takes {3 + least} or {4 + least} arguments, but got {3 + len(rest)}"
+        )
+
+
 def _forward(input: Tensor, offset: Tensor, mask: Tensor, *rest: Any) -> Tensor:
+    _check_count("dcnv3_forward", rest, OPTIONS + 1)
     return convolve(_call((input, offset, mask), rest[:OPTIONS], *rest[OPTIONS:]))
 
 
 def _backward(input: Tensor, offset: Tensor, mask: Tensor, *rest: Any) -> list[Tensor]:
+    _check_count("dcnv3_backward", rest, OPTIONS + 2)
     inputs, options, (grad_output, *flags) = (input, offset, mask), rest[:OPTIONS], rest[OPTIONS:]
 
     def kernels() -> Iterator[Tensor]:

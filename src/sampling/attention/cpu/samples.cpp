@@ -323,7 +323,7 @@ void SampleIterator<Real>::write_gradients(const Gradients& gradients) {
   const bool has_corners = problem_.taps() == kCorners;
   if (has_corners) {
     problem_.sampler.visit<SamplerWithTaps<kCorners>>(
-        [this](const auto& sampler) { corner_gradients(sampler); });
+        [this](const auto& sampler) { this->corner_gradients(sampler); });
   }
   if (problem_.references.exist) offset_gradients(static_cast<Real*>(gradients.reference_points));
   if (gradients.locations != nullptr) {
