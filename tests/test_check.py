@@ -26,7 +26,7 @@ def test_a_good_install_passes(capsys):
     output = capsys.readouterr().out
     for fact in (wg.__version__, torch.__version__, f"{_backend.cpu_isa()} kernels"):
         assert fact in output
-    assert output.count(" ok\n") == 20 * (1 + torch.cuda.device_count())
+    assert output.count(" ok\n") == 24 * (1 + torch.cuda.device_count())
 
 
 @pytest.mark.parametrize("operator", ["ms_deform_attn", "lsh_attention", "max_pool2d"])

@@ -75,7 +75,8 @@ WARPGATHER_INLINE Vector<uint32_t, kLanes> float16_bits(Vector<float, kLanes> x)
   const Bits normal = (magnitude - (112 << 23) + 0xfff + ((magnitude >> 13) & 1)) >> 13;
   // Adding 0.5 rounds to a multiple of 2^-24, which is the spacing of the subnormals.
   const Bits subnormal = same_bits<Bits>(same_bits<decltype(x)>(magnitude) + 0.5F) - 0x3f000000;
-  const Bits beyond = magnitude > 0x7f800000 ? Bits{} + 0x7e00 : Bits{} + 0x7c00;
+  // A NaN keeps its payload, as in the processor's conversion, which a run's other elements take.
+  const Bits beyond = magnitude > 0x7f800000 ? 0x7e00 | (magnitude >> 13 & 0x1ff) : Bits{} + 0x7c00;
   const Bits within = magnitude < (113 << 23) ? subnormal : normal;
   return (magnitude >= (143 << 23) ? beyond : within) | ((same_bits<Bits>(x) >> 16) & 0x8000);
 }

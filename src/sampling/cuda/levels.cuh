@@ -24,7 +24,7 @@ struct InlineColumn {
 
 // What a backward pass writes, directly or through a later kernel. Unused entries have no bytes.
 struct PassResults {
-  static constexpr int kCount = 4;
+  static constexpr int kCount = 5;
   Result at[kCount];
 };
 

@@ -234,8 +234,8 @@ class _Convolution(sampler.Sampler):
         is_whole = all(name in given for name in rest) and all(name in rest for name in keywords)
         if not is_whole or len(arguments) > len(self._names):
             return sampler.OTHER_ARGUMENTS
-        input, offset, mask, *options = (*arguments, *(given[name] for name in rest))
-        remove_center = options.pop() if len(options) > OPTIONS else 0
+        input, offset, mask, *others = (*arguments, *(given[name] for name in rest))
+        options, remove_center = others[:OPTIONS], others[-1] if len(others) > OPTIONS else 0
         if reason := obstacles.of_tensors(input, offset, mask):
             return reason
         if not _are_plain(options, remove_center) or not self._dtypes[remove_center]:

@@ -59,6 +59,10 @@ Plan backward_plan(const Problem& problem, const CudaContext& context, const Gra
   return plan;
 }
 
+int64_t softmax_stats_bytes(const Problem& problem) {
+  return problem.query_heads() * 2 * size_of(real_dtype_for(problem.value_dtype));
+}
+
 Scratch lay_out(const Problem& problem, const Plan& plan, Workspace workspace = {}) {
   if (problem.is_empty()) return {};
   Arena arena(workspace.data());
@@ -76,7 +80,7 @@ Scratch lay_out(const Problem& problem, const Plan& plan, Workspace workspace = 
     results.spilled_weight_gradients = take(problem.query_heads() * problem.samples * real_bytes);
   }
   if (plan.scatter) {
-    if (problem.softmax) results.softmax_stats = take(problem.query_heads() * 2 * real_bytes);
+    if (problem.softmax) results.softmax_stats = take(softmax_stats_bytes(problem));
     if (const auto* sorted = std::get_if<sorted_scatter::Plan>(&*plan.scatter)) {
       scratch.sorted_buffers = take_buffers(arena, *sorted);
     } else if (!std::holds_alternative<BandShape>(*plan.scatter)) {
@@ -200,8 +204,11 @@ void backward(const Problem& problem, const void* grad_output, const Gradients& 
   const auto [of_value, of_locations, of_weights, _] = gradient_results(problem, gradients);
   const Result reference_terms{scratch.sample_results.gradients.reference_points,
                                reference_term_bytes(problem, gradients)};
+  // The sorts read these even if the levels are bad.
+  void* stats = scratch.sample_results.softmax_stats;
+  const Result softmax_stats{stats, stats == nullptr ? 0 : softmax_stats_bytes(problem)};
   const PassResults results{sums.bytes > 0 ? sums : of_value, of_locations, of_weights,
-                            reference_terms};
+                            reference_terms, softmax_stats};
   const Launch launch = prepare(readable, scratch, Pass::backward, results, context.stream);
   gather_and_scatter(launch, plan, scratch, grad_output);
   if (sums.bytes > 0 && sums.data != gradients.value) {

@@ -13,6 +13,7 @@ __device__ __forceinline__ Problem specialized(Problem problem) {
   problem.has_integer_locations &= AnySampler::kMayTakeIntegers<Sampler>;
   problem.references.exist &= AnySampler::kMayTakeReferences<Sampler>;
   problem.has_dense_samples |= !AnySampler::kMayTakeStrides<Sampler>;
+  problem.has_short_indices = kSpec != Specialization::general;
   if constexpr (kSpec != Specialization::general) {
     constexpr bool kIsLayer = kSpec == Specialization::layer;
     constexpr bool kHasIntegers = std::is_same_v<typename Sampler::UsualCoordinate, int64_t>;
@@ -25,7 +26,6 @@ __device__ __forceinline__ Problem specialized(Problem problem) {
     problem.has_dense_samples = true;
     problem.has_even_levels = true;
     problem.has_aligned_pairs = true;
-    problem.has_short_indices = true;
     problem.references.exist = kIsLayer;
   }
   return problem;

@@ -36,10 +36,10 @@ class LogitGradients {
   // Called by the whole warp.
   __device__ __forceinline__ void write(const Problem& problem, void* gradients) const {
     const Real mean = subwarp_.sum(mean_);
+    const SampleId first = subwarp_.first();
     with_stored_type<Real>(problem.weights_dtype, [&]<class T>() {
 #pragma unroll 1
       for (int i = 0; i < count_; ++i) {
-        const SampleId first = subwarp_.first();
         const int sample = i * subwarp_.size + subwarp_.lane;
         const Real weight =
             subwarp_.softmax.weight(read_element<T>(problem.weights, first.weight + sample));

@@ -9,12 +9,8 @@ namespace warpgather::ms_deform_attn {
 namespace {
 
 // A level's samples are numbered by query, then by point, as if all had the most points.
-template <class Real, Specialization kSpec>
+template <class Real, class Sampler, Specialization kSpec>
 struct LevelSamples {
-  // The sorts take long to compile, so all samplers share the general ones.
-  using Sampler =
-      std::conditional_t<kSpec == Specialization::general, UnknownSampler, BilinearSampler>;
-
   Problem general;
   const void* softmax_stats;
   Divisor points;
@@ -44,20 +40,26 @@ void launch_sorted_scatter(const Launch& launch, const sorted_scatter::Plan& pla
                            const sorted_scatter::Buffers& buffers, const ScatterInputs& inputs,
                            void* grad_value, const std::function<void()>& beside_the_sort) {
   const Problem& problem = launch.problem;
-  const auto launch_as = [&]<class Real, Specialization kSpec = Specialization::general>() {
-    const LevelSamples<Real, kSpec> samples{problem, inputs.softmax_stats, Divisor(problem.points)};
-    sorted_scatter::launch<Real>(plan, buffers, launch.levels, samples, launch.stream,
-                                 beside_the_sort, [&](const sorted_scatter::Partition& partition) {
-                                   launch_row_sums(problem.check, partition, inputs.grad_output,
-                                                   grad_value, launch.stream);
-                                 });
-  };
-  if (problem.value_dtype == DType::float64) return launch_as.operator()<double>();
+  const auto launch_as =
+      [&]<class Real, class Sampler, Specialization kSpec = Specialization::general>() {
+        const LevelSamples<Real, Sampler, kSpec> samples{problem, inputs.softmax_stats,
+                                                         Divisor(problem.points)};
+        sorted_scatter::launch<Real>(plan, buffers, launch.levels, samples, launch.stream,
+                                     beside_the_sort,
+                                     [&](const sorted_scatter::Partition& partition) {
+                                       launch_row_sums(problem.check, partition, inputs.grad_output,
+                                                       grad_value, launch.stream);
+                                     });
+      };
+  // The sorts take long to compile, so the rarer inputs share theirs.
+  if (problem.value_dtype == DType::float64) return launch_as.operator()<double, UnknownSampler>();
   if (problem.sampler.is<BilinearSampler>() &&
       specialization_of(problem) == Specialization::plain) {
-    return launch_as.operator()<float, Specialization::plain>();
+    return launch_as.operator()<float, BilinearSampler, Specialization::plain>();
   }
-  launch_as.operator()<float>();
+  dispatch_scatter<false>(problem, [&]<class Sampler, Specialization>() {
+    launch_as.template operator()<float, Sampler>();
+  });
 }
 
 }  // namespace warpgather::ms_deform_attn
