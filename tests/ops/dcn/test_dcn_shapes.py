@@ -36,6 +36,13 @@ def test_slices_of_a_packed_tensor(backend, dtype, channels, options):
     torch.testing.assert_close(case.packed().forward().cpu(), case.forward().cpu())
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize("side", [15, 21, 26, 30])
+def test_deterministic_mode_with_each_size_of_chunk(device, side):
+    torch.use_deterministic_algorithms(True)
+    assert_matches_reference(make_case(device, size=(side, side)))
+
+
 def test_slices_of_a_packed_tensor_are_not_copied(gpu):
     case = make_case(gpu, size=(40, 40)).packed()
     assert bytes_beyond_results(lambda: [case.forward()]) == 0

@@ -69,6 +69,13 @@ def test_deterministic_mode_repeats_every_bit_on_cuda(gpu, dtype, sizes):
     assert_same_bits(case.results(), first)
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize("queries", [512, 1024, 1536, 2048])
+def test_discrete_samples_in_deterministic_mode_with_each_size_of_chunk(device, queries):
+    torch.use_deterministic_algorithms(True)
+    assert_matches_reference(make_case(device, heads=2, queries=queries, mode="discrete"))
+
+
 @pytest.mark.parametrize("pattern", ["one pixel", "all outside", "overlapping levels"])
 def test_deterministic_mode_on_lopsided_inputs(gpu_backend, pattern):
     case = make_case(gpu_backend, queries=5000)

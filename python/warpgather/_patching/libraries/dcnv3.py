@@ -238,12 +238,12 @@ class _Convolution(sampler.Sampler):
         options, remove_center = others[:OPTIONS], others[-1] if len(others) > OPTIONS else 0
         if reason := obstacles.of_tensors(input, offset, mask):
             return reason
-        if not _are_plain(options, remove_center) or not self._dtypes[remove_center]:
+        if not _are_plain(options, remove_center) or not self._dtypes[int(remove_center)]:
             return sampler.OTHER_OPTIONS
         if not _is_unambiguous(options, remove_center):
             return "its two paddings differ, or it removes the center of no odd square"
         key = (_torch.is_autocast_enabled(input.device.type), input.dtype, offset.dtype, mask.dtype)
-        dtype = self._dtypes[remove_center].get(key)
+        dtype = self._dtypes[int(remove_center)].get(key)
         if dtype is None:
             return sampler.OTHER_DTYPES
         call = Call(input, offset, mask, *_window(options, remove_center))
