@@ -49,8 +49,11 @@ def _draw_pass(axes: Any, operator: Record, pass_name: str) -> None:
 
 def draw(runs: Sequence[Record], path: Path, operator_name: str = "ms_deform_attn") -> None:
     """A row of panels for each run."""
-    figure = Figure(figsize=(10, 3.9 * len(runs)), layout="constrained")
-    for row, run in zip(figure.subfigures(len(runs), squeeze=False)[:, 0], runs, strict=True):
+    records = [run["operators"][operator_name]["records"] for run in runs]
+    heights = [2.1 + 0.22 * len(distinct(some, "workload")) for some in records]
+    figure = Figure(figsize=(10, sum(heights)), layout="constrained")
+    rows = figure.subfigures(len(runs), squeeze=False, height_ratios=heights)[:, 0]
+    for row, run in zip(rows, runs, strict=True):
         operator = run["operators"][operator_name]
         row.suptitle(f"Speed-up over {operator['baseline']} in float32: {run['hardware']}", size=11)
         for axes, pass_name in zip(row.subplots(1, 2, sharey=True), PASSES, strict=True):
