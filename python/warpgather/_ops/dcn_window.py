@@ -72,6 +72,12 @@ def group_count(weights: Sequence[int], window: Any) -> int:
     return weights[3] if len(weights) == 5 else weights[3] // point_count(window)
 
 
+def output_pixels(shape: Sequence[int], window: Any) -> tuple[int, ...]:
+    """The output's first three axes, from the input's shape. Unchecked."""
+    sides = zip(shape[1:3], window.kernel_size, window.stride, window.padding, window.dilation)
+    return (shape[0], *((n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, s, p, d in sides))
+
+
 def checked_groups(
     input: Sequence[int], offsets: Sequence[int], weights: Sequence[int], window: Any
 ) -> int:
@@ -86,7 +92,13 @@ def checked_groups(
         _fail(f"kernel_size must leave a point, but {tuple(window.kernel_size)} leaves none")
     if len(input) != 4:
         _fail(f"input must have shape [batch, height, width, groups*channels], but got {[*input]}")
-    pixels = (input[0], *(_output_side(input[1:3], window, axis) for axis in (0, 1)))
+    pixels = output_pixels(input, window)
+    if any(side < 1 for side in (*input[1:3], *pixels[1:])):
+        _fail(
+            f"the input must hold a window of kernel_size {tuple(window.kernel_size)} and dilation "
+            f"{tuple(window.dilation)}, but its height and width are {tuple(input[1:3])} with "
+            f"padding {tuple(window.padding)}"
+        )
     if len(weights) > 2 and tuple(weights[1:3]) != pixels[1:]:
         _fail(
             f"weights must have the output's height and width {pixels[1:]}, but has "
@@ -104,18 +116,6 @@ def checked_groups(
     if tuple(offsets) not in ((*pixels, groups * points * 2), (*pixels, groups, points, 2)):
         _fail(f"offsets must have shape {[*pixels, groups * points * 2]}, but got {[*offsets]}")
     return groups
-
-
-def _output_side(sides: Sequence[int], window: Any, axis: int) -> int:
-    extent = window.dilation[axis] * (window.kernel_size[axis] - 1) + 1
-    room = sides[axis] + 2 * window.padding[axis] - extent
-    if sides[axis] < 1 or room < 0:
-        _fail(
-            f"the input must hold a window of kernel_size {tuple(window.kernel_size)} and dilation "
-            f"{tuple(window.dilation)}, but its height and width are {tuple(sides)} with padding "
-            f"{tuple(window.padding)}"
-        )
-    return room // window.stride[axis] + 1
 
 
 def _fail(complaint: str) -> NoReturn:

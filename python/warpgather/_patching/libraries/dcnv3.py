@@ -16,7 +16,7 @@ from torch import Tensor
 from warpgather import _torch
 from warpgather._ops import checks, dcn_window
 from warpgather._ops.dcn import Call, dcn, passes
-from warpgather._ops.dcn_window import Window
+from warpgather._ops.dcn_window import Window, output_pixels
 from warpgather._patching import extensions, obstacles, probe
 from warpgather._patching.reading import Reading
 from warpgather._patching.rules import Provide
@@ -33,11 +33,6 @@ def _window(options: Sequence[Any], remove_center: Any, softmax: Any = False) ->
     return Window(kernel, stride, padding, dilation, float(options[10]), *flags)
 
 
-def _output_pixels(shape: Sequence[int], window: Any) -> tuple[int, ...]:
-    sides = zip(shape[1:3], window.kernel_size, window.stride, window.padding, window.dilation)
-    return (shape[0], *((n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, s, p, d in sides))
-
-
 def sizes_of(
     op: str, input: Tensor, options: Sequence[Any], *flags: Any
 ) -> tuple[Window, tuple[int, ...], int, int]:
@@ -48,7 +43,7 @@ def sizes_of(
             f"{op}: input must have shape [batch, height, width, {groups * channels}] for {groups} "
             f"groups of {channels} channels, but got {[*input.shape]}"
         )
-    return window, _output_pixels(input.shape, window), groups, dcn_window.point_count(window)
+    return window, output_pixels(input.shape, window), groups, dcn_window.point_count(window)
 
 
 def as_read(name: str, samples: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -110,7 +105,7 @@ def _data(
 ) -> list[Tensor]:
     """The offsets are odd multiples of 1/128, so that no sample's cell depends on rounding."""
     window, groups = _window(options, remove_center), options[8]
-    pixels, samples = _output_pixels(image, window), groups * dcn_window.point_count(window)
+    pixels, samples = output_pixels(image, window), groups * dcn_window.point_count(window)
     offsets = ((64 * spread * probe.numbers(*pixels, 2 * samples)).floor() + 0.5) / 64
     return [probe.numbers(*image, groups * options[9]), offsets, probe.numbers(*pixels, samples)]
 
@@ -257,7 +252,7 @@ class _Convolution(sampler.Sampler):
 def _fits(call: Call, groups: int, channels: int) -> bool:
     if call.input.dim() != 4 or call.input.shape[3] != groups * channels:
         return False
-    pixels, samples = _output_pixels(call.input.shape, call), groups * dcn_window.point_count(call)
+    pixels, samples = output_pixels(call.input.shape, call), groups * dcn_window.point_count(call)
     wanted = ((*pixels, 2 * samples), (*pixels, samples))
     return (call.offsets.shape, call.weights.shape) == wanted and call.weights.numel() > 0
 
