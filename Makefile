@@ -112,9 +112,11 @@ sanitize-gpu: sanitize-gpu-coverage sanitize-gpu-memcheck sanitize-gpu-racecheck
 sanitize-gpu-coverage: $(PACKAGE)
 	PYTHONPATH="tests/support$${PYTHONPATH:+:$$PYTHONPATH}" $(SANITIZED_TESTS) -p kernel_coverage
 
-# The caching allocator would hide an overrun inside one of its large blocks.
+# The caching allocator would hide an overrun inside one of its large blocks. Races are in shared
+# memory, so that check can keep it, and is faster.
 sanitize-gpu-%: $(PACKAGE)
-	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $* --error-exitcode 1 \
+	$(if $(filter racecheck,$*),,PYTORCH_NO_CUDA_MEMORY_CACHING=1) \
+	  compute-sanitizer --tool $* --error-exitcode 1 \
 	  $(if $(filter initcheck,$*),,$(OUR_KERNELS)) $(SANITIZED_TESTS)
 
 # Not for initcheck, which has to see what PyTorch's kernels write.

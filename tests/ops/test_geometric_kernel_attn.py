@@ -235,6 +235,13 @@ def test_bits_repeat(device, dtype):
 
 
 @pytest.mark.sanitize
+@pytest.mark.parametrize("queries", [512, 1024, 1536, 2048])
+def test_deterministic_mode_with_each_size_of_chunk(device, queries):
+    torch.use_deterministic_algorithms(True)
+    assert_matches_reference(make_geometric_case(device, heads=2, queries=queries))
+
+
+@pytest.mark.sanitize
 def test_bad_geometry_on_the_gpu_gives_nan_and_stays_in_bounds(gpu_backend):
     case = make_geometric_case(gpu_backend, queries=100)
     case = case.but(shapes=torch.tensor([(9, 13), (5, 7), (2000, 3000)], device=gpu_backend))

@@ -53,9 +53,11 @@ void launch_sorted_scatter(const Launch& launch, const sorted_scatter::Plan& pla
       };
   // The sorts take long to compile, so the rarer inputs share theirs.
   if (problem.value_dtype == DType::float64) return launch_as.operator()<double, UnknownSampler>();
-  if (problem.sampler.is<BilinearSampler>() &&
-      specialization_of(problem) == Specialization::plain) {
-    return launch_as.operator()<float, BilinearSampler, Specialization::plain>();
+  if (constexpr auto kPlain = Specialization::plain; specialization_of(problem) == kPlain) {
+    const AnySampler& sampler = problem.sampler;
+    if (sampler.is<BilinearSampler>())
+      return launch_as.operator()<float, BilinearSampler, kPlain>();
+    if (sampler.is<PixelSampler>()) return launch_as.operator()<float, PixelSampler, kPlain>();
   }
   dispatch_scatter<false>(problem, [&]<class Sampler, Specialization>() {
     launch_as.template operator()<float, Sampler>();
