@@ -90,9 +90,14 @@ if(WARPGATHER_HAS_CUDA)
     src/sampling/attention/cuda/tuning.cpp
     src/sampling/attention/cuda/gather/forward.cu
     src/sampling/attention/cuda/gather/sample_gradients.cu
+    src/sampling/attention/cuda/patches/backward.cu
+    src/sampling/attention/cuda/patches/shape.cpp
     src/sampling/attention/cuda/scatter/atomic.cu
-    src/sampling/attention/cuda/scatter/band.cu
+    src/sampling/attention/cuda/scatter/bands/band.cu
+    src/sampling/attention/cuda/scatter/bands/bins.cu
+    src/sampling/attention/cuda/scatter/bands/shape.cpp
     src/sampling/attention/cuda/scatter/choice.cpp
+    src/sampling/attention/cuda/scatter/cost.cpp
     src/sampling/attention/cuda/scatter/small_map.cu
     src/sampling/attention/cuda/scatter/sort_queries.cu
     src/sampling/attention/cuda/scatter/sorted.cu
@@ -103,6 +108,7 @@ if(WARPGATHER_HAS_CUDA)
     src/max_pool2d/cuda/sliding/tiles.cu
     src/max_pool2d/cuda/sliding/pixels.cu
     src/max_pool2d/cuda/rings.cu
+    src/max_pool2d/cuda/scatter.cu
     src/max_pool2d/cuda/subwarps.cu
     src/max_pool2d/cuda/general_maxima.cu
     src/max_pool2d/cuda/general_gradients.cu

@@ -121,7 +121,7 @@ sanitize-gpu-%: $(PACKAGE)
 
 # Not for initcheck, which has to see what PyTorch's kernels write.
 OUR_KERNELS = --kernel-name kns=warpgather --kernel-name kns=DeviceRadixSort
-SANITIZED_TESTS = $(RUN) -m pytest --require-gpu -m sanitize -k cuda $(ARGS)
+SANITIZED_TESTS = $(RUN) -m pytest --require-gpu -m 'sanitize and not unsanitized' -k cuda $(ARGS)
 
 # For the tests: the code and the limits of another architecture, such as GPU=7.5, on one of 9.0.
 wheel-as-gpu: $(TOOLS)

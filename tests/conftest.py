@@ -27,8 +27,12 @@ os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 if is_at_least("2.5"):
     importlib.import_module("torch._functorch.config").enable_autograd_cache = False
 
-# Left alone, small inputs would miss most scatters.
-GPU_BACKENDS = ["cuda", "cuda-atomic", "cuda-bands", "cuda-sorted", "cuda-global"]
+# Left alone, small inputs would miss most scatters. The sanitizers reach the last three through
+# other tests.
+GPU_BACKENDS = ["cuda-atomic", "cuda-bands", "cuda-sorted", "cuda-global"] + [
+    pytest.param(name, marks=pytest.mark.unsanitized)
+    for name in ("cuda", "cuda-bins", "cuda-patches")
+]
 
 
 # What these need of PyTorch, or of the packages that need it.
@@ -52,6 +56,20 @@ def _skipping_what_pytorch_lacks():
 pytest_runtest_setup = pytest_runtest_call = pytest.hookimpl(wrapper=True)(
     _skipping_what_pytorch_lacks
 )
+
+
+def pytest_collection_modifyitems(items):
+    def repeats_the_atomic_scatter(item):
+        chosen = getattr(getattr(item, "callspec", None), "params", {})
+        has_patches = "cuda-patches" in (chosen.get("backend"), chosen.get("gpu_backend"))
+        is_drawn = hasattr(getattr(item, "obj", None), "hypothesis")
+        return (
+            has_patches
+            and not is_drawn
+            and chosen.get("dtype") not in (torch.float16, torch.bfloat16)
+        )
+
+    items[:] = [item for item in items if not repeats_the_atomic_scatter(item)]
 
 
 def pytest_addoption(parser):

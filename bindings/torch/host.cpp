@@ -2,6 +2,7 @@
 
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <atomic>
 
 #include "../c/call.h"
@@ -48,8 +49,14 @@ void warpgather_host_ask_for_huge_pages([[maybe_unused]] void* data,
 
 void warpgather_host_override_cuda(int32_t scatter, int32_t lsh_shared_bytes) {
   static warpgather::CudaOverrides overrides;
-  overrides = {static_cast<warpgather::ForcedScatter>(scatter), lsh_shared_bytes};
+  static warpgather::ScatterWork work;
+  work = {};
+  overrides = {static_cast<warpgather::ScatterKind>(scatter), lsh_shared_bytes, &work};
   warpgather::c::cuda_overrides = &overrides;
+}
+
+void warpgather_host_cuda_work(double* terms) {
+  std::ranges::copy(*warpgather::c::cuda_overrides->work, terms);
 }
 
 const warpgather::CudaOverrides* warpgather_host_cuda_overrides() {

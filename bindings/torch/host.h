@@ -19,4 +19,7 @@ void warpgather_host_ask_for_huge_pages(void* data, size_t bytes);
 // For the tests: sets the fields of CudaOverrides for all later calls, by either route.
 void warpgather_host_override_cuda(int32_t scatter, int32_t lsh_shared_bytes);
 const warpgather::CudaOverrides* warpgather_host_cuda_overrides();
+
+// For the sweep: copies the ScatterWork of the last call since then.
+void warpgather_host_cuda_work(double* terms);
 }

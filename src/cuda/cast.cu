@@ -22,7 +22,24 @@ __global__ void cast_kernel(const float* sums, T* target, int64_t count, bool ha
   }
 }
 
+__global__ void clear_kernel(uint4* data, int64_t vecs) {
+  pdl_launch_dependents();
+  const int64_t first = int64_t{blockIdx.x} * kThreads * kWidth + threadIdx.x;
+#pragma unroll
+  for (int i = 0; i < kWidth; ++i) {
+    if (first + i * kThreads < vecs) data[first + i * kThreads] = {};
+  }
+  if (blockIdx.x + 1 == gridDim.x) pdl_wait();
+}
+
 }  // namespace
+
+void launch_clear(void* sums, int64_t bytes, cudaStream_t stream, bool uses_pdl) {
+  const int64_t vecs = bytes / kVecBytes;
+  const auto blocks = static_cast<unsigned>(ceil_div(vecs, kThreads * kWidth));
+  launch_kernel(clear_kernel, Grid(blocks, kThreads, 0, stream, uses_pdl),
+                static_cast<uint4*>(sums), vecs);
+}
 
 void launch_cast(const float* sums, void* target, DType dtype, int64_t count, cudaStream_t stream) {
   const auto blocks = static_cast<unsigned>(ceil_div(count, kThreads * kWidth));

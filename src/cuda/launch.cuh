@@ -35,14 +35,22 @@ struct Grid {
   bool uses_pdl;
 };
 
+// Of the code that this GPU runs, which may be for an older one: 90 for architecture 9.0.
+template <class Kernel>
+int compiled_architecture(Kernel* kernel) {
+  cudaFuncAttributes attributes{};
+  check_cuda(cudaFuncGetAttributes(&attributes, kernel));
+  return attributes.ptxVersion;
+}
+
 // Not code for an older architecture, which has no wait in it. Graphs take it from CUDA 12.3 on.
-inline bool supports_pdl(const void* kernel) {
+template <class Kernel>
+bool supports_pdl(Kernel* kernel) {
   constexpr int kFirstVersion = 12030;
   int driver = 0;
-  cudaFuncAttributes attributes{};
   check_cuda(cudaDriverGetVersion(&driver));
-  check_cuda(cudaFuncGetAttributes(&attributes, kernel));
-  return CUDART_VERSION >= kFirstVersion && driver >= kFirstVersion && attributes.ptxVersion >= 90;
+  return CUDART_VERSION >= kFirstVersion && driver >= kFirstVersion &&
+         compiled_architecture(kernel) >= 90;
 }
 
 template <class... Parameters, class... Arguments>
@@ -57,7 +65,7 @@ void launch_kernel(void (*kernel)(Parameters...), Grid grid, const Arguments&...
   pdl.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   pdl.val.programmaticStreamSerializationAllowed = 1;
   grid.config.attrs = &pdl;
-  grid.config.numAttrs = grid.uses_pdl && supports_pdl(reinterpret_cast<const void*>(kernel));
+  grid.config.numAttrs = grid.uses_pdl && supports_pdl(kernel);
   check_cuda(cudaLaunchKernelEx(&grid.config, kernel, arguments...));
 }
 

@@ -1,23 +1,34 @@
-// Lets the tests take small inputs through each kernel, and through the plans for smaller GPUs.
+// Lets the tests take small inputs through each kernel, and through the plans for smaller GPUs. The
+// sweep that fits the scatters' cost model uses it too.
 #pragma once
 
+#include <array>
 #include <cstdint>
 
 #include "warpgather/context.h"
 
 namespace warpgather {
 
-enum class ForcedScatter : uint8_t {
-  none,
+// One that is ordered first sorts the queries by where they sample.
+enum class ScatterKind : uint8_t {
+  any,
   atomic,
-  band,  // Wherever it is possible; otherwise the atomic scatter.
+  ordered_atomic,
+  bands,  // If it is forced and not possible, binned ones are tried.
+  binned_bands,
+  patches,
+  ordered_patches,
   sorted,
   globally_sorted,  // Also where a block could sort.
 };
 
+// The terms of the cost model: see work_of.
+using ScatterWork = std::array<double, 9>;
+
 struct CudaOverrides {
-  ForcedScatter scatter = ForcedScatter::none;
-  int lsh_shared_bytes = 0;  // In place of a block's limit, if it is less and not 0.
+  ScatterKind scatter = ScatterKind::any;  // Where it is not possible, the atomic one.
+  int lsh_shared_bytes = 0;                // In place of a block's limit, if it is less and not 0.
+  ScatterWork* work = nullptr;             // Takes that of a forced scatter, if it is possible.
 };
 
 inline CudaOverrides overrides_of(const CudaContext& context) {

@@ -33,6 +33,9 @@ struct Side {
   int32_t dilation;
 
   [[nodiscard]] WARPGATHER_INLINE int32_t extent() const { return (kernel - 1) * dilation + 1; }
+  [[nodiscard]] WARPGATHER_INLINE bool are_apart() const {
+    return outputs == 1 || stride >= extent();
+  }
   [[nodiscard]] WARPGATHER_INLINE int32_t start(int32_t output) const {
     return output * stride - padding;
   }

@@ -22,6 +22,7 @@ struct Cell {
   int32_t y;
   int32_t row;      // That corner's row in the table, as if the map went on past its edges.
   uint32_t inside;  // A bit for each corner that is on the map; none for a skipped sample.
+  uint32_t counts;  // Whether any is, which takes fewer instructions to find.
   Real fx;          // How far the location is from that corner, from 0 to 1.
   Real fy;
 };
@@ -94,6 +95,7 @@ WARPGATHER_INLINE Cell<Real> cell_at(Pair<int32_t> top_left, Pair<Real> fraction
           .y = top_left.y,
           .row = static_cast<int32_t>(level.start + line * columns + column),
           .inside = bits_if(counts, across & down),
+          .counts = static_cast<uint32_t>(counts),
           .fx = fraction.x,
           .fy = fraction.y};
 }

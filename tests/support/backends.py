@@ -7,13 +7,32 @@ from warpgather import _backend
 from warpgather._backend.libraries import core
 
 CPU_BACKENDS = ["baseline", "avx2", "avx512"]
-_SCATTERS = ["", "atomic", "bands", "sorted", "global"]  # In the order of ForcedScatter.
+# In the order of ScatterKind.
+_SCATTERS = [
+    "",
+    "atomic",
+    "ordered",
+    "bands",
+    "bins",
+    "patches",
+    "ordered_patches",
+    "sorted",
+    "global",
+]
 
 
 def override_cuda(request, scatter="", lsh_shared_bytes=0):
     """Until the test ends. See src/cuda/overrides.h."""
     core.warpgather_host_override_cuda(_SCATTERS.index(scatter), lsh_shared_bytes)
     request.addfinalizer(lambda: core.warpgather_host_override_cuda(0, 0))
+
+
+def launched_kernels(task):
+    """Their names, in one string."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        task()
+        torch.cuda.synchronize()
+    return " ".join(event.name for event in profile.events())
 
 
 def select_backend(request, monkeypatch, name):

@@ -58,14 +58,14 @@ class Case:
             self.grad_output,
         )
 
-    def expected(self):
+    def expected(self, device=None):
         # On the CPU: PyTorch's long sums on CUDA read memory that initcheck calls uninitialised.
         value, locations, weights = (tensor.cpu().double() for tensor in self.inputs)
         # Single pixels are picked in the locations' own precision.
         locations = locations if self.is_bilinear else self.locations.cpu()
         wide = self.but(value=value, locations=locations, weights=weights)
         results = wide.results(lambda *inputs: self.attend(*inputs, package=wg.reference))
-        return [result.to(self.value.device) for result in results]
+        return [result.to(device or self.value.device) for result in results]
 
 
 def make_case(
@@ -114,15 +114,15 @@ def make_geometric_case(device, dtype=torch.float32, *, locations_dtype=torch.in
 def assert_matches_reference(case, results=None):
     results = case.results() if results is None else results
     inputs = dict(zip_equal(RESULTS, [case.value, *case.inputs]))
-    for name, got, want in zip_equal(case.result_names, results, case.expected()):
+    for name, got, want in zip_equal(case.result_names, results, case.expected("cpu")):
         smooth = _away_from_borders(case) if name == "grad_locations" else None
         assert_within_tolerance(name, got, want, inputs[name], smooth)
 
 
 def _away_from_borders(case):
-    points = case.options.get("points_per_level")
+    points, locations = case.options.get("points_per_level"), case.locations.cpu()
     if points is None:
-        return away_from_borders(case.locations, case.shapes)
+        return away_from_borders(locations, case.shapes)
     # As if each sample had a level to itself.
     shapes = torch.as_tensor(case.shapes).cpu().repeat_interleave(torch.tensor(points), 0)
-    return away_from_borders(case.locations[..., None, :], shapes)[..., 0, :]
+    return away_from_borders(locations[..., None, :], shapes)[..., 0, :]

@@ -18,8 +18,9 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 def assert_within_tolerance(name, got, want, like, mask=None):
     """`got` must have the dtype and device of `like`. Elements outside `mask` are left out."""
     assert (got.shape, got.dtype, got.device) == (want.shape, like.dtype, like.device), name
+    got = got.to(want.device)
     if mask is not None:
-        got, want = got * mask, want * mask
+        got, want = got * mask.to(want.device), want * mask.to(want.device)
     assert relative_error(got, want) <= TOLERANCES[got.dtype], name
 
 

@@ -30,8 +30,7 @@ WARPGATHER_INLINE bool finds_maxima_directly(const Problem& problem, int lanes) 
 WARPGATHER_INLINE bool scatters_directly(const Problem& problem) {
   const Side& x = problem.x;
   const Side& y = problem.y;
-  const bool are_apart =
-      (x.outputs == 1 || x.stride >= x.kernel) && (y.outputs == 1 || y.stride >= y.kernel);
+  const bool are_apart = x.are_apart() && y.are_apart();
   return x.dilation == 1 && y.dilation == 1 && (are_apart || size_of(problem.dtype) > 2) &&
          int64_t{x.inputs} * y.inputs >= int64_t{6} * x.outputs * y.outputs;
 }

@@ -57,7 +57,9 @@ void sum_gradients(const Problem& problem, const BackwardData& data, Workspace /
     return launch_rings(problem, data, *plan, context.stream);
   }
   if (launch_sliding(problem, Pass::backward, data, is_all_aligned, {}, context.stream)) return;
-  launch_general(problem, data, plan_strips(problem, is_all_aligned), context.stream);
+  if (scatters_gradients(problem)) return launch_scatter(problem, data, context.stream);
+  const Problem stacked = with_stacked_images(problem);
+  launch_general(stacked, data, plan_strips(stacked, is_all_aligned), context.stream);
 }
 
 }  // namespace warpgather::max_pool2d

@@ -112,7 +112,7 @@ struct RingPlan {
   int shared_bytes;
 };
 
-// Channels first, forward: some lanes of a warp share a window.
+// Forward: some lanes of a warp share a window.
 struct SubwarpPlan {
   int lanes;
   int threads;
@@ -148,6 +148,8 @@ void launch_pixels(const Problem&, const BackwardData&, const PixelPlan&, cudaSt
 void launch_rings(const Problem&, const BackwardData&, const RingPlan&, cudaStream_t);
 
 void launch_subwarps(const Problem&, const ForwardData&, const SubwarpPlan&, cudaStream_t);
+
+void launch_scatter(const Problem&, const BackwardData&, cudaStream_t);
 
 void launch_general(const Problem&, const ForwardData&, const GeneralMaximaPlan&, cudaStream_t);
 void launch_general(const Problem&, const BackwardData&, const StripPlan&, cudaStream_t);

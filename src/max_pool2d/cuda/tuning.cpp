@@ -59,6 +59,11 @@ bool can_take_vecs(const Problem& problem, int64_t channels) {
          problem.channels % channels == 0;
 }
 
+bool windows_are_apart(const Problem& problem) {
+  return problem.y.are_apart() && problem.x.are_apart() && problem.y.dilation == 1 &&
+         problem.x.dilation == 1;
+}
+
 int general_threads(const Launch& launch) {
   return launch.threads > 0 ? static_cast<int>(launch.threads) : 128;
 }
@@ -213,13 +218,50 @@ std::optional<SubwarpPlan> plan_subwarps(const Problem& problem, const Launch& l
   const Side& y = problem.y;
   const Side& x = problem.x;
   const int64_t taps = int64_t{std::min(y.kernel, y.inputs)} * std::min(x.kernel, x.inputs);
+  if (y.dilation > 1 || x.dilation > 1) return std::nullopt;
+  const int64_t filling_threads = 1024 * multiprocessors();
+  const bool is_planar = problem.channels == 1;
+  const bool is_line =
+      windows_are_apart(problem) && (y.kernel == 1 || x.kernel == 1 || x.kernel >= x.inputs);
   const bool are_far_apart = x.stride >= 8 || (x.outputs < 4 && (y.stride >= 8 || y.outputs < 4));
-  if (problem.channels > 1 || y.dilation > 1 || x.dilation > 1 || taps < 32 || !are_far_apart) {
-    return std::nullopt;
+  // Other windows gain from the general kernels' vectors, or from the rows that they share.
+  const bool is_suited = is_planar ? (is_line && taps >= 7) || (are_far_apart && taps >= 32)
+                                   : windows_are_apart(problem) && taps >= 16 &&
+                                         2 * problem.output_count() <= filling_threads;
+  if (!is_suited) return std::nullopt;
+
+  // Enough for a subwarp's loads to be adjacent, and then more while the GPU is not full.
+  int64_t lanes = 1;
+  if (is_planar && are_far_apart && taps >= 16) {
+    lanes = std::clamp<int64_t>(std::bit_floor<uint64_t>(taps / 24), 2, kWarpSize);
   }
-  const int64_t lanes = std::clamp<int64_t>(std::bit_floor<uint64_t>(taps / 16), 4, kWarpSize);
-  if (x.outputs * lanes >= (1 << 30)) return std::nullopt;
+  while (lanes < kWarpSize && 8 * lanes <= taps && problem.output_count() * lanes < filling_threads)
+    lanes *= 2;
+  if (problem.output_row() * lanes >= (1 << 30)) return std::nullopt;
   return SubwarpPlan{.lanes = static_cast<int>(lanes), .threads = general_threads(launch)};
+}
+
+// On small inputs, the second launch would cost more than it saves.
+bool scatters_gradients(const Problem& problem) {
+  return windows_are_apart(problem) &&
+         problem.input_count() >= std::max<int64_t>(16 * problem.output_count(), 1 << 18);
+}
+
+Problem with_stacked_images(Problem problem) {
+  constexpr int kShortImage = 8;
+  Side& y = problem.y;
+  const int64_t rows = problem.images * y.inputs;
+  if (y.inputs < kShortImage && y.outputs == 1 && y.padding == 0 && y.extent() <= y.inputs &&
+      rows < (1 << 28)) {
+    y = {.inputs = static_cast<int32_t>(rows),
+         .outputs = static_cast<int32_t>(problem.images),
+         .kernel = y.kernel,
+         .stride = y.inputs,
+         .padding = 0,
+         .dilation = y.dilation};
+    problem.images = 1;
+  }
+  return problem;
 }
 
 GeneralMaximaPlan plan_general_maxima(const Problem& problem, bool is_all_aligned,

@@ -19,8 +19,14 @@ std::optional<PixelPlan> plan_pixels(const Problem& problem, Pass pass, bool has
 // There is none unless rings suit the window, and would be faster.
 std::optional<RingPlan> plan_rings(const Problem& problem);
 
-// There is none unless the windows are large, and far apart on planes.
+// There is none unless the windows are long lines, far apart, or too few to fill the GPU.
 std::optional<SubwarpPlan> plan_subwarps(const Problem& problem, const Launch& launch);
+
+// Whether a backward pass is so nearly all zeros that it fills them in first.
+bool scatters_gradients(const Problem& problem);
+
+// The same problem. Images that are one window high become one tall image, which has long strips.
+Problem with_stacked_images(Problem problem);
 
 // These take any problem.
 GeneralMaximaPlan plan_general_maxima(const Problem& problem, bool is_all_aligned,

@@ -28,6 +28,7 @@ struct PixelSampler : SamplerDefaults {
             .y = line,
             .row = level.start + line * level.width + column,
             .inside = bits_if(level.height > 0, 1U),
+            .counts = bits_if(level.height > 0, 1U),
             .fx = 0,
             .fy = 0};
   }

@@ -5,6 +5,7 @@ import torch
 from aggregation_cases import INPUTS, assert_matches_reference, make_case
 from tensors import bytes_beyond_results, require_memory
 
+import warpgather as wg
 from benchmarks.workloads import CAMERA
 
 SPARSE4D = {"groups": 8, "group_channels": 32}
@@ -40,11 +41,28 @@ def test_cameras_of_high_resolution(gpu, where):
     assert_matches_reference(case, reference_device=gpu)
 
 
+@pytest.mark.parametrize("cameras", [60, 72])
+def test_the_workspace_grows_in_proportion_to_the_cameras(gpu, cameras):
+    def workspace(count):
+        sizes = {"batch": 1, "anchors": 300, "points": 13, "groups": 1, "group_channels": 4}
+        case = make_case(gpu, shapes=[CAMERA] * count, **sizes)
+        maps = [torch.randn(1, count, 4, *shape, device=gpu) for shape in CAMERA]
+        features, shapes, starts = wg.feature_maps_format(maps)
+        assert shapes.is_cuda
+        case = case.but(features=features, shapes=shapes, starts=starts)
+        assert_matches_reference(case, reference_device=gpu)
+        return bytes_beyond_results(case.results)
+
+    # Past some 17 cameras the sort is the global one, which takes more for each sample and pixel.
+    assert workspace(cameras) <= 1.02 * cameras / 20 * workspace(20)
+    assert workspace(cameras) <= 1.6 * cameras / 6 * workspace(6)
+
+
 def test_very_many_cameras_need_their_shapes_on_the_host(gpu):
-    case = make_case(gpu, shapes=[CAMERA] * 70, batch=1, groups=1, group_channels=4)
+    case = make_case(gpu, shapes=[CAMERA] * 140, batch=1, groups=1, group_channels=4)
     assert_matches_reference(case, reference_device=gpu)
-    assert bytes_beyond_results(case.results) <= 20 * case.features.shape[1]
-    with pytest.raises(RuntimeError, match=r"268435455 .* got 293216000; with .* on the host"):
+    assert bytes_beyond_results(case.results) <= 5 * case.features.shape[1]
+    with pytest.raises(RuntimeError, match=r"1073741823 .* got 1172864000; with .* on the host"):
         case.but(shapes=torch.tensor(case.shapes, device=gpu)).results()
 
 

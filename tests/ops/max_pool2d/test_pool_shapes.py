@@ -145,6 +145,27 @@ def test_large_windows_far_apart(backend, size, window, dtype, layout):
 
 @pytest.mark.sanitize
 @each_layout
+@pytest.mark.parametrize("dtype", DTYPES, ids=name)
+@pytest.mark.parametrize(
+    "window", [((37, 61),), ((1, 61),), ((37, 1),), (9, 11, 4, 1, True)], ids=name
+)
+def test_planes_rows_and_columns_of_a_large_input(device, window, dtype, layout):
+    assert_matches(awkward((6, 21, 37, 61), dtype, layout, device), *window)
+
+
+@pytest.mark.sanitize
+@each_layout
+@pytest.mark.parametrize(
+    ("height", "window"),
+    [(1, ((1, 3), (1, 2), (0, 1))), (2, ((2, 4), 1)), (5, ((2, 3), (4, 1), 0, (3, 2)))],
+    ids=name,
+)
+def test_images_that_are_one_window_high(device, height, window, layout):
+    assert_matches(awkward((50, 12, height, 70), layout=layout, device=device), *window)
+
+
+@pytest.mark.sanitize
+@each_layout
 @pytest.mark.parametrize("kernel", [(2, 2), (15, 2)], ids=name)
 def test_windows_that_dilation_leaves_empty(device, kernel, layout):
     input = awkward((3, 8, 21, 2), torch.bfloat16, layout, device)

@@ -3,9 +3,10 @@
 import pytest
 import torch
 from msda_cases import assert_matches_reference, make_case
-from tensors import bytes_beyond_results
+from tensors import NARROW, bytes_beyond_results
+from test_reference_points import assert_matches_unfused, make_inputs
 
-pytestmark = pytest.mark.parametrize("gpu", ["cuda-bands"], indirect=True)
+pytestmark = pytest.mark.parametrize("gpu", ["cuda-bands", "cuda-bins"], indirect=True)
 both_widths = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 ONE_HEAD = {"batch": 1, "heads": 1}
 
@@ -45,5 +46,33 @@ def test_the_most_samples_that_bands_take(gpu, queries):
     assert_matches_reference(make_case(gpu, shapes=[(60, 70)], queries=queries, **ONE_HEAD))
 
 
-def test_there_is_no_workspace(gpu):
-    assert bytes_beyond_results(make_case(gpu, torch.bfloat16, queries=300).results) == 0
+@pytest.mark.sanitize
+@pytest.mark.parametrize("dtype", NARROW, ids=str)
+@pytest.mark.parametrize("channels", [7, 14, 16, 19, 22, 28])
+def test_each_width_of_a_group_and_a_vector(gpu, dtype, channels):
+    assert_matches_reference(make_case(gpu, dtype, queries=200, channels=channels))
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("dtype", NARROW, ids=str)
+@pytest.mark.parametrize("channels", [16, 32])
+def test_the_layer_and_a_softmax(gpu, dtype, channels):
+    assert_matches_unfused(*make_inputs(gpu, dtype, queries=200, channels=channels))
+    assert_matches_reference(make_case(gpu, dtype, queries=200, channels=channels, softmax=True))
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("queries", [7001, 32_768, 32_769])
+@pytest.mark.parametrize("spread", [1, 0.1, 0])
+def test_tens_of_thousands_of_samples_on_a_level(gpu, queries, spread):
+    case = make_case(gpu, shapes=[(90, 70)], queries=queries, channels=4, **ONE_HEAD)
+    case.locations.mul_(spread).add_(0.4 * (1 - spread))
+    assert_matches_reference(case)
+
+
+def test_only_bins_need_a_workspace(gpu, request):
+    case = make_case(gpu, torch.bfloat16, queries=500)
+    found = bytes_beyond_results(case.results)
+    assert (
+        0 < found <= 21 * case.weights.numel() if "bins" in request.node.callspec.id else not found
+    )

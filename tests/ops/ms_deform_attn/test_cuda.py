@@ -2,9 +2,11 @@
 
 import pytest
 import torch
-from backends import override_cuda
+from backends import launched_kernels, override_cuda
 from msda_cases import LEVELS, assert_matches_reference, make_case, make_geometric_case
 from tensors import bytes_beyond_results
+
+from benchmarks import workloads
 
 
 def test_work_is_queued_on_the_current_stream(gpu_backend):
@@ -61,6 +63,27 @@ def test_variants_are_captured_on_a_side_stream(gpu_backend, make):
     assert_matches_reference(later, results)
 
 
+@pytest.mark.parametrize(
+    ("workload", "dtype", "kernel"),
+    [
+        ("dino_encoder", torch.bfloat16, "patches_kernel"),
+        ("dino_encoder", torch.float32, "scatter_kernel"),
+        ("bevformer_cross", torch.float32, "sort_queries_kernel"),
+        ("maptr_decoder", torch.bfloat16, "bins_kernel"),
+        ("rtdetr_decoder", torch.bfloat16, "band_kernel"),
+    ],
+    ids=str,
+)
+def test_the_cost_model_picks_the_scatter_that_is_far_the_fastest(gpu, workload, dtype, kernel):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("the model was fitted on architecture 9.0")
+    batch, shapes, queries, points, _, heads, channels = workloads.msda_sizes(workload)
+    queries = queries or sum(height * width for height, width in shapes)
+    sizes = {"batch": batch, "queries": queries, "heads": heads, "channels": channels}
+    case = make_case(gpu, dtype, shapes=shapes, points=points, **sizes)
+    assert f"::{kernel}" in launched_kernels(case.results)
+
+
 def test_a_gpu_that_is_not_the_current_one(gpu):
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
@@ -78,7 +101,8 @@ def test_memory_is_the_results_and_a_float32_sum(gpu, dtype, request):
     case = make_case(gpu, dtype, shapes=[(40, 50)], queries=2000)
     assert bytes_beyond_results(lambda: [case.forward()]) == 0
     sums = 0 if dtype == torch.float32 else 4 * case.value.numel()
-    assert sums <= bytes_beyond_results(case.results) <= sums + 1024
+    order = 4 * 2000
+    assert sums <= bytes_beyond_results(case.results) <= sums + order + 1024
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

@@ -72,6 +72,7 @@ def test_an_encoder(backend, dtype):
     assert_matches_unfused(*make_inputs(backend, dtype, **sizes))
 
 
+@pytest.mark.parametrize("gpu", ["cuda-ordered"], indirect=True)
 def test_many_queries_that_are_no_pixels(gpu):
     assert_matches_unfused(*make_inputs(gpu, numbers=4, queries=11_001, heads=8, channels=4))
 

@@ -2,9 +2,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from backends import override_cuda
+from backends import launched_kernels, override_cuda
 from msda_cases import assert_matches_reference, make_case
-from tensors import assert_same_bits
+from tensors import assert_same_bits, bytes_beyond_results
 from versions import zip_equal
 
 from warpgather._accuracy import output_and_gradients
@@ -117,29 +117,43 @@ def test_a_compiled_backward_follows_deterministic_mode(gpu):
 
 
 def test_deterministic_mode_states_its_limit(gpu):
-    case = make_case(gpu, shapes=[(1, 1)] * 256, pixels=2**20, batch=1, heads=1, channels=1)
-    assert_matches_reference(case)
+    case = make_case(gpu, shapes=[(1, 1)] * 256, pixels=2**22, batch=1, heads=1, channels=1)
     torch.use_deterministic_algorithms(True)
-    with pytest.raises(RuntimeError, match=r"268435455 levels \* pixels, but got .* 268435456"):
-        case.results()
+    assert_matches_reference(case)
+    with pytest.raises(RuntimeError, match=r"1073741823 levels \* pixels, but got .* 1073741824"):
+        case.but(shapes=torch.tensor(case.shapes, device=gpu)).results()
+
+
+@pytest.mark.parametrize("gpu", ["cuda-sorted", "cuda-global"], indirect=True)
+@pytest.mark.parametrize("with_starts", [False, True])
+def test_its_workspace_grows_in_proportion_to_the_levels(gpu, with_starts):
+    def workspace(levels):
+        case = make_case(gpu, shapes=[(40, 50)] * levels, queries=300, heads=1, batch=1)
+        starts = 2000 * torch.arange(levels, device=gpu) if with_starts else None
+        case = case.but(shapes=torch.tensor(case.shapes, device=gpu), starts=starts)
+        assert_matches_reference(case)
+        return bytes_beyond_results(case.results)
+
+    assert workspace(40) <= 10.5 * workspace(4)
 
 
 @pytest.mark.parametrize(
     ("scatter", "kernel"),
     [
         ("atomic", "scatter_kernel"),
+        ("ordered", "sort_queries_kernel"),
         ("bands", "band_kernel"),
+        ("bins", "bins_kernel"),
+        ("patches", "patches_kernel"),
         ("sorted", "chunk_sort_kernel"),
         ("global", "records_kernel"),
     ],
 )
 def test_a_forced_scatter_is_the_one_that_runs(gpu, request, scatter, kernel):
     override_cuda(request, scatter)
-    case = make_case(gpu)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        case.results()
-        torch.cuda.synchronize()
-    assert any(f"::{kernel}" in event.name for event in profile.events())
+    if scatter == "patches" and torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("needs architecture 9.0")
+    assert f"::{kernel}" in launched_kernels(make_case(gpu, torch.bfloat16, queries=600).results)
 
 
 def test_calls_from_several_threads_at_once(device):

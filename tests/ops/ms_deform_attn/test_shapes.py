@@ -96,6 +96,7 @@ def test_an_encoder_whose_blocks_take_several_steps_and_levels(gpu, dtype):
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize("pattern", ["uniform", "one pixel", "not finite"])
+@pytest.mark.parametrize("gpu", ["cuda-ordered"], indirect=True)
 def test_queries_that_are_sorted_by_where_they_sample(gpu, pattern):
     case = make_case(gpu, queries=11_001, heads=8, channels=4)
     if pattern != "uniform":
@@ -114,6 +115,26 @@ def test_a_decoder_whose_value_outgrows_the_cache(gpu, dtype):
 def test_as_many_queries_as_pixels_by_chance(backend, shapes):
     case = make_case(backend, shapes=shapes, pixels=70, queries=70)
     assert_matches_reference(case.but(starts=[3] * len(shapes)))
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("gpu", ["cuda-atomic", "cuda-patches"], indirect=True)
+@pytest.mark.parametrize(
+    ("shapes", "spare"),
+    [
+        ([(7, 9), (37, 29), (1, 1), (37, 29), (18, 15)], 0),
+        ([(300, 2), (2, 300)], 0),
+        ([(1, 700), (20, 30)], 77),
+        ([(2, 3)] * 200, 1),
+    ],
+    ids=["equal and unsorted levels", "unlike levels", "spare pixels", "many levels"],
+)
+def test_every_query_of_an_encoder_is_taken_once_whatever_its_levels(gpu, shapes, spare):
+    pixels = sum(height * width for height, width in shapes) + spare
+    sizes = {"shapes": shapes, "pixels": pixels, "queries": pixels, "batch": 1, "heads": 1}
+    case = make_case(gpu, torch.bfloat16, points=2, channels=8, **sizes)
+    case.locations.mul_(64).round_().add_(0.25).div_(64)  # So that float32 coordinates are exact.
+    assert_matches_reference(case)
 
 
 @pytest.mark.sanitize

@@ -89,12 +89,13 @@ class PixelTerms {
   // Each lane brings the pixel of one slot; past the last pixel if there is none.
   __device__ __forceinline__ PixelTerms(const SumParams& params, int table, const Level* levels,
                                         int pixel)
-      : params_(params), table_(table), levels_(levels), pixel_(pixel) {
+      : params_(params),
+        table_(table),
+        levels_(levels, params.problem.levels()),
+        pixel_(pixel),
+        first_level_(levels_.first_of(pixel)) {
     int count = 0;
-#pragma unroll 4
-    for (int index = params.problem.levels() - 1; index >= 0; --index) {
-      if (!is_on(levels[index], pixel)) continue;
-      first_level_ = index;
+    for (int index = first_level_; index < levels_.count; index = levels_.next_of(pixel, index)) {
       ++count;
     }
     // One, unless levels overlap.
@@ -123,11 +124,12 @@ class PixelTerms {
       const int pixel = __shfl_sync(kWholeWarp, pixel_, slot);
       int level = __shfl_sync(kWholeWarp, first_level_, slot);
 #pragma unroll 1
-      for (int i = 0; i < skipped_levels; ++i) level = next_level(level, pixel);
+      for (int i = 0; i < skipped_levels; ++i) level = levels_.next_of(pixel, level);
       const bool exists = slot < params_.warp_pixels && pixel < plan.sizes.rows;
       Run run;
       if (exists && level < levels) {
-        run = sorted_scatter::RunFinder(params_.partition, table_, level, levels_[level], pixel)
+        run = sorted_scatter::RunFinder(params_.partition, levels_.in_order, table_, level,
+                                        levels_.levels[level], pixel)
                   .in_chunk(chunk);
       }
       const bool is_last = exists && chunk + 1 == plan.chunks && skipped_levels + 1 == most_levels_;
@@ -152,18 +154,11 @@ class PixelTerms {
   }
 
  private:
-  __device__ __forceinline__ int next_level(int index, int pixel) const {
-    do {
-      ++index;
-    } while (index < params_.problem.levels() && !is_on(levels_[index], pixel));
-    return index;
-  }
-
   const SumParams& params_;
   int table_;
-  const Level* levels_;
+  sorted_scatter::LevelFinder levels_;
   int pixel_;
-  int first_level_ = params_.problem.levels();
+  int first_level_;
   int most_levels_ = 1;
 };
 

@@ -38,7 +38,7 @@ int sum_pixels_in_a_warp(const Problem& problem) {
   return int64_t{problem.batch} * problem.pixels < 1500 * multiprocessors() ? 8 : 16;
 }
 
-sorted_scatter::Plan scatter_plan(const Problem& problem, ForcedScatter forced) {
+sorted_scatter::Plan scatter_plan(const Problem& problem, ScatterKind forced) {
   const int64_t level_pixels = most_level_pixels(problem.geometry);
   if (problem.levels() * level_pixels > sorted_scatter::kMaxLevelsTimesRows) {
     kCheck.fail("the gradient of features takes at most ", sorted_scatter::kMaxLevelsTimesRows,
@@ -56,7 +56,7 @@ sorted_scatter::Plan scatter_plan(const Problem& problem, ForcedScatter forced) 
                                     .level_samples = problem.anchors * problem.points,
                                     .taps = kCorners,
                                     .dtype = problem.features_dtype},
-                                   forced == ForcedScatter::globally_sorted);
+                                   forced == ScatterKind::globally_sorted);
 }
 
 }  // namespace warpgather::deformable_aggregation

@@ -48,6 +48,6 @@ constexpr int sum_blocks(int width, int vecs) {
 
 int sum_pixels_in_a_warp(const Problem& problem);
 
-sorted_scatter::Plan scatter_plan(const Problem& problem, ForcedScatter forced);
+sorted_scatter::Plan scatter_plan(const Problem& problem, ScatterKind forced);
 
 }  // namespace warpgather::deformable_aggregation

@@ -15,14 +15,21 @@ struct Plan {
   bool packs_value = false;
   Gradients gradients;  // None for the forward pass.
   std::optional<Scatter> scatter;
+
+  // Null if the scatter is another.
+  template <class Kernel>
+  const Kernel* scatter_as() const {
+    return scatter ? std::get_if<Kernel>(&scatter->kernel) : nullptr;
+  }
 };
 
 struct Scratch {
   Level* levels;
   std::optional<std::byte*> packed_value;
-  std::optional<int32_t*> sorted_queries;
+  int32_t* sorted_queries;
   SampleResults sample_results;
   Result atomic_sums;  // The gradient itself, unless it has only 16 bits.
+  Bins bins;
   sorted_scatter::Buffers sorted_buffers;
   size_t bytes;
 };
@@ -45,7 +52,6 @@ Plan forward_plan(const Problem& problem, const CudaContext& context) {
   return {.packs_value = !problem.reads_in_place};
 }
 
-// `grad_output` may be null while the workspace is only being sized.
 Plan backward_plan(const Problem& problem, const CudaContext& context, const Gradients& gradients,
                    const void* grad_output) {
   problem.check.runs_on(problem.device, context);
@@ -80,14 +86,18 @@ Scratch lay_out(const Problem& problem, const Plan& plan, Workspace workspace = 
     results.spilled_weight_gradients = take(problem.query_heads() * problem.samples * real_bytes);
   }
   if (plan.scatter) {
-    if (problem.softmax) results.softmax_stats = take(softmax_stats_bytes(problem));
-    if (const auto* sorted = std::get_if<sorted_scatter::Plan>(&*plan.scatter)) {
+    if (problem.softmax && plan.scatter_as<PatchShape>() == nullptr) {
+      results.softmax_stats = take(softmax_stats_bytes(problem));
+    }
+    if (const QuerySort::Key key = plan.scatter->sort.key; key != QuerySort::none) {
+      const int64_t images = key == QuerySort::samples ? problem.batch : 1;
+      scratch.sorted_queries = arena.take<int32_t>(images * problem.queries);
+    }
+    if (const auto* sorted = plan.scatter_as<sorted_scatter::Plan>()) {
       scratch.sorted_buffers = take_buffers(arena, *sorted);
-    } else if (!std::holds_alternative<BandShape>(*plan.scatter)) {
-      if (const auto* atomic = std::get_if<AtomicScatter>(&*plan.scatter);
-          atomic && atomic->sorts_queries) {
-        scratch.sorted_queries = arena.take<int32_t>(int64_t{problem.batch} * problem.queries);
-      }
+    } else if (const auto* bands = plan.scatter_as<BandShape>()) {
+      scratch.bins = take_bins(arena, problem, *bands);
+    } else {
       const int64_t bytes = elements * real_bytes;
       scratch.atomic_sums = {
           .data = size_of(problem.value_dtype) == 2 ? take(bytes) : plan.gradients.value,
@@ -114,10 +124,8 @@ Problem with_readable_value(const Problem& problem, const Scratch& scratch, cuda
 
 Launch prepare(const Problem& problem, const Scratch& scratch, Pass pass,
                const PassResults& results, cudaStream_t stream) {
-  if (scratch.sorted_queries) launch_sort_queries(problem, *scratch.sorted_queries, stream);
   return {.problem = problem,
           .levels = make_level_source(problem.geometry, pass, results, scratch.levels, stream),
-          .sorted_queries = scratch.sorted_queries.value_or(nullptr),
           .stream = stream};
 }
 
@@ -138,27 +146,33 @@ void gather_and_scatter(const Launch& launch, const Plan& plan, const Scratch& s
     return true;
   };
   const ScatterInputs inputs{grad_output, results.softmax_stats};
+  const bool is_ordered = launch.order.queries != nullptr;  // By the kernel before.
   if (!plan.scatter) {
     sample_gradients(results, false);
-  } else if (std::holds_alternative<SmallMapScatter>(*plan.scatter)) {
+  } else if (plan.scatter_as<SmallMapScatter>() != nullptr) {
     clear_async(sums.data, sums.bytes, launch.stream);
     launch_small_map(launch, grad_output, sums.data, gradients.weights);
-  } else if (const auto* bands = std::get_if<BandShape>(&*plan.scatter)) {
+  } else if (const auto* patches = plan.scatter_as<PatchShape>()) {
+    launch_clear(sums.data, sums.bytes, launch.stream, is_ordered);
+    launch_patches(launch, *patches, grad_output, results.gradients, sums.data);
+  } else if (const auto* bands = plan.scatter_as<BandShape>()) {
     // Bands take unequal times, and the sample-gradient kernel fills the gaps. So a softmax has to
     // go ahead.
     const bool has_softmax = sample_gradients({.softmax_stats = results.softmax_stats}, false);
-    launch_band_scatter(launch, *bands, inputs, gradients.value, has_softmax);
+    if (bands->chunks > 0) launch_bins(launch, scratch.bins, inputs);
+    launch_band_scatter(launch, *bands, scratch.bins, inputs, gradients.value,
+                        has_softmax || bands->chunks > 0);
     sample_gradients({.gradients = results.gradients,
                       .spilled_weight_gradients = results.spilled_weight_gradients},
                      true);
-  } else if (const auto* sorted = std::get_if<sorted_scatter::Plan>(&*plan.scatter)) {
+  } else if (const auto* sorted = plan.scatter_as<sorted_scatter::Plan>()) {
     // A sort often leaves multiprocessors idle. It goes first, unless it needs the softmax.
     if (problem.softmax) sample_gradients(results, false);
     launch_sorted_scatter(launch, *sorted, scratch.sorted_buffers, inputs, gradients.value, [&] {
       if (!problem.softmax) sample_gradients(results, true);
     });
   } else {
-    const bool has_sample_gradients = sample_gradients(results, false);
+    const bool has_sample_gradients = sample_gradients(results, is_ordered);
     launch_atomic_scatter(launch, inputs, sums.data, has_sample_gradients);
   }
   if (gradients.reference_points != nullptr) {
@@ -185,7 +199,13 @@ void forward(const Problem& problem, void* output, const WorkspaceAllocator& all
 
 size_t backward_workspace_bytes(const Problem& problem, const Gradients& gradients,
                                 const CudaContext& context) {
-  return lay_out(problem, backward_plan(problem, context, gradients, nullptr)).bytes;
+  // The output's gradient, which is not known yet, may have any alignment.
+  size_t bytes = 0;
+  for (uintptr_t address = 2; address <= kVecBytes; address *= 2) {
+    const Plan plan = backward_plan(problem, context, gradients, reinterpret_cast<void*>(address));
+    bytes = std::max(bytes, lay_out(problem, plan).bytes);
+  }
+  return bytes;
 }
 
 void backward(const Problem& problem, const void* grad_output, const Gradients& gradients,
@@ -209,7 +229,10 @@ void backward(const Problem& problem, const void* grad_output, const Gradients& 
   const Result softmax_stats{stats, stats == nullptr ? 0 : softmax_stats_bytes(problem)};
   const PassResults results{sums.bytes > 0 ? sums : of_value, of_locations, of_weights,
                             reference_terms, softmax_stats};
-  const Launch launch = prepare(readable, scratch, Pass::backward, results, context.stream);
+  Launch launch = prepare(readable, scratch, Pass::backward, results, context.stream);
+  if (plan.scatter) {
+    launch.order = launch_sort_queries(launch, plan.scatter->sort, scratch.sorted_queries);
+  }
   gather_and_scatter(launch, plan, scratch, grad_output);
   if (sums.bytes > 0 && sums.data != gradients.value) {
     launch_cast(static_cast<const float*>(sums.data), gradients.value, problem.value_dtype,

@@ -3,7 +3,9 @@
 
 #include <functional>
 
+#include "sampling/attention/cuda/patches/shape.h"
 #include "sampling/attention/cuda/query_order.cuh"
+#include "sampling/attention/cuda/scatter/bands/shape.h"
 #include "sampling/attention/cuda/tuning.h"
 #include "sampling/attention/problem.h"
 #include "sampling/cuda/levels.cuh"
@@ -14,14 +16,15 @@ namespace warpgather::ms_deform_attn {
 struct Launch {
   const Problem& problem;
   LevelSource levels;
-  const int32_t* sorted_queries;  // For the atomic scatter: see QueryOrder.
+  QueryOrder order;
   cudaStream_t stream;
 };
 
 // Makes a dense copy of the value.
 void launch_pack(const Problem& problem, void* target, cudaStream_t stream);
 
-void launch_sort_queries(const Problem& problem, int32_t* sorted, cudaStream_t stream);
+// `sorted` has room for the queries of one image, or of all if the key is their samples.
+QueryOrder launch_sort_queries(const Launch& launch, const QuerySort& sort, int32_t* sorted);
 
 void launch_forward(const Launch& launch, const GatherShape& shape, void* output);
 
@@ -53,9 +56,15 @@ void launch_atomic_scatter(const Launch& launch, const ScatterInputs& inputs, vo
 void launch_small_map(const Launch& launch, const void* grad_output, void* sums,
                       void* grad_weights);
 
-// Writes all of the value's gradient, in its own dtype.
-void launch_band_scatter(const Launch& launch, const BandShape& shape, const ScatterInputs& inputs,
-                         void* grad_value, bool uses_pdl);
+// Does the same, and writes what the sample-gradient kernel would: see SampleResults.
+void launch_patches(const Launch& launch, const PatchShape& shape, const void* grad_output,
+                    const Gradients& gradients, void* sums);
+
+// Writes all of the value's gradient, in its own dtype. `bins` is room for what the shape needs.
+void launch_band_scatter(const Launch& launch, const BandShape& shape, const Bins& bins,
+                         const ScatterInputs& inputs, void* grad_value, bool uses_pdl);
+
+void launch_bins(const Launch& launch, const Bins& bins, const ScatterInputs& inputs);
 
 // Likewise. `beside_the_sort` is called once, to queue
 // work that needs nothing from the sort.

@@ -31,15 +31,13 @@ __device__ __forceinline__ int query_in_stripe_order(int position, int stripe_li
   return position;
 }
 
+// For the kernels that merge atomics: see scatter/sort_queries.cu.
 struct QueryOrder {
-  const int32_t* sorted;  // [batch, queries], if they have been sorted by where they sample.
-  int stripe_lines;       // Otherwise in stripes, unless this is 0.
+  const int32_t* queries = nullptr;  // Null keeps their own order.
+  int64_t image_stride = 0;
 
-  __device__ __forceinline__ int query_at(int position, int64_t image, int queries,
-                                          const Level* levels, int level_count) const {
-    if (sorted != nullptr) return __ldg(sorted + image * queries + position);
-    if (stripe_lines == 0) return position;
-    return query_in_stripe_order(position, stripe_lines, queries, levels, level_count);
+  __device__ __forceinline__ int query_at(int image, int position) const {
+    return queries == nullptr ? position : __ldg(queries + image * image_stride + position);
   }
 };
 

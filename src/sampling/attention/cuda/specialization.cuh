@@ -31,6 +31,19 @@ __device__ __forceinline__ Problem specialized(Problem problem) {
   return problem;
 }
 
+// Calls `body.template operator()<kSpec>()`, with one that the sampler can have.
+template <class Sampler, class Body>
+void dispatch_specialization(Specialization spec, const Body& body) {
+  using enum Specialization;
+  if constexpr (Sampler::kTakesReferences) {
+    if (spec == layer) return body.template operator()<layer>();
+  }
+  if constexpr (!std::is_void_v<typename Sampler::UsualCoordinate>) {
+    if (spec == plain) return body.template operator()<plain>();
+  }
+  body.template operator()<general>();
+}
+
 // Calls `body.template operator()<Sampler, kSpec>()` for a scatter's kernel. The samplers that take
 // one pixel share theirs, and only the bilinear one has specializations, if `kSpecializes`.
 template <bool kSpecializes, class Body>

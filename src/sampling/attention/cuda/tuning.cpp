@@ -10,13 +10,16 @@ namespace warpgather::ms_deform_attn {
 namespace {
 
 // A lane waits for its samples' loads a few at a time, so small inputs spread a query head's
-// samples over more lanes: 10% faster at 5,000 query heads, but 20% slower at 350,000.
-int subwarp_size(const Problem& problem, int lanes) {
+// samples over more lanes: 10% faster at 5,000 query heads, but 20% slower at 350,000. Up to eight
+// lanes also gain from reading adjacent locations, except on an encoder's longer rows.
+int subwarp_size(const Problem& problem, int64_t row_bytes, int lanes) {
   constexpr int kMaxSubwarp = 16;
   const int64_t most_threads = 8192 * multiprocessors();
+  const bool coalesces = problem.taps() > 1 && (row_bytes < 64 || !looks_like_encoder(problem));
+  const int least = coalesces ? std::clamp(problem.samples / 2, 4, 8) : 0;
   int subwarp = lanes;
   while (subwarp < kMaxSubwarp && problem.samples % (2 * subwarp) == 0 &&
-         problem.query_heads() * 2 * subwarp <= most_threads) {
+         (2 * subwarp <= least || problem.query_heads() * 2 * subwarp <= most_threads)) {
     subwarp *= 2;
   }
   return subwarp;
@@ -25,36 +28,67 @@ int subwarp_size(const Problem& problem, int lanes) {
 // Where rows are read many times, a block's heads fill one cache line and no more, which leaves the
 // most room in L1. Where they come from memory, several lines in a row are up to 10% faster.
 int heads_in_block(const Problem& problem, int64_t row_bytes) {
-  const int64_t filling = (reuses_cached_rows(problem) ? 128 : 512) / row_bytes;
+  const bool are_read_once = int64_t{problem.queries} * problem.samples < problem.pixels;
+  int64_t filling = (reuses_cached_rows(problem) ? 128 : are_read_once ? 512 : 256) / row_bytes;
+  // With so few samples, four heads share a sector of the weights.
+  if (problem.samples <= 2) filling = std::max<int64_t>(filling, 256 / row_bytes);
   int heads = 1;
   while (heads < 4 && 2 * heads <= filling && problem.heads % (2 * heads) == 0) heads *= 2;
   return heads;
 }
 
+// As many as fill the last wave best. A block's start takes about as long as a step.
+int steps_that_fill_waves(const Problem& problem, const GatherShape& shape) {
+  constexpr int kMostSteps = 16;
+  const int64_t tables = int64_t{problem.batch} * problem.heads / shape.block_heads;
+  const int64_t table_steps =
+      ceil_div(problem.queries, shape.threads / shape.subwarp / shape.block_heads);
+  const int64_t slots = multiprocessors() * (gather_threads_per_sm(problem.taps()) / shape.threads);
+  const auto time = [&](int steps) {
+    return ceil_div(tables * ceil_div(table_steps, steps), slots) * (steps + 1);
+  };
+  int best = 1;
+  for (int steps = 2; steps <= kMostSteps; ++steps) {
+    if (time(steps) < time(best)) best = steps;
+  }
+  return best;
+}
+
 // Further steps spare a block's start and find rows in L1, but make the last blocks' wait longer.
-// An encoder gains 16% from 256 threads in four steps; other large inputs, 2% from two steps.
-void choose_bilinear_block(const Problem& problem, GatherShape& shape) {
+// An encoder gains 16% from 256 threads in four steps; other large inputs, 2% from two steps. Where
+// a head's table is about as large as L1, blocks that stay on it gain up to 15%.
+void choose_bilinear_block(const Problem& problem, int64_t row_bytes, GatherShape& shape) {
   const int64_t waves =
       problem.query_heads() * shape.subwarp / (multiprocessors() * gather_threads_per_sm(kCorners));
   const bool is_encoder = looks_like_encoder(problem);
+  if (!is_encoder && waves >= 3 && problem.pixels * row_bytes <= 512 << 10 &&
+      int64_t{problem.queries} * problem.samples >= problem.pixels) {
+    shape.threads = 256;
+    shape.steps = steps_that_fill_waves(problem, shape);
+    return;
+  }
+  const bool has_one_round = problem.samples <= shape.subwarp;
   int most_steps = 2;
-  if (size_of(problem.value_dtype) == 2) {
+  if (has_one_round && reuses_cached_rows(problem)) {
+    most_steps = 4;
+  } else if (size_of(problem.value_dtype) == 2) {
     if (shape.subwarp > shape.lanes) most_steps = 4;  // A step has half as many queries.
   } else if (is_encoder) {
     most_steps = 4;
-  } else if (!reuses_cached_rows(problem)) {
+  } else if (!reuses_cached_rows(problem) && !has_one_round) {
     most_steps = 1;
   }
-  shape.steps =
-      static_cast<int>(std::clamp<int64_t>(waves / 3, 1, std::min(most_steps, shape.subwarp)));
-  shape.threads = is_encoder && shape.steps > 1 ? 256 : 128;
-  shape.stripe_lines = is_encoder ? 8 : 0;
+  // With few samples or pixels, finding a query's place in a stripe costs more than it saves.
+  shape.stripe_lines = is_encoder && problem.samples >= 8 && problem.pixels > 1024 ? 8 : 0;
+  shape.interleaves_heads = is_encoder && problem.samples < 8;
+  if (shape.stripe_lines > 0) most_steps = std::min(most_steps, shape.subwarp);
+  shape.steps = static_cast<int>(std::clamp<int64_t>(waves / 3, 1, most_steps));
+  shape.threads = shape.stripe_lines > 0 && shape.steps > 1 ? 256 : 128;
 }
 
 // A block stays long on one head, and is so large that the tables of all blocks on a multiprocessor
-// fit in its L1 cache: 25 to 30% faster on MapTR's maps. Steps are chosen to fill the last wave.
+// fit in its L1 cache: 25 to 30% faster on MapTR's maps.
 void choose_pixel_block(const Problem& problem, int64_t row_bytes, GatherShape& shape) {
-  constexpr int kMostSteps = 16;
   constexpr int kMostWaitingBytes = 32 << 10;  // Of the 48 KB that a block gets without asking.
   const int resident_threads = gather_threads_per_sm(1);
   const int64_t table_bytes = problem.pixels * row_bytes * shape.block_heads;
@@ -68,16 +102,7 @@ void choose_pixel_block(const Problem& problem, int64_t row_bytes, GatherShape& 
          table_bytes * (resident_threads / shape.threads) > 48 << 10) {
     shape.threads *= 2;
   }
-  const int64_t tables = int64_t{problem.batch} * problem.heads / shape.block_heads;
-  const int64_t table_steps =
-      ceil_div(problem.queries, shape.threads / shape.subwarp / shape.block_heads);
-  const int64_t slots = multiprocessors() * (resident_threads / shape.threads);
-  const auto time = [&](int steps) {
-    return ceil_div(tables * ceil_div(table_steps, steps), slots) * (steps + 1);
-  };
-  for (int steps = 2; steps <= kMostSteps; ++steps) {
-    if (time(steps) < time(shape.steps)) shape.steps = steps;
-  }
+  shape.steps = steps_that_fill_waves(problem, shape);
 }
 
 }  // namespace
@@ -108,31 +133,48 @@ GatherShape gather_shape(const Problem& problem, const void* rows, bool is_backw
   const StridedValue& value = problem.value;
   const int64_t row_bytes = problem.channels * size_of(problem.value_dtype);
   const int64_t strides = row_bytes | value.batch_stride | value.head_stride | value.pixel_stride;
+  int64_t vec_bytes = kVecBytes;
+  while (strides % vec_bytes != 0 || !is_aligned(value.data, vec_bytes) ||
+         !is_aligned(rows, vec_bytes)) {
+    vec_bytes /= 2;
+  }
   GatherShape shape{.spec = Specialization::general,
-                    .vecs = 0,
+                    .width = 1,
+                    .vecs = 1,
                     .lanes = kMaxGroupLanes,
                     .subwarp = 0,
                     .threads = 128,
                     .block_heads = heads_in_block(problem, row_bytes),
                     .steps = 1,
                     .stripe_lines = 0,
-                    .interleaves_heads = !reuses_cached_rows(problem)};
-  if (problem.value_dtype != DType::float64 && strides % kVecBytes == 0 &&
-      is_aligned(value.data, kVecBytes) && is_aligned(rows, kVecBytes)) {
-    const int64_t row_vecs = row_bytes / kVecBytes;
-    const int64_t fewest_lanes = problem.taps() == 1 ? 4 : 2;
-    shape.vecs = problem.taps() == 1 && row_vecs > kMaxGroupLanes ? 2 : 1;
+                    .interleaves_heads = problem.taps() == 1 && !reuses_cached_rows(problem)};
+  const int64_t row_vecs = row_bytes / vec_bytes;
+  if (problem.value_dtype != DType::float64) {
+    shape.width = static_cast<int>(vec_bytes / size_of(problem.value_dtype));
+  }
+  if (shape.width > 1 && vec_bytes == kVecBytes) {
+    const int64_t fewest_lanes = problem.taps() == 1 ? 4 : shape.width == 8 ? 1 : 2;
+    // Two vectors a lane spare locating the samples again, but take twice the room in L1.
+    const bool is_short_of_cache = problem.taps() > 1 && problem.samples >= 16 &&
+                                   reuses_cached_rows(problem) && !looks_like_encoder(problem);
+    shape.vecs = row_vecs > kMaxGroupLanes && !is_short_of_cache ? 2 : 1;
     shape.lanes = static_cast<int>(
         std::bit_ceil<uint64_t>(std::clamp<int64_t>(row_vecs, fewest_lanes, kMaxGroupLanes)));
-    if (row_vecs == int64_t{shape.vecs} * shape.lanes) shape.spec = specialization_of(problem);
+  } else if (shape.width == 4 && row_vecs <= 4 && problem.taps() > 1) {
+    shape.lanes = 4;
   }
-  shape.subwarp = subwarp_size(problem, shape.lanes);
-  if (is_backward &&
-      has_mma_dots(shape.spec, size_of(problem.value_dtype), shape.lanes, problem.taps())) {
+  const bool is_narrow = shape.width * size_of(problem.value_dtype) < kVecBytes;
+  const int64_t slice_vecs = int64_t{shape.vecs} * shape.lanes;
+  if (shape.width > 1 && (problem.taps() == 1 ? row_vecs == slice_vecs : row_vecs <= slice_vecs) &&
+      (!is_narrow || problem.sampler.is<BilinearSampler>())) {
+    shape.spec = specialization_of(problem);
+  }
+  shape.subwarp = subwarp_size(problem, row_bytes, shape.lanes);
+  if (is_backward && has_mma_dots(shape.spec, shape.width, shape.lanes, problem.taps())) {
     shape.subwarp = std::max(shape.subwarp, 2 * shape.lanes);
   }
   if (problem.taps() == kCorners) {
-    choose_bilinear_block(problem, shape);
+    choose_bilinear_block(problem, row_bytes, shape);
   } else if (reuses_cached_rows(problem)) {
     choose_pixel_block(problem, row_bytes, shape);
   }
@@ -145,26 +187,30 @@ int waiting_bytes_per_thread(const Problem& problem, int subwarp) {
                           size_of(real_dtype_for(problem.value_dtype)));
 }
 
+int most_scatter_queries(const Problem& problem) {
+  constexpr int kSortedAtOnce = 4 * kScatterThreads;
+  return std::bit_floor<unsigned>(
+      std::clamp(kSortedAtOnce / problem.points, kMinScatterTile, kMaxScatterTile));
+}
+
 // Halving the tile costs an encoder 12%, in atomics; it pays only while multiprocessors are idle.
 // Two levels in a block, which share its gradients, gain an encoder 4%; four gain nothing.
 ScatterShape scatter_shape(const Problem& problem, int most_samples, int most_queries) {
-  constexpr int kMinTile = 32;
   const int64_t wanted_blocks = multiprocessors();
   const auto blocks = [&](int tile) {
     return int64_t{problem.batch} * problem.heads * problem.levels *
            ceil_div(problem.queries, tile);
   };
   int tile = kMaxScatterTile;
-  while (tile > kMinTile && (tile > most_queries || blocks(tile) < wanted_blocks ||
-                             int64_t{tile} * problem.points > most_samples)) {
+  while (tile > kMinScatterTile && (tile > most_queries || blocks(tile) < wanted_blocks ||
+                                    int64_t{tile} * problem.points > most_samples)) {
     tile /= 2;
   }
   // A tile's samples are counted in 32 bits.
   tile = std::min(tile, (1 << 30) / problem.points);
   const bool is_encoder = looks_like_encoder(problem);
   return {.tile_queries = tile,
-          .block_levels = is_encoder && blocks(tile) >= 12 * wanted_blocks ? 2 : 1,
-          .stripe_lines = is_encoder ? 16 : 0};
+          .block_levels = is_encoder && blocks(tile) >= 12 * wanted_blocks ? 2 : 1};
 }
 
 bool scatters_vectors(const Problem& problem, const void* grad_output, const void* sums) {

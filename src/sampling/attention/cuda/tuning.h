@@ -46,15 +46,15 @@ enum class Specialization : uint8_t {
 Specialization specialization_of(const Problem& problem);
 
 // See mma_dots.
-WARPGATHER_INLINE constexpr bool has_mma_dots(Specialization spec, int64_t element_bytes, int lanes,
-                                              int taps) {
-  return spec != Specialization::general && element_bytes == 2 && lanes == 4 && taps == kCorners;
+WARPGATHER_INLINE constexpr bool has_mma_dots(Specialization spec, int width, int lanes, int taps) {
+  return spec != Specialization::general && width == 8 && lanes == 4 && taps == kCorners;
 }
 
 // See gather/subwarp.cuh. All counts but `steps` are powers of two.
 struct GatherShape {
-  Specialization spec;     // Not general only if a row is exactly one slice.
-  int vecs;                // Of 16 bytes, that a lane reads of one row; 0 if it reads one element.
+  Specialization spec;     // Not general only if a row is one slice: see Gather::known.
+  int width;               // Elements in a vector.
+  int vecs;                // That a lane reads of one row.
   int lanes;               // In a group.
   int subwarp;             // Lanes for one query head.
   int threads;             // In a block.
@@ -81,6 +81,14 @@ constexpr bool clears_while_gathering(int64_t threads, int64_t bytes) {
   return bytes <= threads << 10;
 }
 
+// See scatter/sort_queries.cu.
+struct QuerySort {
+  enum Key : uint8_t { none, pixels, samples };
+
+  Key key = none;
+  int tile_queries = 0;
+};
+
 // Sorting 2048 samples at once, not 1024, gains 9 to 13% on scattered ones, and loses 3% on some
 // encoders' samples.
 inline constexpr int kScatterThreads = 512;
@@ -90,30 +98,18 @@ inline constexpr int kMaxScatterTile = 512;
 struct ScatterShape {
   int tile_queries;
   int block_levels;
-  int stripe_lines;
 };
+
+inline constexpr int kMinScatterTile = 32;
+
+// In a tile, if a block has room for them and there are blocks enough.
+int most_scatter_queries(const Problem& problem);
 
 // A block has room for so many samples in its sort, and so many queries' gradients.
 ScatterShape scatter_shape(const Problem& problem, int most_samples, int most_queries);
 
 // Whether the atomic scatter moves four channels at a time.
 bool scatters_vectors(const Problem& problem, const void* grad_output, const void* sums);
-
-// See scatter/band.cu.
-inline constexpr int kBandThreads = 512;
-inline constexpr int kBandBlocksPerSm = 2;
-inline constexpr int kMaxBandRows = 4096;
-inline constexpr int kMaxBandSamples = 16384;     // On a level. Atomics are as fast from there on.
-inline constexpr int kBandFixedBytes = 32 << 10;  // Of shared memory, besides the terms.
-inline constexpr int kBandTermBytes = 8;
-
-struct BandShape {
-  int bands;     // In a table; at least one for each level.
-  int capacity;  // Terms that are sorted at once; at least the samples of a level.
-  // How the bands beyond each level's first are shared out.
-  float bands_per_row;
-  float bands_per_level;
-};
 
 // What scatter/small_map.cu has room for.
 inline constexpr int kSmallMapPixels = 512;

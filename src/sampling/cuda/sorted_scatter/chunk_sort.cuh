@@ -33,10 +33,11 @@ __global__ __launch_bounds__(kChunkThreads,
   pdl_launch_dependents();
   const Plan& plan = partition.plan;
   int index = blockIdx.x;
-  const int first = chunks.take_remainder(index) * plan.chunk_samples;
+  const int chunk = chunks.take_remainder(index);
+  const int first = chunk * plan.chunk_samples;
   const int count = min(plan.chunk_samples, plan.sizes.level_samples - first);
-  auto* records = static_cast<Record<float>*>(partition.records) +
-                  int64_t{index} * plan.sizes.level_samples + first;
+  const int64_t first_record = int64_t{index} * plan.sizes.level_samples + first;
+  auto* records = static_cast<Record<float>*>(partition.records) + first_record;
   const int level_index = partition.level_count.take_remainder(index);
   const Partition::Table table = partition.table(index);
 
@@ -90,8 +91,15 @@ __global__ __launch_bounds__(kChunkThreads,
     }
   }
 
-  auto* offsets =
-      static_cast<uint16_t*>(partition.offsets) + int64_t{blockIdx.x} * plan.chunk_offsets;
+  if (!are_in_order(levels, plan.sizes.levels)) {
+#pragma unroll 1
+    for (int place = threadIdx.x; place < count; place += kChunkThreads) {
+      partition.keys[first_record + place] = shared.keys[place] >> kChunkPlaceBits;
+    }
+    return;
+  }
+  auto* offsets = static_cast<uint16_t*>(partition.offsets) + chunk * plan.chunk_offsets +
+                  partition.first_offset(index, level_index, levels[level_index]);
   constexpr int kFirstStep = kChunkThreads * (kEach >= 16 ? 16 : kEach >= 8 ? 8 : 4);
 #pragma unroll 4
   for (uint32_t cell = threadIdx.x; cell <= cells; cell += kChunkThreads) {

@@ -13,10 +13,11 @@ inline constexpr int kGlobalThreads = 256;
 inline constexpr int kGlobalEach = 4;
 
 // A block's part of one level of one table. A level keeps its range of the arrays through the sort,
-// since its keys are the indices of its offsets.
+// since its keys follow those of the level before.
 struct LevelPart {
   int index;
   int level_index;
+  int table_index;
   Partition::Table table;
   int64_t first_sample;
   uint32_t first_key;
@@ -27,8 +28,9 @@ struct LevelPart {
     int rest = blockIdx.x;
     index = parts.take_remainder(rest);
     first_sample = int64_t{rest} * partition.plan.sizes.level_samples;
-    first_key = rest * partition.plan.chunk_offsets;
     level_index = partition.level_count.take_remainder(rest);
+    table_index = rest;
+    first_key = partition.first_key(table_index, level_index);
     table = partition.table(rest);
     levels = stage_levels(partition.levels);
     level = levels[level_index];
@@ -65,6 +67,7 @@ __global__ __launch_bounds__(kGlobalThreads) void records_kernel(
     const __grid_constant__ Partition partition, const __grid_constant__ Sampler sampler,
     Divisor parts, KeysAndPlaces sorted) {
   const LevelPart part(partition, parts);
+  const bool has_offsets = are_in_order(part.levels, partition.plan.sizes.levels);
   const int count = partition.plan.sizes.level_samples;
   if (part.place(0) < count) {
     int places[kGlobalEach];
@@ -82,17 +85,18 @@ __global__ __launch_bounds__(kGlobalThreads) void records_kernel(
     }
   }
 
+  if (!has_offsets) return;
+  auto* offsets = static_cast<int32_t*>(partition.offsets) +
+                  partition.first_offset(part.table_index, part.level_index, part.level);
   const uint32_t* keys = sorted.keys + part.first_sample;
   const uint32_t step = parts.value() * kGlobalThreads;
   for (uint32_t cell = part.index * kGlobalThreads + threadIdx.x; cell <= cell_count(part.level);
        cell += step) {
-    const uint32_t key = part.first_key + cell;
-    static_cast<int32_t*>(partition.offsets)[key] =
-        count_less(keys, count, 1 << (31 - __clz(count)), key);
+    offsets[cell] = count_less(keys, count, 1 << (31 - __clz(count)), part.first_key + cell);
   }
 }
 
-// Sets `partition.records`, whose place depends on where the sort ends.
+// Sets `partition.records` and `keys`, whose places depend on where the sort ends.
 template <class Real, class Sampler>
 void sort_globally(Partition& partition, const Sampler& sampler, const Buffers& buffers,
                    cudaStream_t stream) {
@@ -103,10 +107,13 @@ void sort_globally(Partition& partition, const Sampler& sampler, const Buffers& 
   launch_kernel(keys_kernel<Real, Sampler>, Grid(levels * parts.value(), kGlobalThreads, 0, stream),
                 partition, sampler, parts, buffers.pairs[0]);
 
-  const int result = radix_sort(buffers, levels * sizes.level_samples,
-                                levels * partition.plan.chunk_offsets, stream);
+  const int result =
+      radix_sort(buffers, levels * sizes.level_samples, levels * partition.plan.level_keys, stream);
   partition.records = buffers.records[1 - result];
-  const Divisor more_parts(ceil_div(std::max(sizes.level_samples, sizes.level_rows), kPartSamples));
+  partition.keys = buffers.pairs[result].keys;
+  // The largest level of a pyramid has about this many rows.
+  const int64_t rows = std::min<int64_t>(sizes.level_rows, int64_t{4} * sizes.rows / sizes.levels);
+  const Divisor more_parts(ceil_div(std::max<int64_t>(sizes.level_samples, rows), kPartSamples));
   launch_kernel(records_kernel<Real, Sampler>,
                 Grid(levels * more_parts.value(), kGlobalThreads, 0, stream), partition, sampler,
                 more_parts, buffers.pairs[result]);

@@ -32,7 +32,8 @@ void launch(const Plan& plan, const Buffers& buffers, const LevelSource& levels,
         .first_head = static_cast<int32_t>(first % heads),
         .tables = static_cast<int32_t>(smaller<int64_t>(plan.tables_at_once, tables - first)),
         .offsets = buffers.offsets,
-        .records = buffers.records[0]};
+        .records = buffers.records[0],
+        .keys = buffers.pairs[0].keys};
     if (plan.sort == Sort::global) {
       sort_globally<Real>(partition, sampler, buffers, stream);
     } else if constexpr (std::is_same_v<Real, float>) {

@@ -4,6 +4,7 @@
 #include "core/divisor.h"
 #include "sampling/cuda/levels.cuh"
 #include "sampling/cuda/sample.cuh"
+#include "sampling/cuda/sorted_scatter/level_finder.cuh"
 #include "sampling/cuda/sorted_scatter/plan.h"
 
 namespace warpgather::sorted_scatter {
@@ -19,6 +20,7 @@ struct Partition {
   int32_t tables;
   void* offsets;
   void* records;
+  uint32_t* keys;  // Sorted, like the records. A key is a cell's number, after first_key.
 
   struct Table {
     int64_t image;
@@ -29,6 +31,17 @@ struct Partition {
     int image = first_head + index;
     const int head = heads.take_remainder(image);
     return {first_image + image, head};
+  }
+
+  // Of a level's cells in its first chunk. Only for levels that are in order.
+  __device__ __forceinline__ int64_t first_offset(int table_index, int level_index,
+                                                  const Level& level) const {
+    return table_index * plan.chunks * plan.chunk_offsets + int64_t{2} * level.start +
+           3 * level_index;
+  }
+
+  __device__ __forceinline__ uint32_t first_key(int table_index, int level_index) const {
+    return (table_index * plan.sizes.levels + level_index) * plan.level_keys;
   }
 };
 

@@ -14,12 +14,13 @@ constexpr int64_t kSamplesAtOnce = int64_t{1} << 25;
 constexpr int64_t kGlobalKeysAtOnce = int64_t{1} << 24;
 
 // A level one pixel high has the most cells.
-int64_t offsets_in_chunk(const Sizes& sizes) {
-  return 2 * (int64_t{sizes.level_rows} + 1) + 1;
+int64_t offsets_for(int64_t rows, int64_t levels) {
+  return 2 * rows + 3 * levels;
 }
 
 bool chunks_are_possible(const Sizes& sizes) {
-  return sizes.dtype != DType::float64 && offsets_in_chunk(sizes) <= 1 << (32 - kChunkPlaceBits);
+  return sizes.dtype != DType::float64 &&
+         offsets_for(sizes.level_rows, 1) <= 1 << (32 - kChunkPlaceBits);
 }
 
 // Every row looks into every chunk, which costs time and memory that grow with rows times samples.
@@ -31,7 +32,7 @@ bool chunks_pay(const Sizes& sizes) {
   const int64_t samples = int64_t{sizes.levels} * sizes.level_samples;
   const int64_t slice = int64_t{sizes.rows} * sizes.slice_channels;
   return chunks == 1 ||
-         2 * offsets_in_chunk(sizes) * chunks * sizes.levels <= 4 * slice + 8 * samples;
+         2 * offsets_for(sizes.rows, sizes.levels) * chunks <= 4 * slice + 8 * samples;
 }
 
 }  // namespace
@@ -39,14 +40,15 @@ bool chunks_pay(const Sizes& sizes) {
 Plan make_plan(const Sizes& sizes, bool prefers_global) {
   const bool is_global = prefers_global || !chunks_pay(sizes);
   const int64_t chunks = is_global ? 1 : ceil_div(sizes.level_samples, kMaxChunkSamples);
-  const int64_t offsets = offsets_in_chunk(sizes);
+  const int64_t level_keys = is_global ? offsets_for(sizes.level_rows, 1) : 0;
   int64_t tables = kSamplesAtOnce / sizes.levels / sizes.level_samples;
-  if (is_global) tables = std::min(tables, kGlobalKeysAtOnce / sizes.levels / offsets);
+  if (is_global) tables = std::min(tables, kGlobalKeysAtOnce / sizes.levels / level_keys);
   return {.sizes = sizes,
           .sort = is_global ? Sort::global : Sort::chunks,
           .chunks = static_cast<int32_t>(chunks),
           .chunk_samples = static_cast<int32_t>(ceil_div(sizes.level_samples, chunks)),
-          .chunk_offsets = static_cast<int32_t>(offsets),
+          .chunk_offsets = offsets_for(sizes.rows, sizes.levels),
+          .level_keys = static_cast<uint32_t>(level_keys),
           .tables_at_once = static_cast<int32_t>(
               std::clamp<int64_t>(tables, 1, int64_t{sizes.images} * sizes.heads))};
 }
@@ -54,11 +56,12 @@ Plan make_plan(const Sizes& sizes, bool prefers_global) {
 Buffers take_buffers(Arena& arena, const Plan& plan) {
   const int64_t levels = int64_t{plan.tables_at_once} * plan.sizes.levels;
   const int64_t samples = levels * plan.sizes.level_samples;
-  const int64_t offsets = levels * plan.chunks * plan.chunk_offsets;
+  const int64_t offsets = int64_t{plan.tables_at_once} * plan.chunks * plan.chunk_offsets;
   Buffers buffers{};
   if (plan.sort == Sort::chunks) {
     buffers.offsets = arena.take<uint16_t>(offsets);
     buffers.records[0] = arena.take<Record<float>>(samples);
+    buffers.pairs[0].keys = arena.take<uint32_t>(samples);
     return buffers;
   }
 

@@ -31,9 +31,9 @@ struct Sizes {
   DType dtype;            // Of the source and the target.
 };
 
-// A table's corners and cells are counted in 31 bits.
+// A table's corners are counted in 31 bits, and its cells in 32.
 inline constexpr int64_t kMaxTableSamples = (int64_t{1} << 28) - 1;
-inline constexpr int64_t kMaxLevelsTimesRows = (int64_t{1} << 28) - 1;  // Of the largest level.
+inline constexpr int64_t kMaxLevelsTimesRows = (int64_t{1} << 30) - 1;  // Of the largest level.
 
 // One block sorts a chunk of a level's samples, in words that hold a cell and a place in the chunk.
 inline constexpr int kChunkThreads = 512;
@@ -57,7 +57,8 @@ struct Plan {
   Sort sort;
   int32_t chunks;  // In a level.
   int32_t chunk_samples;
-  int32_t chunk_offsets;  // Room for the cells of any level, and their end.
+  int64_t chunk_offsets;  // Room for the cells of all levels, and their ends: see first_offset.
+  uint32_t level_keys;    // From one level's first key to the next's; 0 if chunks are sorted.
   int32_t tables_at_once;
 };
 
@@ -71,10 +72,12 @@ struct KeysAndPlaces {
 };
 
 struct Buffers {
-  void* offsets;  // [tables, levels, chunks, chunk_offsets]: each cell's first record in its chunk.
+  // [tables, chunks, chunk_offsets]: each cell's first record in its chunk. Levels that are out of
+  // order may overlap, and have more cells. Then rows search the sorted keys instead.
+  void* offsets;
   // [tables, levels, level_samples]. In the global sort, `records[i]` overwrites `pairs[i]`.
   void* records[2];
-  KeysAndPlaces pairs[2];
+  KeysAndPlaces pairs[2];  // Chunks use only the first one's keys.
   void* sort_storage;
   size_t sort_storage_bytes;
 };

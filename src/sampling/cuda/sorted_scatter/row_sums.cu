@@ -126,22 +126,17 @@ __device__ __forceinline__ void add_runs(Real* rows, const Record<Real>* records
 // A row is on one level unless levels overlap, so the lanes go through theirs side by side.
 template <bool kVector, class T, class Real>
 __device__ __forceinline__ void sum_rows(Real* rows, const Partition& partition, int table,
-                                         const Level* levels, int row,
+                                         const LevelFinder& levels, int row,
                                          const SourceSlice<T>& source) {
   const Plan& plan = partition.plan;
   const Sizes& sizes = plan.sizes;
   const auto* records = static_cast<const Record<Real>*>(partition.records) +
                         int64_t{table} * sizes.levels * sizes.level_samples;
-  for (int index = 0;; ++index) {
-    Level level{};
-#pragma unroll 1
-    for (; index < sizes.levels; ++index) {
-      level = levels[index];
-      if (is_on(level, row)) break;
-    }
+  for (int index = levels.first_of(row);; index = levels.next_of(row, index)) {
     const bool has_level = index < sizes.levels;
     if (!__any_sync(kWholeWarp, has_level)) return;
-    const RunFinder finder(partition, table, index, has_level ? level : Level{.width = 1}, row);
+    const RunFinder finder(partition, levels.in_order, table, index,
+                           has_level ? levels.levels[index] : Level{.width = 1}, row);
     for (int chunk = 0; chunk < plan.chunks; ++chunk) {
       Run run = has_level ? finder.in_chunk(chunk) : Run{};
       // Then a row is a corner only of its own cell: the second on its own line.
@@ -177,7 +172,7 @@ __global__ __launch_bounds__(kThreads, kBlocksPerSm<T, kVector>) void row_sums_k
   // In the table of sums a lane has adjacent channels.
   const int channel = lane % kSliceLanes * kLaneChannels;
   target += table.image * sizes.rows * row_elements + head_channel + channel;
-  const Level* levels = stage_levels_or_exit(partition.levels);
+  const LevelFinder levels(stage_levels_or_exit(partition.levels), sizes.levels);
 
   const int warps = params.table_blocks.value() * kWarps * params.rounds;
   for (int round = 0; round < params.rounds; ++round) {

@@ -22,33 +22,58 @@ struct Run {
 // own.
 class RunFinder {
  public:
-  __device__ __forceinline__ RunFinder(const Partition& partition, int table, int level_index,
-                                       const Level& level, int row)
-      : partition_(partition), first_record_(level_index * partition.plan.sizes.level_samples) {
-    const Plan& plan = partition.plan;
+  __device__ __forceinline__ RunFinder(const Partition& partition, bool has_offsets, int table,
+                                       int level_index, const Level& level, int row)
+      : partition_(partition),
+        has_offsets_(has_offsets),
+        table_(table),
+        first_record_(level_index * partition.plan.sizes.level_samples) {
     const uint32_t pixel = row - level.start;
     const uint32_t y = pixel / level.width;
-    first_offset_ =
-        int64_t{(table * plan.sizes.levels + level_index) * plan.chunks} * plan.chunk_offsets +
-        cell_number(pixel - y * level.width - 1, y + threadIdx.x % 2 - 1, level);
+    first_cell_ = cell_number(pixel - y * level.width - 1, y + threadIdx.x % 2 - 1, level) +
+                  (has_offsets ? partition.first_offset(table, level_index, level)
+                               : partition.first_key(table, level_index));
   }
 
   __device__ __forceinline__ Run in_chunk(int chunk) const {
+    if (!has_offsets_) [[unlikely]] {
+      return search(chunk);
+    }
     return partition_.plan.sort == Sort::global ? read<int32_t>(0) : read<uint16_t>(chunk);
   }
 
  private:
+  __device__ __forceinline__ Run search(int chunk) const {
+    const Plan& plan = partition_.plan;
+    const uint32_t* keys =
+        partition_.keys + int64_t{table_} * plan.sizes.levels * plan.sizes.level_samples;
+    const int first = first_record_ + chunk * plan.chunk_samples;
+    const int end = min(first + plan.chunk_samples, first_record_ + plan.sizes.level_samples);
+    Run run{.end = first};
+#pragma unroll 1
+    for (int cell = 0; cell < 3; ++cell) {
+      run = {run.middle, run.end, run.end};
+#pragma unroll 1
+      for (int step = 1 << (31 - __clz(end - first)); step > 0; step /= 2) {
+        if (run.end + step <= end && keys[run.end + step - 1] < first_cell_ + cell) run.end += step;
+      }
+    }
+    return run;
+  }
+
   template <class Offset>
   __device__ __forceinline__ Run read(int chunk) const {
-    const Offset* at = static_cast<const Offset*>(partition_.offsets) + first_offset_ +
-                       int64_t{chunk} * partition_.plan.chunk_offsets;
+    const Offset* at = static_cast<const Offset*>(partition_.offsets) + first_cell_ +
+                       chunk * partition_.plan.chunk_offsets;
     const int first = first_record_ + chunk * partition_.plan.chunk_samples;
     return {first + __ldg(at), first + __ldg(at + 1), first + __ldg(at + 2)};
   }
 
   const Partition& partition_;
+  bool has_offsets_;
+  int table_;
   int first_record_;
-  int64_t first_offset_;
+  int64_t first_cell_;  // Its offset's index, or its key.
 };
 
 // The warp's runs, end to end, each followed by its lane's `padding`.

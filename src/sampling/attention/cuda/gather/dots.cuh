@@ -40,10 +40,11 @@ struct GradientSlice {
 template <class G>
 __device__ __forceinline__ Dots<G> shuffled_dots(const RowReader<G>& reader,
                                                  const GradientSlice<G>& gradient,
-                                                 const RowStaging<G>& staging) {
+                                                 const RowStaging<G>& staging, int left) {
+  constexpr int kHalf = G::kLanes / 2;
   Dots<G> dots[G::kLanes] = {};
   for_each_staged<dot_loads_in_flight(G::kTaps, sizeof(typename G::T))>(
-      reader, staging, [&](int source, const auto& /*staged*/, const auto& vecs) {
+      reader, staging, left, [&](int source, const auto& /*staged*/, const auto& vecs) {
 #pragma unroll
         for (int tap = 0; tap < G::kTaps; ++tap) {
           auto& dot = dots[source].at[tap];
@@ -53,13 +54,20 @@ __device__ __forceinline__ Dots<G> shuffled_dots(const RowReader<G>& reader,
             for (int i = 0; i < G::kWidth; ++i) dot += gradient.at[vec][i] * vecs.at[tap][vec][i];
           }
 #pragma unroll
-          for (int apart = 1; apart < G::kLanes; apart *= 2) {
+          for (int apart = 1; apart < kHalf; apart *= 2) {
             if ((source + 1) % (2 * apart) == 0)
               dot = reduce_scatter(dots[source - apart].at[tap], dot, apart);
           }
         }
       });
-  return dots[G::kLanes - 1];
+  Dots<G>& own = dots[G::kLanes - 1];
+  if constexpr (kHalf > 0) {
+#pragma unroll
+    for (int tap = 0; tap < G::kTaps; ++tap) {
+      own.at[tap] = reduce_scatter(dots[kHalf - 1].at[tap], own.at[tap], kHalf);
+    }
+  }
+  return own;
 }
 
 #if __CUDA_ARCH__ >= 800
@@ -77,14 +85,14 @@ __device__ __forceinline__ float two_matrix_entries(uint4 left, uint2 right) {
 template <class G>
 __device__ __forceinline__ Dots<G> mma_dots(const RowReader<G>& reader,
                                             const GradientSlice<G>& gradient,
-                                            const RowStaging<G>& staging) {
+                                            const RowStaging<G>& staging, int left) {
   const uint32_t group = threadIdx.x % kWarpSize / G::kLanes;
   const uint4 words = gradient.at[0].words;
   const uint2 column = group % 2 == 0 ? uint2{words.x, words.z} : uint2{words.y, words.w};
   // A sample's dots take the place of its rows.
   const WarpStaging<Dots<G>, G::kLanes> results(staging);
   for_each_staged<dot_loads_in_flight(G::kTaps, sizeof(typename G::T))>(
-      reader, staging, [&](int source, const auto& /*staged*/, const auto& vecs) {
+      reader, staging, left, [&](int source, const auto& /*staged*/, const auto& vecs) {
         Dots<G> dots;
 #pragma unroll
         for (int tap = 0; tap < G::kTaps; ++tap) {
@@ -100,14 +108,14 @@ __device__ __forceinline__ Dots<G> mma_dots(const RowReader<G>& reader,
 template <class G>
 __device__ __forceinline__ Dots<G> tap_dots(const RowReader<G>& reader,
                                             const GradientSlice<G>& gradient,
-                                            const RowStaging<G>& staging) {
+                                            const RowStaging<G>& staging, int left) {
 #if __CUDA_ARCH__ >= 800
-  if constexpr (has_mma_dots(G::kSpec, sizeof(typename G::T), G::kLanes, G::kTaps)) {
-    return mma_dots(reader, gradient, staging);
+  if constexpr (has_mma_dots(G::kSpec, G::kWidth, G::kLanes, G::kTaps)) {
+    return mma_dots(reader, gradient, staging, left);
   } else
 #endif
   {
-    return shuffled_dots(reader, gradient, staging);
+    return shuffled_dots(reader, gradient, staging, left);
   }
 }
 

@@ -47,13 +47,14 @@ __global__ __launch_bounds__(G::kMaxThreads,
   const TermStaging<G> staging(shared);
   Subwarp<G, Pass::forward> subwarp(params, problem);
   for (int step = 0; subwarp.start(step); ++step) {
-    for (int slice = 0; slice < problem.channels; slice += G::kSliceChannels) {
+    for (int slice = 0; slice < G::end_of_slices(problem); slice += G::kSliceChannels) {
       const RowReader<G> reader(problem, subwarp.values, slice);
       Real sums[G::kVecs][G::kWidth] = {};
       for (int round = 0; round < problem.samples; round += subwarp.size) {
         staging.stage(Terms<Real, G::kTaps>::of(subwarp.sample(round)));
         for_each_staged<forward_loads_in_flight(G::kTaps)>(
-            reader, staging, [&](int /*source*/, const auto& terms, const auto& vecs) {
+            reader, staging, problem.samples - round,
+            [&](int /*source*/, const auto& terms, const auto& vecs) {
 #pragma unroll
               for (int tap = 0; tap < G::kTaps; ++tap) {
 #pragma unroll

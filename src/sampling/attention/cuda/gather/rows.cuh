@@ -24,11 +24,17 @@ struct Gather {
   static constexpr Specialization kSpec = kSpecOf;
   static constexpr int kSliceChannels = kWidth * kLanes * kVecs;
   static constexpr int kMaxThreads = gather_threads_per_sm(kTaps);
+  // A specialization has one slice. With single pixels, knowing that it is full gains 4%.
+  static constexpr bool kFillsSlice = kSpec != Specialization::general && kTaps == 1;
 
   __device__ __forceinline__ static Problem known(const Problem& problem) {
     Problem result = specialized<kSpec, T, Sampler>(problem);
-    if constexpr (kSpec != Specialization::general) result.channels = kSliceChannels;
+    if constexpr (kFillsSlice) result.channels = kSliceChannels;
     return result;
+  }
+
+  __device__ __forceinline__ static int end_of_slices(const Problem& problem) {
+    return kSpec == Specialization::general ? problem.channels : kSliceChannels;
   }
 
   // Of a slice.
@@ -67,7 +73,7 @@ class RowReader {
       first_[vec] = values + channel * sizeof(typename G::T);
       rows_[vec] = channel < problem.channels ? 1U << 31 : 0;
       // Or the compiler tests the channel again for each row.
-      if constexpr (G::kSpec == Specialization::general) asm("" : "+r"(rows_[vec]));
+      if constexpr (!G::kFillsSlice) asm("" : "+r"(rows_[vec]));
     }
   }
 
@@ -88,12 +94,13 @@ struct TapVecs {
 };
 
 // Calls `use(source, item, vecs)` for what each lane of the group has staged, which includes its
-// `rows`. `kLoads` loads, for this sample and the next few, are in flight at once.
+// `rows`. `kLoads` loads, for this sample and the next few, are in flight at once. `left` samples
+// remain, for the whole warp alike, and the group's second half is skipped if none is there.
 template <int kLoads, class G, class Item, class Use>
 __device__ __forceinline__ void for_each_staged(const RowReader<G>& reader,
                                                 const WarpStaging<Item, G::kLanes>& staging,
-                                                const Use& use) {
-  constexpr int kSamplesInFlight = kLoads / (G::kTaps * G::kVecs);
+                                                int left, const Use& use) {
+  constexpr int kSamplesInFlight = smaller((kLoads - 1) / (G::kTaps * G::kVecs) + 1, G::kLanes);
   Item items[G::kLanes];
   TapVecs<G> vecs[G::kLanes];
   const auto load = [&](int source) {
@@ -110,6 +117,7 @@ __device__ __forceinline__ void for_each_staged(const RowReader<G>& reader,
   for (int source = 0; source < kSamplesInFlight - 1; ++source) load(source);
 #pragma unroll
   for (int source = 0; source < G::kLanes; ++source) {
+    if (G::kTaps > 1 && 2 * source == G::kLanes && left <= source) return;
     if (source + kSamplesInFlight - 1 < G::kLanes) load(source + kSamplesInFlight - 1);
     __syncwarp();
     // The rest of a large item is read only now, to spare registers.
@@ -120,31 +128,42 @@ __device__ __forceinline__ void for_each_staged(const RowReader<G>& reader,
 // Calls `body.template operator()<G>()` with the Gather for a shape.
 template <class Body>
 void dispatch_gather(const Problem& problem, const GatherShape& shape, const Body& body) {
+  using enum Specialization;
   const auto with_sampler = [&]<class T, class S>() {
-    if constexpr (!std::is_same_v<T, double>) {
-      const auto run = [&]<int kLanes, int kVecs>() {
-        const auto run_as = [&]<Specialization kSpec>() {
-          body.template operator()<Gather<T, kVecBytes / sizeof(T), kLanes, kVecs, S, kSpec>>();
-        };
-        if constexpr (S::kTakesReferences) {
-          if (shape.spec == Specialization::layer)
-            return run_as.template operator()<Specialization::layer>();
-        }
-        if constexpr (!std::is_void_v<typename S::UsualCoordinate>) {
-          if (shape.spec == Specialization::plain)
-            return run_as.template operator()<Specialization::plain>();
-        }
-        run_as.template operator()<Specialization::general>();
-      };
-      if constexpr (S::kTaps == 1) {
-        if (shape.vecs == 2) return run.template operator()<kMaxGroupLanes, 2>();
+    constexpr int kWidest = kVecBytes / sizeof(T);
+    const auto run = [&]<int kWidth, int kLanes, int kVecs = 1, Specialization kSpec = general>() {
+      body.template operator()<Gather<T, kWidth, kLanes, kVecs, S, kSpec>>();
+    };
+    const auto run_vectors = [&]<int kWidth, int kLanes, int kVecs = 1>() {
+      if constexpr (kWidth == kWidest || std::is_same_v<S, BilinearSampler>) {
+        dispatch_specialization<S>(shape.spec, [&]<Specialization kSpec>() {
+          run.template operator()<kWidth, kLanes, kVecs, kSpec>();
+        });
       } else {
-        if (shape.vecs == 1 && shape.lanes == 2) return run.template operator()<2, 1>();
+        run.template operator()<kWidth, kLanes, kVecs>();
       }
-      if (shape.vecs == 1 && shape.lanes == 4) return run.template operator()<4, 1>();
-      if (shape.vecs == 1) return run.template operator()<kMaxGroupLanes, 1>();
+    };
+    if constexpr (!std::is_same_v<T, double>) {
+      if (shape.width == kWidest) {
+        if constexpr (S::kTaps > 1) {
+          if constexpr (sizeof(T) == 2) {
+            if (shape.lanes == 1) return run_vectors.template operator()<kWidest, 1>();
+          }
+          if (shape.lanes == 2) return run_vectors.template operator()<kWidest, 2>();
+        }
+        if (shape.lanes == 4) return run_vectors.template operator()<kWidest, 4>();
+        if (shape.vecs == 2) return run_vectors.template operator()<kWidest, kMaxGroupLanes, 2>();
+        return run_vectors.template operator()<kWidest, kMaxGroupLanes>();
+      }
+      if constexpr (sizeof(T) == 2) {
+        if constexpr (S::kTaps > 1) {
+          if (shape.width == 4 && shape.lanes == 4) return run_vectors.template operator()<4, 4>();
+        }
+        if (shape.width == 4) return run_vectors.template operator()<4, kMaxGroupLanes>();
+      }
+      if (shape.width == 2) return run_vectors.template operator()<2, kMaxGroupLanes>();
     }
-    body.template operator()<Gather<T, 1, kMaxGroupLanes, 1, S, Specialization::general>>();
+    run.template operator()<1, kMaxGroupLanes>();
   };
   dispatch_float(problem.value_dtype, [&]<class T>() {
     problem.sampler.visit([&]<class S>(const S&) { with_sampler.template operator()<T, S>(); });

@@ -61,6 +61,7 @@ struct Clearing {
   uint4* data;
   int64_t vecs;
   int64_t block_vecs;
+  bool follows_the_order;  // Of the queries, which the scatter reads as soon as it starts.
 };
 
 template <class G>
@@ -72,6 +73,7 @@ __global__ __launch_bounds__(G::kMaxThreads, 1) void sample_gradients_kernel(
   const Gradients& gradients = results.gradients;
   extern __shared__ uint4 shared[];
   const RowStaging<G> staging(shared);
+  if (clearing.follows_the_order && blockIdx.x + 1 == gridDim.x) pdl_wait();
   pdl_launch_dependents();
   Subwarp<G, Pass::backward> subwarp(params, problem);
   for (int step = 0; subwarp.start(step); ++step) {
@@ -84,7 +86,7 @@ __global__ __launch_bounds__(G::kMaxThreads, 1) void sample_gradients_kernel(
 
     const auto* own_gradient = grad_output + subwarp.first().query_head * problem.channels;
     GradientSlice<G> gradient;
-    const bool has_one_slice = problem.channels <= G::kSliceChannels;
+    const bool has_one_slice = G::end_of_slices(problem) <= G::kSliceChannels;
     if (has_one_slice) gradient.read(own_gradient, 0, problem.channels);
     if (G::kSpec != Specialization::general)
       prefetch(grad_output + subwarp.next_query_head() * problem.channels +
@@ -96,10 +98,10 @@ __global__ __launch_bounds__(G::kMaxThreads, 1) void sample_gradients_kernel(
       const LaneSample<Real> sample = subwarp.sample(round);
       staging.stage({TapRows<G::kTaps>::of(sample)});
       Dots<G> dots;
-      for (int slice = 0; slice < problem.channels; slice += G::kSliceChannels) {
+      for (int slice = 0; slice < G::end_of_slices(problem); slice += G::kSliceChannels) {
         if (!has_one_slice) gradient.read(own_gradient, slice, problem.channels);
-        const Dots<G> more =
-            tap_dots(RowReader<G>(problem, subwarp.values, slice), gradient, staging);
+        const Dots<G> more = tap_dots(RowReader<G>(problem, subwarp.values, slice), gradient,
+                                      staging, problem.samples - round);
 #pragma unroll
         for (int tap = 0; tap < G::kTaps; ++tap) {
           dots.at[tap] = slice == 0 ? more.at[tap] : dots.at[tap] + more.at[tap];
@@ -142,7 +144,7 @@ void launch_sample_gradients(const Launch& launch, const GatherShape& shape,
   const Problem& problem = launch.problem;
   const GatherParams params(launch, shape);
   const unsigned blocks = params.blocks();
-  Clearing clearing{};
+  Clearing clearing{.follows_the_order = launch.order.queries != nullptr};
   if (is_aligned(to_clear.data, kVecBytes) && to_clear.bytes % kVecBytes == 0 &&
       clears_while_gathering(int64_t{blocks} * shape.threads, to_clear.bytes)) {
     clearing.data = static_cast<uint4*>(to_clear.data);

@@ -31,7 +31,7 @@ static_assert(kMaxScatterTile <= Sort<float>::kSources);
 struct ScatterParams {
   Problem problem;
   LevelSource levels;
-  const int32_t* sorted_queries;
+  QueryOrder order;
   ScatterInputs inputs;
   ScatterShape shape;
   Divisor points;
@@ -94,14 +94,10 @@ __global__ __launch_bounds__(
   const int queries = min(params.shape.tile_queries, problem.queries - first_position);
   const int channels = problem.channels - first_channel;
 
-  const Level* levels = stage_levels_or_exit<kSpec != Specialization::general>(params.levels);
-  const QueryOrder order{.sorted = params.sorted_queries,
-                         .stripe_lines = params.shape.stripe_lines};
   for (int i = threadIdx.x; i < queries; i += kScatterThreads) {
-    tile.queries[i] =
-        order.query_at(first_position + i, image, problem.queries, levels, problem.levels);
+    tile.queries[i] = params.order.query_at(image, first_position + i);
   }
-  __syncthreads();
+  const Level* levels = stage_levels_or_exit<kSpec != Specialization::general>(params.levels);
 
   const auto read_gradients = [&]<class T>() {
     const T* slice = static_cast<const T*>(params.inputs.grad_output) + first_channel;
@@ -155,7 +151,7 @@ void launch_as(const Launch& launch, const ScatterInputs& inputs, void* sums, bo
                                            (most_bytes - Tile<Real>::bytes(0)) / query_bytes);
   const ScatterParams params{.problem = problem,
                              .levels = launch.levels,
-                             .sorted_queries = launch.sorted_queries,
+                             .order = launch.order,
                              .inputs = inputs,
                              .shape = shape,
                              .points = Divisor(problem.points),
