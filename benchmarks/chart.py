@@ -8,22 +8,19 @@ from matplotlib.figure import Figure
 
 from benchmarks.interface import OURS
 from benchmarks.runner import PASSES
-from benchmarks.tables import Record, distinct, select, speedup
+from benchmarks.tables import Record, baseline_name, distinct, rivals, select, speedup
 
 # Label: whether the bar is ours, its precision, and its colour.
 _SERIES = {
     "warpgather, 16-bit": (True, "16-bit", "#0b4f9e"),
-    "warpgather, float32": (True, "float32", "#3d9be9"),
-    "best other peer, float32": (False, "float32", "#b5b5b5"),
+    "best rival, 16-bit": (False, "16-bit", "#7d7d7d"),
+    "warpgather, float32": (True, "float32", "#5fb0f2"),
+    "best rival, float32": (False, "float32", "#c8c8c8"),
 }
 
 
 def _best(operator: Record, records: list[Record], ours: bool) -> float:
-    chosen = [
-        record
-        for record in records
-        if (record["peer"] == OURS) == ours and record["peer"] != operator["baseline"]
-    ]
+    chosen = select(records, peer=OURS) if ours else rivals(records)
     return max((speedup(operator, record) or 0 for record in chosen), default=0)
 
 
@@ -35,30 +32,48 @@ def _draw_pass(axes: Any, operator: Record, pass_name: str) -> None:
         for label, (ours, p, _) in _SERIES.items()
     }
     series = {label: ratios for label, ratios in series.items() if any(ratios)}
-    thickness = 0.84 / max(len(series), 1)
+    thickness = 0.86 / max(len(series), 1)
     for index, (label, ratios) in enumerate(series.items()):
-        places = [row + (index + 0.5) * thickness - 0.42 for row in range(len(workloads))]
+        places = [row + (index + 0.5) * thickness - 0.43 for row in range(len(workloads))]
         bars = axes.barh(places, ratios, thickness, label=label, color=_SERIES[label][2])
-        axes.bar_label(bars, fmt="%.1fx", size=7, padding=2)
+        axes.bar_label(
+            bars, [f"{ratio:.1f}" if ratio else "" for ratio in ratios], size=6, padding=2
+        )
     axes.axvline(1, color="black", lw=0.6)
     axes.set(yticks=range(len(workloads)), yticklabels=workloads, ylim=(len(workloads) - 0.5, -0.5))
-    axes.set_title(pass_name, size=10)
+    axes.tick_params(labelsize=8)
+    axes.set_title(pass_name, size=8, pad=2)
     axes.margins(x=0.08)
     axes.spines[["top", "right"]].set_visible(False)
 
 
-def draw(runs: Sequence[Record], path: Path, operator_name: str = "ms_deform_attn") -> None:
-    """A row of panels for each run."""
-    records = [run["operators"][operator_name]["records"] for run in runs]
-    heights = [2.1 + 0.22 * len(distinct(some, "workload")) for some in records]
-    figure = Figure(figsize=(10, sum(heights)), layout="constrained")
-    rows = figure.subfigures(len(runs), squeeze=False, height_ratios=heights)[:, 0]
-    for row, run in zip(rows, runs, strict=True):
-        operator = run["operators"][operator_name]
-        row.suptitle(f"Speed-up over {operator['baseline']} in float32: {run['hardware']}", size=11)
+def _height(operator: Record) -> float:
+    return 0.75 + 0.36 * len(distinct(operator["records"], "workload"))
+
+
+def _draw_column(column: Any, operators: Sequence[tuple[str, Record]]) -> Any:
+    """Returns one of the axes."""
+    heights = [_height(operator) for _, operator in operators]
+    rows = column.subfigures(len(operators), squeeze=False, height_ratios=heights)[:, 0]
+    for row, (name, operator) in zip(rows, operators, strict=True):
+        row.suptitle(f"{name}, over {baseline_name(operator).strip('`')} in float32", size=10)
         for axes, pass_name in zip(row.subplots(1, 2, sharey=True), PASSES, strict=True):
             _draw_pass(axes, operator, pass_name)
-        row.legend(
-            *axes.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False
-        )
+    return axes
+
+
+def draw(run: Record, path: Path) -> None:
+    """A pair of panels for each operator, in two columns of about the same height."""
+    operators = list(run["operators"].items())
+    heights = [_height(operator) for _, operator in operators]
+    cut = min(range(1, len(heights) + 1), key=lambda n: max(sum(heights[:n]), sum(heights[n:])))
+    parts = [part for part in (operators[:cut], operators[cut:]) if part]
+    height = max(sum(heights[:cut]), sum(heights[cut:])) + 0.8
+    figure = Figure(figsize=(6.5 * len(parts), height), layout="constrained")
+    figure.suptitle(f"Speed-up on {run['hardware']}")
+    for column, part in zip(figure.subfigures(1, len(parts), squeeze=False)[0], parts, strict=True):
+        axes = _draw_column(column, part)
+    figure.legend(
+        *axes.get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False
+    )
     figure.savefig(path, dpi=110)

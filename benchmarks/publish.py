@@ -44,7 +44,8 @@ def with_tables(page: str) -> str:
 def main() -> None:
     for page in pages():
         page.write_text(with_tables(page.read_text()))
-    chart.draw([_load("cuda.json"), _load("cpu.json")], IMAGES / "speedup.png")
+    chart.draw(_load("cuda.json"), IMAGES / "speedup.png")
+    chart.draw(_load("cpu.json"), IMAGES / "speedup_cpu.png")
     scaling = [_load(f"lsh_scaling_{device}.json") for device in ("cuda", "cpu")]
     lsh_scaling_chart.draw(scaling, IMAGES / "lsh_scaling.png")
 

@@ -46,6 +46,22 @@ def speedup(operator: Record, record: Record) -> float | None:
     return baselines[0]["time"] / record["time"]
 
 
+def rivals(records: Iterable[Record]) -> list[Record]:
+    """The times of the peers that compute the same function, and so have an error."""
+    return [record for record in records if record["peer"] != OURS and "error" in record]
+
+
+def lead(operator: Record, ours: Record) -> float | None:
+    """The best rival's time over ours, in the same precision."""
+    case = {name: ours[name] for name in ("workload", "precision", "pass")}
+    times = [record["time"] for record in rivals(select(operator["records"], **case))]
+    return min(times) / ours["time"] if times else None
+
+
+def baseline_name(operator: Record) -> str:
+    return _BASELINES.get(operator["baseline"], operator["baseline"])
+
+
 def _times(ratio: float | None) -> str:
     return "" if ratio is None else f"{ratio:.1f}x" if ratio >= 1.5 else f"{ratio:.2f}x"
 
@@ -71,19 +87,18 @@ def _pass_table(operator: Record, records: list[Record], device: str) -> str:
     for workload in distinct(records, "workload"):
         found = select(records, workload=workload)
         [ours] = select(found, peer=OURS)
-        others = [record["time"] for record in found if record is not ours and "time" in record]
         rows.append(
             [
                 workload,
                 *map(cell, found),
                 _times(speedup(operator, ours)),
-                _times(min(others) / ours["time"] if others else None),
+                _times(lead(operator, ours)),
                 *([time(ours["floor"])] if "floor" in ours else []),
                 *([repeatable(ours)] if "repeatable_time" in ours else []),
             ]
         )
     header = ["workload", *distinct(records, "peer")]
-    header += [f"against float32 {operator['baseline']}", "against the best peer"]
+    header += [f"against float32 {operator['baseline']}", "against the best rival"]
     header += ["floor"] if "floor" in ours else []
     return markdown(header + (["repeatable"] if "repeatable_time" in ours else []), rows)
 
@@ -132,28 +147,27 @@ def full(results: Record) -> str:
     return "\n".join(parts)
 
 
-def _range(operator: Record, pass_name: str, precision: str) -> str:
-    ours = select(operator["records"], peer=OURS, pass_=pass_name, precision=precision)
-    ratios = [ratio for record in ours if (ratio := speedup(operator, record))]
-    if not ratios:
+def _range(ratios: Iterable[float | None]) -> str:
+    known = [ratio for ratio in ratios if ratio]
+    if not known:
         return "-"
-    ends = (
-        f"{ratio:.0f}" if ratio >= 10 else f"{ratio:.1f}" for ratio in (min(ratios), max(ratios))
-    )
+    ends = (f"{ratio:.0f}" if ratio >= 10 else f"{ratio:.1f}" for ratio in (min(known), max(known)))
     return " to ".join(dict.fromkeys(ends)) + "x"
 
 
 def summary(results: Record) -> str:
-    """Each operator's least and greatest speed-up over its baseline, across the workloads."""
+    """Each operator's least and greatest speed-up across the workloads: over its baseline in
+    float32, and over the best rival on each."""
     operators = results["operators"]
     records = [record for operator in operators.values() for record in operator["records"]]
     columns = list(product(distinct(records, "precision"), distinct(records, "pass")))
-    rows = [
-        [
-            f"`{name}` against {_BASELINES.get(operator['baseline'], operator['baseline'])}",
-            *(_range(operator, pass_name, precision) for precision, pass_name in columns),
-        ]
-        for name, operator in operators.items()
-    ]
+    rows = []
+    for name, operator in operators.items():
+        ours = [select(operator["records"], peer=OURS, pass_=p, precision=n) for n, p in columns]
+        ways = {f"`{name}` against {baseline_name(operator)}": speedup}
+        if {record["peer"] for record in rivals(operator["records"])} - {operator["baseline"]}:
+            ways["… against the best rival"] = lead
+        for label, ratio in ways.items():
+            rows.append([label, *(_range(ratio(operator, one) for one in some) for some in ours)])
     header = [f"{pass_name}, {precision}" for precision, pass_name in columns]
     return markdown(["speed-up", *header], rows)

@@ -70,7 +70,7 @@ def test_a_run_writes_times_errors_a_table_and_can_be_drawn(device, run, tmp_pat
     assert table.count("| floor | repeatable |") == (2 if device.type == "cuda" else 0)
     assert "[2/2] hub_base, 16-bit" in capsys.readouterr().out
     results["operators"]["ms_deform_attn"]["baseline"] = "grid_sample"
-    chart.draw([results], tmp_path / "chart.png")
+    chart.draw(results, tmp_path / "chart.png")
     assert Image.open(tmp_path / "chart.png").width > 500
 
 
