@@ -4,6 +4,9 @@ import sys
 import detect
 import fit_anchors
 import pytest
+import scenes
+import torch
+import train_detector
 import train_step
 import train_yoso
 import transformers
@@ -84,6 +87,27 @@ def test_anchors_converge_on_their_cars(device, seed, monkeypatch, capsys, tmp_p
     assert float(start[1]) > 30
     assert float(fitted[0]) < 0.4
     assert float(fitted[1]) < 6
+    assert Image.open(picture).width > 500
+
+
+def test_average_precision_counts_each_object_once_and_by_rank():
+    truth = scenes.generate(2, torch.Generator().manual_seed(0))
+    logits = torch.nn.functional.one_hot(truth.classes, 3).float()
+    assert scenes.average_precision(logits, truth.boxes, truth) == pytest.approx(100)
+    assert scenes.average_precision(logits.roll(1, -1), truth.boxes, truth) < 5
+    # Eight wrong boxes come first, and eight repeats last.
+    boxes = torch.cat([truth.boxes / 9, truth.boxes, truth.boxes], 1)
+    found = scenes.average_precision(torch.cat([3 * logits, 2 * logits, logits], 1), boxes, truth)
+    assert found == pytest.approx(100 * sum(n / (8 + n) for n in range(1, 9)) / 8)
+
+
+def test_the_detector_trains_alike_with_either_attention(device, monkeypatch, capsys, tmp_path):
+    picture = tmp_path / "new" / "detector.png"
+    options = ["--device", device.type, "--steps", "10", "--batch", "2", "--seeds", "1"]
+    monkeypatch.setattr(sys, "argv", ["train_detector", *options, "--out", str(picture)])
+    train_detector.main()
+    ours, theirs = map(float, re.findall(r"loss (\S+),", capsys.readouterr().out))
+    assert ours == pytest.approx(theirs, rel=0.03)
     assert Image.open(picture).width > 500
 
 
