@@ -51,15 +51,16 @@ def rivals(records: Iterable[Record]) -> list[Record]:
     return [record for record in records if record["peer"] != OURS and "error" in record]
 
 
-def lead(operator: Record, ours: Record) -> float | None:
-    """The best rival's time over ours, in the same precision."""
-    case = {name: ours[name] for name in ("workload", "precision", "pass")}
-    times = [record["time"] for record in rivals(select(operator["records"], **case))]
-    return min(times) / ours["time"] if times else None
+def lead(operator: Record, record: Record) -> float | None:
+    """The best rival's time over this record's, in the same precision."""
+    case = {name: record[name] for name in ("workload", "precision", "pass")}
+    times = [rival["time"] for rival in rivals(select(operator["records"], **case))]
+    return min(times) / record["time"] if times else None
 
 
 def baseline_name(operator: Record) -> str:
-    return _BASELINES.get(operator["baseline"], operator["baseline"])
+    name: str = operator["baseline"]
+    return _BASELINES.get(name, name)
 
 
 def _times(ratio: float | None) -> str:
@@ -151,7 +152,9 @@ def _range(ratios: Iterable[float | None]) -> str:
     known = [ratio for ratio in ratios if ratio]
     if not known:
         return "-"
-    ends = (f"{ratio:.0f}" if ratio >= 10 else f"{ratio:.1f}" for ratio in (min(known), max(known)))
+    ends = (
+        f"{ratio:.0f}" if ratio >= 9.95 else f"{ratio:.1f}" for ratio in (min(known), max(known))
+    )
     return " to ".join(dict.fromkeys(ends)) + "x"
 
 

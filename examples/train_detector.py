@@ -125,10 +125,11 @@ def train(
         lambda step: min((step + 1) / 20, (1 + math.cos(math.pi * step / options.steps)) / 2),
     )
     generator = torch.Generator(options.device).manual_seed(seed)
-    curve = []
+    curve: list[float] = []
     for step in range(1, options.steps + 1):
         batch = scenes.generate(options.batch, generator)
-        loss = loss_of(*model(batch.images), batch)
+        logits, boxes = model(batch.images)
+        loss = loss_of(logits, boxes, batch)
         optimizer.zero_grad()
         loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1)
@@ -136,7 +137,8 @@ def train(
         schedule.step()
         if step * EVALUATIONS // options.steps > len(curve):
             with torch.no_grad():
-                curve.append(scenes.average_precision(*model(held_out.images), held_out))
+                logits, boxes = model(held_out.images)
+            curve.append(scenes.average_precision(logits, boxes, held_out))
     return model, curve, loss.item()
 
 

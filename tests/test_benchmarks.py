@@ -19,6 +19,7 @@ from benchmarks import (
     models,
     ms_deform_attn,
     peer_calls,
+    sweep,
     timing,
     workloads,
 )
@@ -332,3 +333,29 @@ def test_a_whole_model_with_another_result_is_not_timed(run_models, monkeypatch)
     monkeypatch.setattr(wg, "accelerate", spoil)
     with pytest.raises(RuntimeError, match="the results before and after differ"):
         run_models("Deformable DETR", "cpu")
+
+
+def test_the_sweep_fits_the_costs_that_made_its_times():
+    costs = {"atomic": [2, 3], "bands": [9, 1]}
+    records = [
+        {
+            "case": f"size {size}",
+            "precision": "float32",
+            "samples": size,
+            "work": {name: [1, size] for name in costs},
+            "times": {"forward": 1, "backward": 2 + 3 * size}
+            | {name: start + each * size for name, (start, each) in costs.items()},
+        }
+        for size in (1, 2, 12)
+    ]
+    table = sweep.fit(records)
+    assert all(table[name] == pytest.approx(costs[name]) for name in costs)
+    assert sweep.regrets(records, table) == [1, 1, 1]
+    assert sweep.regrets(records, {"atomic": [0, 0], "bands": [1, 1]}) == [1, 1, 38 / 21]
+    assert "worst 1.81" in sweep.report(records)
+
+
+def test_the_sweep_refuses_a_name_that_no_case_has(capsys):
+    with pytest.raises(SystemExit):
+        sweep.main(["--only", "colours"])
+    assert "--only must be part of a name" in capsys.readouterr().err
