@@ -51,15 +51,13 @@ def _height(operator: Record) -> float:
     return 0.75 + 0.36 * len(distinct(operator["records"], "workload"))
 
 
-def _draw_column(column: Any, operators: Sequence[tuple[str, Record]]) -> Any:
-    """Returns one of the axes."""
+def _draw_column(column: Any, operators: Sequence[tuple[str, Record]]) -> None:
     heights = [_height(operator) for _, operator in operators]
     rows = column.subfigures(len(operators), squeeze=False, height_ratios=heights)[:, 0]
     for row, (name, operator) in zip(rows, operators, strict=True):
         row.suptitle(f"{name}, over {baseline_name(operator).strip('`')} in float32", size=10)
         for axes, pass_name in zip(row.subplots(1, 2, sharey=True), PASSES, strict=True):
             _draw_pass(axes, operator, pass_name)
-    return axes
 
 
 def draw(run: Record, path: Path) -> None:
@@ -72,8 +70,7 @@ def draw(run: Record, path: Path) -> None:
     figure = Figure(figsize=(6.5 * len(parts), height), layout="constrained")
     figure.suptitle(f"Speed-up on {run['hardware']}")
     for column, part in zip(figure.subfigures(1, len(parts), squeeze=False)[0], parts, strict=True):
-        axes = _draw_column(column, part)
-    figure.legend(
-        *axes.get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False
-    )
+        _draw_column(column, part)
+    series = {bars.get_label(): bars for axes in figure.axes for bars in axes.containers}
+    figure.legend(handles=list(series.values()), loc="outside lower center", ncols=4, frameon=False)
     figure.savefig(path, dpi=110)
