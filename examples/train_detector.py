@@ -169,13 +169,13 @@ def draw(
             axes.text(
                 *corner, scenes.CLASSES[kind], color="white", size=8, va="bottom", clip_on=True
             )
-    file.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(file, dpi=90)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    devices = ["cuda", "cpu"] if torch.cuda.is_available() else ["cpu"]
+    parser.add_argument("--device", choices=devices, default=devices[0])
     parser.add_argument("--steps", type=int, default=800)
     parser.add_argument("--batch", type=int, default=32)
     parser.add_argument("--seeds", type=int, default=3)
@@ -184,6 +184,9 @@ def main() -> None:
     for name, least in {"steps": EVALUATIONS, "batch": 1, "seeds": 1}.items():
         if getattr(options, name) < least:
             parser.error(f"--{name} must be at least {least}, but is {getattr(options, name)}")
+    if options.out.suffix not in (".png", ".svg", ".pdf"):
+        parser.error(f"--out must end in .png, .svg or .pdf, but is {options.out}")
+    options.out.parent.mkdir(parents=True, exist_ok=True)
 
     generator = torch.Generator(options.device).manual_seed(2**31)
     held_out = scenes.generate(16 * options.batch, generator)

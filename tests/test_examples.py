@@ -121,3 +121,11 @@ def test_yoso_learns_what_only_attention_can_tell(device, monkeypatch, capsys):
     losses = [float(text) for text in re.findall(r"^step .* loss (\S+)", output, re.MULTILINE)]
     assert losses[0] > train_yoso.LOSS_WITHOUT_CONTEXT - 0.3
     assert losses[-1] < train_yoso.LOSS_WITH_CONTEXT + 0.5
+
+
+@pytest.mark.parametrize("options", [["--out", "boxes.txt"], ["--device", "gpu"], ["--steps", "3"]])
+def test_the_detector_refuses_bad_options_before_it_trains(options, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["train_detector", *options])
+    with pytest.raises(SystemExit):
+        train_detector.main()
+    assert options[0] in capsys.readouterr().err.splitlines()[-1]

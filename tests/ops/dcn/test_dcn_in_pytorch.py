@@ -147,3 +147,12 @@ def test_a_tensor_on_another_device(gpu, name):
     case = make_case(gpu)
     with pytest.raises(RuntimeError, match=r"^dcn: \w+ must be on (cpu|cuda:0) like input"):
         case.but(**{name: getattr(case, name).cpu()}).forward()
+
+
+@needs("2.4")
+def test_the_schema_that_exported_programs_store():
+    assert str(torch.ops.warpgather.dcn.default._schema) == (
+        "warpgather::dcn(Tensor input, Tensor offsets, Tensor weights, int[] kernel_size, "
+        "int[] stride, int[] padding, int[] dilation, float offset_scale, bool softmax, "
+        "bool remove_center) -> Tensor"
+    )
