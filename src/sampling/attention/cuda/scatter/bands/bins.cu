@@ -16,6 +16,11 @@ namespace {
 
 constexpr int kEach = kMaxBinChunk / kBinThreads;
 constexpr int kAtOnce = 4;
+#if __CUDA_ARCH__ == 750
+constexpr int kMostBlocksPerSm = 2;  // A multiprocessor holds only 1024 threads.
+#else
+constexpr int kMostBlocksPerSm = 3;
+#endif
 
 struct BinParams {
   Problem problem;
@@ -29,10 +34,11 @@ struct BinParams {
 };
 
 template <class T, class Sampler, Specialization kSpec>
-__global__ __launch_bounds__(kBinThreads,
-                             kSpec == Specialization::general
-                                 ? 2
-                                 : 3) void bins_kernel(const __grid_constant__ BinParams params) {
+__global__ __launch_bounds__(
+    kBinThreads,
+    kSpec == Specialization::general
+        ? 2
+        : kMostBlocksPerSm) void bins_kernel(const __grid_constant__ BinParams params) {
   __shared__ CountingSort<kBinThreads, kBins> sort;
   __shared__ uint32_t sorted_keys[kMaxBinChunk];
   __shared__ sorted_scatter::Record<float> sorted_records[kMaxBinChunk];
