@@ -68,14 +68,13 @@ void choose_bilinear_block(const Problem& problem, int64_t row_bytes, GatherShap
     return;
   }
   const bool has_one_round = problem.samples <= shape.subwarp;
+  const bool has_16_bits = size_of(problem.value_dtype) == 2;
+  const bool has_short_steps = shape.subwarp > shape.lanes;  // Of half as many queries.
   int most_steps = 2;
-  if (has_one_round && reuses_cached_rows(problem)) {
+  if ((has_one_round && reuses_cached_rows(problem)) ||
+      (has_16_bits ? has_short_steps : is_encoder)) {
     most_steps = 4;
-  } else if (size_of(problem.value_dtype) == 2) {
-    if (shape.subwarp > shape.lanes) most_steps = 4;  // A step has half as many queries.
-  } else if (is_encoder) {
-    most_steps = 4;
-  } else if (!reuses_cached_rows(problem) && !has_one_round) {
+  } else if (!has_16_bits && !reuses_cached_rows(problem) && !has_one_round) {
     most_steps = 1;
   }
   // With few samples or pixels, finding a query's place in a stripe costs more than it saves.

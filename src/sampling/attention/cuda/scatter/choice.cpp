@@ -96,7 +96,7 @@ Scatter choose_scatter(const Problem& problem, const CudaContext& context, const
       can_take_small_map(problem, grad_output, grad_value)) {
     return {SmallMapScatter{}};
   }
-  std::optional<Scatter> best;
+  Scatter best{AtomicScatter{}};  // It can take any problem.
   double least = 0;
   for (const auto kind : {atomic, ordered_atomic, bands, binned_bands, patches, ordered_patches}) {
     const auto scatter = scatter_of(kind, problem, grad_output, grad_value);
@@ -107,12 +107,13 @@ Scatter choose_scatter(const Problem& problem, const CudaContext& context, const
       return *scatter;
     }
     const double time = microseconds_of(kind, work);
-    if (!best || (forced == any ? time < least : forced == bands && kind == binned_bands)) {
-      best = scatter;
+    if (kind == atomic ||
+        (forced == any ? time < least : forced == bands && kind == binned_bands)) {
+      best = *scatter;
       least = time;
     }
   }
-  return *best;
+  return best;
 }
 
 }  // namespace warpgather::ms_deform_attn
