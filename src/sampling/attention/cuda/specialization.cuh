@@ -51,11 +51,12 @@ void dispatch_scatter(const Problem& problem, const Body& body) {
   using enum Specialization;
   problem.sampler.visit([&]<class S>(const S&) {
     if constexpr (kSpecializes && std::is_same_v<S, BilinearSampler>) {
-      const Specialization spec = specialization_of(problem);
-      if (spec == layer) return body.template operator()<S, layer>();
-      if (spec == plain) return body.template operator()<S, plain>();
+      dispatch_specialization<S>(specialization_of(problem), [&]<Specialization kSpec>() {
+        body.template operator()<S, kSpec>();
+      });
+    } else {
+      body.template operator()<std::conditional_t<S::kTaps == 1, SamplerWithTaps<1>, S>, general>();
     }
-    body.template operator()<std::conditional_t<S::kTaps == 1, SamplerWithTaps<1>, S>, general>();
   });
 }
 

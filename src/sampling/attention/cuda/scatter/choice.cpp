@@ -56,7 +56,8 @@ sorted_scatter::Plan sorted_plan(const Problem& problem, bool prefers_global) {
 }
 
 // Nothing if it cannot take the problem.
-std::optional<Scatter> scatter_of(ScatterKind kind, const Problem& problem, const void* grad_output,
+std::optional<Scatter> scatter_of(ScatterKind kind, const Problem& problem,
+                                  const std::optional<PatchShape>& patch, const void* grad_output,
                                   const void* grad_value) {
   using enum ScatterKind;
   if (kind == bands || kind == binned_bands) {
@@ -65,9 +66,8 @@ std::optional<Scatter> scatter_of(ScatterKind kind, const Problem& problem, cons
   }
   Scatter scatter{AtomicScatter{}, {.tile_queries = most_scatter_queries(problem)}};
   if (kind == patches || kind == ordered_patches) {
-    const auto shape = patch_shape(problem, grad_output);
-    if (!shape) return std::nullopt;
-    scatter = {*shape, {.tile_queries = shape->tile_queries}};
+    if (!patch) return std::nullopt;
+    scatter = {*patch, {.tile_queries = patch->tile_queries}};
   }
   const bool has_tiles = problem.queries > scatter.sort.tile_queries;
   if (kind == ordered_atomic || kind == ordered_patches) {
@@ -96,10 +96,11 @@ Scatter choose_scatter(const Problem& problem, const CudaContext& context, const
       can_take_small_map(problem, grad_output, grad_value)) {
     return {SmallMapScatter{}};
   }
-  Scatter best{AtomicScatter{}};  // It can take any problem.
+  const auto patch = patch_shape(problem, grad_output);  // Once, since it asks the driver.
+  Scatter best{AtomicScatter{}};                         // It can take any problem.
   double least = 0;
   for (const auto kind : {atomic, ordered_atomic, bands, binned_bands, patches, ordered_patches}) {
-    const auto scatter = scatter_of(kind, problem, grad_output, grad_value);
+    const auto scatter = scatter_of(kind, problem, patch, grad_output, grad_value);
     if (!scatter) continue;
     const ScatterWork work = work_of(problem, *scatter);
     if (kind == forced) {

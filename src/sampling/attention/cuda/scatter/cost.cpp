@@ -56,12 +56,11 @@ ScatterWork work_of(const Problem& problem, const Scatter& scatter) {
                                       table_samples * problem.queries * problem.points *
                                           problem.taps() / bands->capacity / 2;
   } else {
-    const auto* patches = std::get_if<PatchShape>(&scatter.kernel);
-    const int tile = patches != nullptr ? patches->tile_queries
-                                        : std::min(problem.queries, most_scatter_queries(problem));
+    const bool has_patches = std::holds_alternative<PatchShape>(scatter.kernel);
+    const int tile = std::min(problem.queries, scatter.sort.tile_queries);
     blocks = static_cast<double>(ceil_div(problem.queries, tile)) *
-             (patches != nullptr ? 1 : problem.levels * slices);
-    if (patches != nullptr) slices = 1.0 * patch_channels(problem) / kSliceChannels;
+             (has_patches ? 1 : problem.levels * slices);
+    if (has_patches) slices = 1.0 * patch_channels(problem) / kSliceChannels;
     const int atomics = problem.channels % kLaneChannels == 0 ? problem.channels / kLaneChannels
                                                               : problem.channels / 2;
     traffic = rows_added_to(problem, scatter.sort, tile) * std::max(atomics, 4);

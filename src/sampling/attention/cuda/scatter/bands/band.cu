@@ -15,7 +15,6 @@
 namespace warpgather::ms_deform_attn {
 namespace {
 
-constexpr int kTermsInFlight = kBandTermsInFlight;
 constexpr uint16_t kNoRow = kMaxBandRows;
 
 struct alignas(kBandTermBytes) Term {
@@ -100,7 +99,8 @@ class Band {
         for_each_term({first, end},
                       [&](int row, const Term& term) { terms_[sort_.take(row) - base] = term; });
         // An odd number of steps spreads the groups of a warp over the banks.
-        const int run = (((count - 1) / (kGroups * kTermsInFlight) + 1) | 1) * kTermsInFlight;
+        const int run =
+            (((count - 1) / (kGroups * kBandTermsInFlight) + 1) | 1) * kBandTermsInFlight;
         for (int place = count + threadIdx.x; place < run * kGroups; place += kBandThreads) {
           terms_[place] = Term::of(kNoRow, 0, 0);
         }
@@ -194,7 +194,7 @@ class Band {
   // that has its first term.
   __device__ __forceinline__ void sum_terms(int run, const Slice& slice) const {
     struct alignas(16) Step {
-      Term terms[kTermsInFlight];
+      Term terms[kBandTermsInFlight];
     };
     const Term* own = terms_ + group() * run;
     T* const first_row = target();
@@ -202,15 +202,15 @@ class Band {
     bool continues = group() > 0 && last.has_the_row_of(own[-1]);
     Sums sums{};
 #pragma unroll 1
-    for (const Term* const end = own + run; own < end; own += kTermsInFlight) {
+    for (const Term* const end = own + run; own < end; own += kBandTermsInFlight) {
       const Step step = *reinterpret_cast<const Step*>(own);
-      typename Slice::Row rows[kTermsInFlight];
+      typename Slice::Row rows[kBandTermsInFlight];
 #pragma unroll
-      for (int i = 0; i < kTermsInFlight; ++i)
+      for (int i = 0; i < kBandTermsInFlight; ++i)
         rows[i] = slice.read(gradients(), step.terms[i].query());
       __syncwarp();  // Keeps all those loads ahead of the sums.
 #pragma unroll
-      for (int i = 0; i < kTermsInFlight; ++i) {
+      for (int i = 0; i < kBandTermsInFlight; ++i) {
         if (!step.terms[i].has_the_row_of(last)) {
           if (continues) {
             continued_[threadIdx.x] = sums;

@@ -1,7 +1,6 @@
 #include "sampling/attention/cuda/scatter/bands/shape.h"
 
 #include <algorithm>
-#include <bit>
 
 #include "core/dtype.h"
 #include "cuda/runtime.h"

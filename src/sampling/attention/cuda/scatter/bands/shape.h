@@ -55,7 +55,7 @@ struct Bins {
   int chunks;
   int chunk_samples;
   uint16_t* starts;  // Of each bin, in its chunk. The last is empty.
-  uint32_t* keys;    // See BinKey.
+  uint32_t* keys;    // See LevelBins.
   sorted_scatter::Record<float>* records;
 };
 
