@@ -39,13 +39,15 @@ def _session(attend: Attend, inputs: tuple[Tensor, ...], fused: bool, threads: i
         verbose=False,
     )
     assert program is not None
+    return open_session(program.model_proto.SerializeToString(), threads)
+
+
+def open_session(model: str | bytes, threads: int) -> Any:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     # Or the threads of the session that ran last would spin on the next one's cores.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    if fused:
-        options.register_custom_ops_library(wg.onnx.runtime_library())
-    model = program.model_proto.SerializeToString()
+    options.register_custom_ops_library(wg.onnx.runtime_library())
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 

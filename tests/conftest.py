@@ -37,9 +37,10 @@ GPU_BACKENDS = ["cuda-atomic", "cuda-bands", "cuda-sorted", "cuda-global"] + [
 
 # What these need of PyTorch, or of the packages that need it.
 _NEEDS = {
+    "1.13": "export/older patching/test_chosen_onnx_nodes.py",
     "2.4": "ops/test_flops.py",
-    "2.10": "export ops/distributed stored test_benchmarks.py test_docs.py test_examples.py "
-    "test_package.py patching/test_accelerate.py patching/test_accelerate_yoso.py",
+    "2.10": "export/newer ops/distributed stored test_benchmarks.py test_docs.py "
+    "test_examples.py test_package.py patching/test_accelerate.py patching/test_accelerate_yoso.py",
 }
 collect_ignore = " ".join(v for k, v in _NEEDS.items() if not is_at_least(k)).split()
 

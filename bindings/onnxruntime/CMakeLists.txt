@@ -33,6 +33,9 @@ set_property(TARGET warpgather_onnxruntime PROPERTY LINK_DEPENDS
 
 if(WARPGATHER_TORCH)
   install(TARGETS warpgather_onnxruntime LIBRARY DESTINATION warpgather)
+elseif(SKBUILD)  # The package in serving/.
+  install(TARGETS warpgather_onnxruntime LIBRARY DESTINATION warpgather_onnxruntime)
+  install(FILES ${PROJECT_SOURCE_DIR}/LICENSE DESTINATION ${SKBUILD_METADATA_DIR}/licenses)
 elseif(WARPGATHER_INSTALL)
   install(TARGETS warpgather_onnxruntime LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
 endif()

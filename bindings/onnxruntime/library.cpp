@@ -99,6 +99,12 @@ extern "C" [[gnu::visibility("default")]] OrtStatus* RegisterCustomOps(OrtSessio
   return status_of(*api, [&] {
     // Shared by all sessions and never released: at exit, ONNX Runtime may be gone first.
     static OrtCustomOpDomain* const domain = create_domain(*api);
+    // Options that have a domain twice open no session.
+    constexpr const char* kMark = "warpgather.registered";
+    int is_registered = 0;
+    check(*api, api->HasSessionConfigEntry(options, kMark, &is_registered));
+    if (is_registered != 0) return;
     check(*api, api->AddCustomOpDomain(options, domain));
+    check(*api, api->AddSessionConfigEntry(options, kMark, "1"));
   });
 }

@@ -6,6 +6,7 @@ from importlib.metadata import version as _version
 import torch as _  # noqa: F401
 
 from warpgather import compat, lsh, nn, onnx, reference
+from warpgather._decompositions import decompositions
 from warpgather._ops.dcn import dcn
 from warpgather._ops.deformable_aggregation import deformable_aggregation
 from warpgather._ops.feature_maps import feature_maps_format
@@ -19,6 +20,7 @@ __all__ = [
     "accelerate",
     "compat",
     "dcn",
+    "decompositions",
     "deformable_aggregation",
     "feature_maps_format",
     "geometric_kernel_attn",

@@ -172,6 +172,17 @@ def _describe_cuda(problems: list[str]) -> list[str]:
     return devices
 
 
+def _describe_onnx_runtime() -> None:
+    """Its absence is no problem, since only fused exports need it."""
+    try:
+        _show("ONNX Runtime library", warpgather.onnx.runtime_library())
+    except RuntimeError as error:
+        _show(
+            "ONNX Runtime library",
+            f"none, so fused nodes cannot run:{str(error).partition(':')[2]}",
+        )
+
+
 def _test(operator: str, device: str, problems: list[str]) -> None:
     for dtype, tolerance in TOLERANCES.items():
         case = f"{device:<8}{str(dtype).partition('.')[2]:<10}"
@@ -198,6 +209,7 @@ def check() -> bool:
     _show("route", "the stable ABI" if _backend.USES_STABLE_ABI else "the C interface")
     problems: list[str] = []
     devices = _describe_cpu(problems) + _describe_cuda(problems)
+    _describe_onnx_runtime()
     print()
     for operator in _OPERATORS:
         for device in devices:

@@ -11,25 +11,30 @@ import warpgather
 from warpgather._check import check
 from warpgather._patching.run import launch
 from warpgather.compat._hub import folders
+from warpgather.onnx._target import TARGETS
 
 _SUMMARIES = {
     "check": "describe this install, and test each operator on each device",
     "run": "run an unedited program, and all Python processes that it starts, on warpgather",
     "kernels": "write the deformable-detr and yoso folders for Hugging Face's kernels package",
 }
-_RUN_USAGE = "warpgather run [--stand-in PACKAGE] (SCRIPT | -m MODULE | COMMAND) [ARGUMENT ...]"
+_RUN_USAGE = (
+    "warpgather run [--stand-in PACKAGE] [--onnx NODES] (SCRIPT | -m MODULE | COMMAND) "
+    "[ARGUMENT ...]"
+)
 _NOTHING_TO_RUN = "expected a script, -m MODULE or a command, but got nothing"
 
 
-def _split_options(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
-    """The packages to stand in for, and the program with its arguments."""
-    packages, rest = [], list(arguments)
-    while rest and rest[0].partition("=")[0] == "--stand-in":
-        _, has_value, package = rest.pop(0).partition("=")
-        packages.append(package if has_value or not rest else rest.pop(0))
+def _split_options(arguments: Sequence[str]) -> tuple[dict[str, list[str]], list[str]]:
+    """The values of each option, and the program with its arguments."""
+    values: dict[str, list[str]] = {"--stand-in": [], "--onnx": []}
+    rest = list(arguments)
+    while rest and rest[0].partition("=")[0] in values:
+        option, has_value, value = rest.pop(0).partition("=")
+        values[option].append(value if has_value or not rest else rest.pop(0))
     if not rest:
         raise ValueError(_NOTHING_TO_RUN)
-    return packages, rest
+    return values, rest
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -46,14 +51,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
         metavar="PACKAGE",
         help="stand in for mx_driving or tileops where it is missing; may be given twice",
     )
+    commands["run"].add_argument(
+        "--onnx", metavar="NODES", help=f"what exports to ONNX write: {', '.join(TARGETS)}"
+    )
     commands["kernels"].add_argument("folder", metavar="DIR", type=Path, help="made if missing")
 
     given = list(sys.argv[1:] if arguments is None else arguments)
     # The rest belongs to the program, and argparse would take options and `--` out of it.
     if given[:1] == ["run"] and given[1:] not in ([], ["-h"], ["--help"]):
         try:
-            stand_in, program = _split_options(given[1:])
-            launch.become(launch.command_for(program), stand_in)
+            values, program = _split_options(given[1:])
+            onnx = values["--onnx"][-1] if values["--onnx"] else None
+            launch.become(launch.command_for(program), values["--stand-in"], onnx)
         except (ValueError, OSError) as error:
             commands["run"].error(str(error))
 

@@ -36,6 +36,7 @@ def too_old(feature: str, version: str) -> RuntimeError:
 if not is_at_least("1.9"):
     raise ImportError(str(too_old("warpgather", "1.9")))
 
+HAS_ONNX_EXPORT = is_at_least("1.13")
 HAS_CUSTOM_OPERATORS = is_at_least("2.4")
 HAS_DTENSOR = is_at_least("2.5")
 HAS_STABLE_ABI = is_at_least("2.10")
@@ -166,10 +167,46 @@ def without_jit_tracing() -> Iterator[None]:
         torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
 
 
+# The ONNX exporters.
+
+
 def onnx_registry_class() -> Any:
-    """That of the ONNX exporter, if it has been imported."""
+    """That of the newer exporter, if it has been imported."""
     module = sys.modules.get("torch.onnx._internal.exporter._registration")
     return getattr(module, "ONNXRegistry", None)
+
+
+def requested_onnx_opset() -> int | None:
+    """Of the newer exporter that is running. It tells its translations nothing below 18."""
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_globals.get("__name__") == "torch.onnx._internal.exporter._compat":
+            return frame.f_locals["opset_version"]
+    return None
+
+
+def is_tracing_for_onnx() -> bool:
+    """Whether the older exporter is."""
+    return is_jit_tracing() and torch.onnx.is_in_onnx_export()
+
+
+def onnx_opset_of(graph: Any) -> int:
+    """For what the older exporter passes to a `symbolic` method."""
+    if hasattr(graph, "opset"):
+        return graph.opset
+    return sys.modules["torch.onnx._globals"].GLOBALS.export_onnx_opset_version
+
+
+def absent_input(graph: Any) -> Any:
+    """For an optional input of a node, before one that is given."""
+    value = graph.op("prim::Constant")
+    value.setType(torch._C.OptionalType.ofTensor())
+    return value
+
+
+def declare_type(value: Any, dtype: Any, shape: Any) -> None:
+    """For a node's output. An axis that is None is dynamic."""
+    kind = torch._C.TensorType.create_from_tensor(torch.empty([1] * len(shape), dtype=dtype))
+    value.setType(kind.with_sizes(shape))
 
 
 # Custom operators.
@@ -260,22 +297,26 @@ def storage_of(tensor: Tensor) -> int:
 _storage: Any = getattr(Tensor, "untyped_storage", Tensor.storage)
 
 
-def _where_with_numbers(condition: Tensor, first: Any, second: Any) -> Tensor:
+def where(condition: Tensor, first: Any, second: Any) -> Tensor:
+    """One of the two choices may be a number."""
+    if _EXPORTS_NUMBERS_IN_WHERE or (_TAKES_NUMBERS_IN_WHERE and not is_jit_tracing()):
+        return torch.where(condition, first, second)
     like = first if isinstance(first, Tensor) else second
     first, second = (x if isinstance(x, Tensor) else like.new_full((), x) for x in (first, second))
     return torch.where(condition, first, second)
 
 
-where: Callable[..., Tensor] = torch.where if is_at_least("1.13") else _where_with_numbers
-"""One of the two choices may be a number."""
+_TAKES_NUMBERS_IN_WHERE, _EXPORTS_NUMBERS_IN_WHERE = is_at_least("1.13"), is_at_least("2.4")
 
 
-def _unflatten_by_shape(tensor: Tensor, axis: int, sizes: Any) -> Tensor:
+def unflatten(tensor: Tensor, axis: int, sizes: Any) -> Tensor:
+    """The older ONNX exporter has no `unflatten` in some versions and opsets."""
+    if _HAS_UNFLATTEN and (is_compiling() or not is_jit_tracing()):
+        return torch.unflatten(tensor, axis, sizes)
     return tensor.view(*tensor.shape[:axis], *sizes, *tensor.shape[axis + 1 :])
 
 
-unflatten: Callable[..., Tensor] = getattr(torch, "unflatten", _unflatten_by_shape)
-"""At first, the method could not be traced."""
+_HAS_UNFLATTEN = hasattr(torch, "unflatten")
 
 # Autocast.
 

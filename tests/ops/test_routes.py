@@ -112,10 +112,10 @@ def test_a_trace_runs_the_kernel_on_new_inputs(name):
     assert_same_bits(call.results(), want)
 
 
-@before_2_4
+@pytest.mark.skipif(_torch.HAS_ONNX_EXPORT, reason="it exports")
 @pytest.mark.filterwarnings("ignore")
 def test_an_export_to_onnx_names_the_version_that_it_needs():
-    with pytest.raises(RuntimeError, match=r"export to ONNX needs PyTorch 2\.10 or later"):
+    with pytest.raises(RuntimeError, match=r"export to ONNX needs PyTorch 1\.13 or later"):
         torch.onnx.export(wg.nn.MaxPool2d(2), torch.zeros(1, 1, 4, 4), io.BytesIO())
 
 

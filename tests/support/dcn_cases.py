@@ -40,7 +40,7 @@ class Case:
         """As slices of DCNv4's one tensor, whose padding is NaN here."""
         groups, points = self.weights.shape[3:]
         both = torch.cat([self.offsets.flatten(4), self.weights.to(self.offsets)], 4).flatten(3)
-        both = torch.nn.functional.pad(both, (0, -both.shape[3] % 8 or 8), value=torch.nan)
+        both = torch.nn.functional.pad(both, (0, -both.shape[3] % 8 or 8), value=float("nan"))
         both = both[..., : groups * points * 3].unflatten(3, (groups, 3 * points))
         offsets, weights = both.split([2 * points, points], 4)
         return self.but(offsets=offsets.unflatten(4, (points, 2)), weights=weights)

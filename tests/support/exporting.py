@@ -1,8 +1,12 @@
 """Exports a module to ONNX, and runs the result on tensors."""
 
+import contextlib
+import io
+
 import onnx
 import onnxruntime
 import torch
+from versions import is_at_least, zip_equal
 
 import warpgather as wg
 
@@ -34,6 +38,27 @@ def export_function(function, inputs, target="standard", dynamic_axes=None, **op
     return export(Function(function), (list(inputs),), target, **options)
 
 
+def export_by_tracing(function, inputs, target=None, dynamic_axes=(), opset=None):
+    """With the older exporter, which leaves out the inputs that are not used."""
+    names = [f"traced{slot}" for slot in range(len(inputs))]
+    axes = {
+        name: {axis: f"{name}_{axis}" for axis in free} for name, free in zip(names, dynamic_axes)
+    }
+    with wg.onnx.exporting(target) if target else contextlib.nullcontext():
+        torch.onnx.export(
+            Function(function).eval(),
+            (list(inputs),),
+            file := io.BytesIO(),
+            input_names=names,
+            dynamic_axes=axes,
+            opset_version=opset or 16,
+            **({"dynamo": False} if is_at_least("2.5") else {}),
+        )
+    model = onnx.load_from_string(file.getvalue())
+    onnx.checker.check_model(model, full_check=True)
+    return model
+
+
 def open_session(model, library=None, threads=2):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
@@ -47,8 +72,13 @@ def open_session(model, library=None, threads=2):
 
 def run(session, inputs):
     names = [declared.name for declared in session.get_inputs()]
-    feed = {name: tensor.cpu().numpy() for name, tensor in zip(names, inputs, strict=True)}
-    return [torch.from_numpy(output) for output in session.run(None, feed)]
+    return [torch.from_numpy(output) for output in session.run(None, feed_for(names, inputs))]
+
+
+def feed_for(names, inputs):
+    if names[0].startswith("traced"):
+        inputs = [inputs[int(name[len("traced") :])] for name in names]
+    return {name: tensor.detach().cpu().numpy() for name, tensor in zip_equal(names, inputs)}
 
 
 def custom_nodes(model):

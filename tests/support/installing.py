@@ -10,6 +10,7 @@ import pytest
 
 from warpgather._patching import finder, functions, ledger
 from warpgather._patching.wrapper import Wrapper
+from warpgather.onnx import _target
 
 
 @contextlib.contextmanager
@@ -26,6 +27,7 @@ def undoing_install(folder):
     ledger._known.clear()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(functions, "redirect", recording)
+        patch.setattr(_target, "chosen", None)
         yield
     if finder.installed.cache_info().currsize:
         sys.meta_path.remove(finder.installed())

@@ -13,7 +13,7 @@ from warpgather._backend.libraries import (
     cuda_build,
     find,
 )
-from warpgather._backend.operator import TRACE_LISTENERS, Operator
+from warpgather._backend.operator import Operator, exporters
 
 if _torch.HAS_CUSTOM_OPERATORS:
     from warpgather._backend.registration import register
@@ -23,12 +23,12 @@ else:
 __all__ = [
     "CUDA_PROBLEM",
     "REINSTALL",
-    "TRACE_LISTENERS",
     "USES_STABLE_ABI",
     "Operator",
     "cpu_isa",
     "cuda_build",
     "cuda_problem_on",
+    "exporters",
     "find",
     "has_kernels",
     "register",

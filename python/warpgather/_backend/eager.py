@@ -13,7 +13,7 @@ from torch.overrides import handle_torch_function, has_torch_function
 
 from warpgather import _torch
 from warpgather._backend import autograd, c_interface
-from warpgather._backend.operator import Operator
+from warpgather._backend.operator import Operator, exporters
 
 
 def register(operator: Operator) -> Callable[..., Any]:
@@ -21,8 +21,8 @@ def register(operator: Operator) -> Callable[..., Any]:
     in_memory = c_interface.KERNELS[operator.name]
     op = operator.name.strip("_").partition("_gradient")[0]
 
-    def refuse(feature: str, version: str = "2.4") -> NoReturn:
-        raise _torch.too_old(f"{op}: {feature}", version) from None
+    def refuse(feature: str) -> NoReturn:
+        raise _torch.too_old(f"{op}: {feature}", "2.4") from None
 
     def kernel(*inputs: Any) -> Any:
         if _torch.is_jit_tracing():
@@ -42,7 +42,6 @@ def register(operator: Operator) -> Callable[..., Any]:
         return in_memory(*(one.clone() if isinstance(one, Tensor) else one for one in inputs))
 
     function = autograd.direct_function(operator, kernel)
-    function.symbolic = staticmethod(lambda *_: refuse("export to ONNX", "2.10"))
 
     def call(*inputs: Any) -> Any:
         if _torch.is_compiling():
@@ -67,6 +66,8 @@ def register(operator: Operator) -> Callable[..., Any]:
             refuse(transform)
         if _torch.is_in_forward_mode() and _torch.any_has_tangent(inputs):
             refuse("forward mode")
+        if records and _torch.is_tracing_for_onnx():
+            return exporters.record_for_onnx(operator, kernel, inputs)
         return function.apply(*inputs) if records else kernel(*inputs)
 
     return call

@@ -11,8 +11,17 @@ from torch import Tensor
 ByName = Mapping[str, Tensor]
 Gradients = Tuple[Optional[Tensor], ...]
 
-# Called whenever one of our operators is traced on fake tensors.
-TRACE_LISTENERS: list[Callable[[], None]] = []
+
+class _Exporters:
+    """`warpgather.onnx` sets these, since operators import nothing of it."""
+
+    on_fake_trace: Callable[[], None]
+    """Called whenever one of our operators is traced on fake tensors."""
+    record_for_onnx: Callable[[Operator, Callable[..., Any], Sequence[Any]], Any]
+    """Makes a call under the older exporter, from the operator, its kernel and the inputs."""
+
+
+exporters = _Exporters()
 
 
 def tensor_slots(fields: Any) -> list[int]:

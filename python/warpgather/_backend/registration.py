@@ -11,7 +11,7 @@ from torch.nn import Parameter
 
 from warpgather import _torch
 from warpgather._backend import autograd, batching, c_interface, flops, libraries, schemas
-from warpgather._backend.operator import TRACE_LISTENERS, Operator, tensor_slots
+from warpgather._backend.operator import Operator, exporters, tensor_slots
 
 _library = torch.library.Library("warpgather", "FRAGMENT")
 _PLAIN, _RECORDED, _INTERCEPTED = range(3)
@@ -54,6 +54,8 @@ def register(operator: Operator) -> Callable[..., Any]:
                 return kernel(*inputs)
             if route == _RECORDED:
                 return recorded(*inputs)
+            if _torch.is_tracing_for_onnx():
+                return exporters.record_for_onnx(operator, kernel, inputs)
             if _torch.is_jit_tracing() and operator.multiply_adds is not None:
                 flops.offer_to_analysis(operator)
             return target(*inputs)
@@ -108,8 +110,7 @@ def _around_dispatcher(in_memory: Callable[..., Any], dispatched: Any) -> Callab
 
 def _register_fake(operator: Operator, target: Any) -> None:
     def fake(*inputs: Any) -> Any:
-        for listener in TRACE_LISTENERS:
-            listener()
+        exporters.on_fake_trace()
         return operator.fake(operator.arguments(*inputs))
 
     torch.library.register_fake(target, fake, lib=_library)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from warpgather._ops.checks import IntOrPair, Pair, pair
+from warpgather._ops.geometry import integers
 
 OP = "dcn"
 
@@ -143,5 +144,5 @@ def grid_of(weights: Tensor, window: Any) -> Grid:
         return outputs * window.stride[axis] + (radius(window, axis) - window.padding[axis])
 
     pairs = torch.stack(torch.broadcast_tensors(centers(1), centers(0)[:, None]), -1)
-    points = torch.tensor(kernel_points(window), device=weights.device)
-    return Grid(pairs.view(-1, 1, 1, 2), points, window.offset_scale)
+    points = integers([at for point in kernel_points(window) for at in point], weights.device)
+    return Grid(pairs.view(-1, 1, 1, 2), points.view(-1, 2), window.offset_scale)

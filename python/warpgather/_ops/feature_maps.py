@@ -10,6 +10,7 @@ from torch import Tensor
 
 from warpgather import _torch
 from warpgather._ops import checks
+from warpgather._ops.geometry import integers
 
 _OP = "feature_maps_format"
 
@@ -56,13 +57,8 @@ def feature_maps_format(feature_maps: Sequence[Any], inverse: bool = False) -> l
 
 
 def _shapes_of(group: Sequence[Tensor]) -> Tensor:
-    # Filled on the device: a copy from the host would wait for it, and could not be captured.
-    sides = [
-        torch.full((), side, dtype=torch.int64, device=maps.device)
-        for maps in group
-        for side in maps.shape[3:]
-    ]
-    return torch.stack(sides).view(1, -1, 2).expand(group[0].shape[1], -1, -1)
+    sides = integers([side for maps in group for side in maps.shape[3:]], group[0].device)
+    return sides.view(1, -1, 2).expand(group[0].shape[1], -1, -1)
 
 
 def _describe(argument: Any) -> str:

@@ -89,6 +89,12 @@ def _check_nesting(op: str, name: str, cameras: Any, locations: Tensor) -> None:
         )
 
 
+def integers(numbers: Sequence[Any], device: torch.device) -> Tensor:
+    """As `torch.tensor`, but without a copy from the host, which would wait for the device. Nor
+    does it leave a constant in a graph that is being traced, so sizes may be symbolic."""
+    return torch.stack([torch.full((), one, dtype=torch.int64, device=device) for one in numbers])
+
+
 def miscounts(shapes: Any, pixels: Any) -> bool:
     """Whether the levels have another number of pixels, as far as the host can tell."""
     if isinstance(shapes, Tensor) or isinstance(pixels, Tensor):

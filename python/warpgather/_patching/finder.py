@@ -11,9 +11,10 @@ from types import ModuleType
 from typing import Any, Collection, Sequence
 
 from warpgather import _torch
-from warpgather._patching import ledger, libraries, reading, scan
+from warpgather._patching import exports, ledger, libraries, reading, scan
 from warpgather._patching.rules import Provide, Rule
 from warpgather._patching.run.startup.warpgather_sources import may_sample
+from warpgather.onnx import _target
 
 
 def watched_names() -> str:
@@ -29,8 +30,10 @@ def checked_stand_ins(names: Collection[str]) -> set[str]:
     return set(names)
 
 
-def install(stand_in: Collection[str] = ()) -> Finder:
+def install(stand_in: Collection[str] = (), onnx: str | None = None) -> Finder:
     names = checked_stand_ins(stand_in)
+    if onnx is not None:
+        exports.choose(_target.checked("onnx", onnx))
     finder = installed()
     finder.stand_ins |= names
     return finder

@@ -11,6 +11,7 @@ from torch.fx import Proxy
 from warpgather import _backend, _torch
 from warpgather._ops import checks, sharding
 from warpgather._patching import ledger
+from warpgather.onnx import _target
 
 # What an unedited program traces, exports or counts must not depend on warpgather.
 TRACE = "torch.jit.trace, or an exporter that is built on it, was running"
@@ -32,15 +33,17 @@ def hand_back(place: str, reason: str) -> None:
     ledger.handed_back(place, reason, reason not in _ROUTINE)
 
 
-def of_context(exports_ours: bool) -> str | None:
+def of_context(exports_ours: bool, samples: bool = False) -> str | None:
+    """Code that `samples` is ours in any export for which the user has chosen ONNX nodes."""
     if not _torch.HAS_CUSTOM_OPERATORS and (
         _torch.is_compiling() or _torch.transform_in_progress() or _torch.is_in_forward_mode()
     ):
         return OLD
     if _torch.is_compiling():
-        return EXPORT if not exports_ours and _torch.is_exporting() else None
+        is_handed_back = not exports_ours and _torch.is_exporting()
+        return EXPORT if is_handed_back and not (samples and _target.chosen) else None
     if _torch.is_jit_tracing():
-        return TRACE
+        return None if samples and _target.chosen and _torch.is_tracing_for_onnx() else TRACE
     if _torch.is_counting_flops():
         return FLOPS
     return PROBE if ledger.thread.is_probing else None

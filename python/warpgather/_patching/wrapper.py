@@ -11,6 +11,7 @@ from torch import Tensor
 from warpgather import _torch
 from warpgather._patching import extensions, ledger, obstacles, probe, reading
 from warpgather._patching.confirmation import Confirmation
+from warpgather.onnx import _target
 
 
 class Wrapper:
@@ -88,9 +89,9 @@ class Wrapper:
 
 
 def _is_exporting_symbolically(original: Any) -> bool:
-    """The older ONNX exporter asks a function for its node."""
-    is_traced = not _torch.is_compiling() and _torch.is_jit_tracing()
-    return is_traced and hasattr(original, "symbolic") and torch.onnx.is_in_onnx_export()
+    """The older ONNX exporter asks a function for its node, unless the user has chosen ours."""
+    is_traced = not _torch.is_compiling() and _torch.is_tracing_for_onnx()
+    return is_traced and hasattr(original, "symbolic") and _target.chosen is None
 
 
 def _outcome(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:

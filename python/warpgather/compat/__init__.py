@@ -5,11 +5,12 @@ from __future__ import annotations
 from typing import Collection
 
 from warpgather._patching import finder
+from warpgather.onnx._target import Target
 
 __all__ = ["install"]
 
 
-def install(*, stand_in: Collection[str] = ()) -> None:
+def install(*, stand_in: Collection[str] = (), onnx: Target | None = None) -> None:
     """Makes old extensions' import names, and libraries' sampling functions, lead to warpgather.
 
     It imports none of them: each is changed when the program imports it, or now if it already has.
@@ -21,5 +22,8 @@ def install(*, stand_in: Collection[str] = ()) -> None:
         stand_in: of `"mx_driving"` and `"tileops"`, those to stand in for where they are missing.
             warpgather has only a few of their operators, so by default their imports fail, and a
             program can take its own fallback.
+        onnx: the nodes that exports write from now on, as within `warpgather.onnx.exporting`. With
+            `"fused"`, ONNX Runtime's sessions in this process can run them. By default, replaced
+            code exports as it did without warpgather.
     """
-    finder.install(stand_in)
+    finder.install(stand_in, onnx)

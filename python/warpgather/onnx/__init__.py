@@ -2,36 +2,52 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Literal
+import contextlib
+from typing import Any, Callable, Iterator
 
 from warpgather import _backend, _torch
+from warpgather.onnx import _target, _torchscript
 from warpgather.onnx._defaults import offer_translations
+from warpgather.onnx._target import Target
 
-__all__ = ["runtime_library", "translations"]
+__all__ = ["exporting", "runtime_library", "translations"]
 
-_backend.TRACE_LISTENERS.append(offer_translations)
+_backend.exporters.on_fake_trace = offer_translations
+_backend.exporters.record_for_onnx = _torchscript.record
 
 
-def translations(target: Literal["fused", "tensorrt"]) -> dict[Any, Callable[..., Any]]:
-    """A `custom_translation_table` for `torch.onnx.export`.
+@contextlib.contextmanager
+def exporting(target: Target) -> Iterator[None]:
+    """Within it, both exporters of `torch.onnx.export` write these nodes, in every thread.
+
+    That includes the layers which `accelerate` or `compat.install` has replaced.
 
     Args:
-        target: `"fused"` makes deformable attention, deformable aggregation and geometric kernel
-            attention one node each, for `runtime_library()`. `"tensorrt"` makes deformable
-            attention the node of TensorRT's own plugin; that has never been run in TensorRT.
+        target: `"standard"` gives standard operators. `"fused"` makes deformable attention,
+            deformable aggregation and geometric kernel attention one node each, for
+            `runtime_library()`. `"tensorrt"` and `"tensorrt-plugin-2"` make deformable attention
+            the node of version 1 or 2 of TensorRT's own plugin; that has never run in TensorRT.
     """
-    if target not in ("fused", "tensorrt"):
-        raise ValueError(f"translations: target must be 'fused' or 'tensorrt', but got {target!r}")
-    if not _torch.HAS_STABLE_ABI:
-        raise _torch.too_old("translations: export to ONNX", "2.10")
+    outer, _target.chosen = _target.chosen, _target.checked("exporting: target", target)
     try:
-        from warpgather.onnx import _tables
+        yield
+    finally:
+        _target.chosen = outer
+
+
+def translations(target: Target) -> dict[Any, Callable[..., Any]]:
+    """A `custom_translation_table` for the newer exporter, with the targets of `exporting`."""
+    _target.checked("translations: target", target)
+    if not _torch.HAS_STABLE_ABI:
+        raise _torch.too_old("translations: the newer ONNX exporter", "2.10")
+    try:
+        from warpgather.onnx import _dynamo
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
             f"translations: export to ONNX needs {error.name}. Run `pip install onnx onnxscript`.",
             name=error.name,
         ) from error
-    return {**_tables.STANDARD, **(_tables.FUSED if target == "fused" else _tables.TENSORRT)}
+    return _dynamo.table(target)
 
 
 def runtime_library() -> str:

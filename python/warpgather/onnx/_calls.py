@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Sequence
 
 from warpgather.onnx import _graph
-from warpgather.onnx._graph import INT64, Size, Value
+from warpgather.onnx._graph import INT64, Size, Value, describe
 
 Numbers = Sequence[Size]  # A tensor has no axes.
 
@@ -35,6 +35,14 @@ class _Sampling:
     def starts_tensor(self, *axes: int) -> Value | None:
         return None if self._is_packed() else _as_tensor(self.start_index, self.start_list, *axes)
 
+    def output_shape(self) -> list[int | None]:
+        channels = self.table.shape[2:]
+        return [
+            self.table.shape[0],
+            self.locations.shape[1],
+            None if None in channels else math.prod(channels),
+        ]
+
     def _is_packed(self) -> bool:
         return self.start_index is None and self.start_list is None
 
@@ -52,7 +60,7 @@ class _Sampling:
             self._check_fit(level)
         return levels
 
-    def _check_fit(self, level: Level) -> None:
+    def _check_fit(self, level: Any) -> None:
         (height, width, start), pixels = level, self.table.shape[1]
         if not all(isinstance(number, int) for number in (*level, pixels)):
             return
@@ -67,7 +75,7 @@ class _Sampling:
         if not all(isinstance(axis, int) for axis in axes):
             raise ValueError(
                 f"{self.name}: export to ONNX needs fixed numbers of {meaning}, "
-                f"but weights has shape {self.weights.shape}"
+                f"but weights has shape {describe(self.weights.shape)}"
             )
         return axes
 
@@ -77,9 +85,9 @@ class _Sampling:
             isinstance(found, int) and isinstance(wanted, int) and found != wanted
             for found, wanted in zip(tensor.shape, expected)
         ):
-            wanted = ",".join(map(str, expected))
             raise ValueError(
-                f"{self.name}: {name} must have shape [{wanted}], but got {tensor.shape}"
+                f"{self.name}: {name} must have shape {describe(expected)}, "
+                f"but got {describe(tensor.shape)}"
             )
 
     def _check_geometry(self, starts_name: str, *axes: int) -> None:
@@ -121,7 +129,7 @@ class Attention(_Sampling):
             if tuple(references.shape[2:]) not in forms:
                 raise ValueError(
                     f"{self.name}: reference_points must have shape [batch, queries, 1 or "
-                    f"{len(self.counts)}, 2 or 4], but got {references.shape}"
+                    f"{len(self.counts)}, 2 or 4], but got {describe(references.shape)}"
                 )
 
     def levels(self) -> list[Level]:
@@ -151,14 +159,14 @@ class Aggregation(_Sampling):
         return self._levels(self.cameras * self.scales)
 
 
-def _as_sizes(tensor: Value | None, numbers: Numbers | None, count: int) -> list[Size]:
+def _as_sizes(tensor: Any, numbers: Numbers | None, count: int) -> list[Size]:
     if numbers is not None:
         return [one if isinstance(one, int) else _graph.reshape(one, 1) for one in numbers]
     flat = _graph.reshape(_graph.cast(tensor, INT64), count)
     return [_graph.select(flat, 0, [index]) for index in range(count)]
 
 
-def _as_tensor(tensor: Value | None, numbers: Numbers | None, *axes: int) -> Value:
+def _as_tensor(tensor: Any, numbers: Numbers | None, *axes: int) -> Value:
     if numbers is None:
         return tensor
     return _graph.reshape(_graph.vector(*_as_sizes(None, numbers, len(numbers))), *axes)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Callable, Sequence
 
-from onnxscript import ir
+import torch
 
 from warpgather._ops import dcn_window
 from warpgather.onnx._calls import Attention
@@ -14,6 +14,7 @@ from warpgather.onnx._graph import (
     cast,
     constant,
     counting,
+    describe,
     op,
     product,
     real_dtype_for,
@@ -29,7 +30,7 @@ def through(attend: Callable[[Attention], Value]) -> Callable[..., Value]:
         if not all(isinstance(axis, int) for axis in (input.shape[3], weights.shape[3])):
             raise ValueError(
                 "dcn: export to ONNX needs fixed numbers of groups and channels, but input and "
-                f"weights have shapes {input.shape} and {weights.shape}"
+                f"weights have shapes {describe(input.shape)} and {describe(weights.shape)}"
             )
         groups, channels = dcn_window.group_count(weights.shape, window), input.shape[3]
         batch, lines, columns = (size(weights, axis) for axis in range(3))
@@ -41,9 +42,9 @@ def through(attend: Callable[[Attention], Value]) -> Callable[..., Value]:
         locations = _locations(offsets, window, real, (lines, columns), (height, width))
         attention = Attention(
             "dcn",
-            _shaped(input, input.dtype, batch, product(height, width), groups, channels // groups),
-            _shaped(locations, real, *samples, 2),
-            _shaped(weights, weights.dtype, *samples),
+            reshape(input, batch, product(height, width), groups, channels // groups),
+            reshape(locations, *samples, 2),
+            reshape(weights, *samples),
             None,
             None,
             [height, width],
@@ -56,7 +57,7 @@ def through(attend: Callable[[Attention], Value]) -> Callable[..., Value]:
 
 
 def _locations(
-    offsets: Value, window: Any, real: ir.DataType, outputs: Sequence[Size], sides: Sequence[Size]
+    offsets: Value, window: Any, real: torch.dtype, outputs: Sequence[Size], sides: Sequence[Size]
 ) -> Value:
     """Both are `[B, Ho, Wo, G, 2 * K]`."""
     points = dcn_window.kernel_points(window)
@@ -65,19 +66,9 @@ def _locations(
     first = constant([at for dx, dy in points for at in (x + dx * scale, y + dy * scale)], real)
 
     def steps(axis: int, step: Sequence[int]) -> Value:
-        counts = reshape(
-            op.Cast(counting(outputs[axis]), to=real), outputs[axis], *[1] * (3 - axis)
-        )
+        counts = reshape(cast(counting(outputs[axis]), real), outputs[axis], *[1] * (3 - axis))
         return op.Mul(counts, constant([*step] * len(points), real))
 
     grid = op.Add(op.Add(first, steps(1, (window.stride[1], 0))), steps(0, (0, window.stride[0])))
     pixels = op.Add(op.Mul(offsets, constant(scale, real)), grid)
-    return op.Div(pixels, op.Cast(vector(*[sides[1], sides[0]] * len(points)), to=real))
-
-
-def _shaped(tensor: Value, dtype: ir.DataType, *sizes: Size) -> Value:
-    """Reshaped, and knowing its dtype and shape as the exporter's own tensors do."""
-    result = reshape(tensor, *sizes)
-    result.dtype = dtype
-    result.shape = ir.Shape([one if isinstance(one, int) else None for one in sizes])
-    return result
+    return op.Div(pixels, cast(vector(*[sides[1], sides[0]] * len(points)), real))

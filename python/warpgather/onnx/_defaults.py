@@ -1,4 +1,4 @@
-"""Gives `torch.onnx.export` the standard translations, without being asked.
+"""Gives the newer exporter our translations, without a table from the user.
 
 PyTorch has no public way to do that, and its registry imports onnxscript, which `import warpgather`
 must not. But the exporter always traces an operator before it looks for its translation.
@@ -10,6 +10,7 @@ import functools
 from typing import Any
 
 from warpgather import _torch
+from warpgather.onnx import _target
 
 
 def offer_translations() -> None:
@@ -26,10 +27,10 @@ def _fill_gaps_in(registry_class: Any) -> None:
     @functools.wraps(look_up)
     def get_decomps(registry: Any, target: Any) -> Any:
         if getattr(target, "namespace", None) == "warpgather" and not look_up(registry, target):
-            from warpgather.onnx._tables import STANDARD
+            from warpgather.onnx._dynamo import table
 
-            if target in STANDARD:
-                registry.register_op(target, STANDARD[target])
+            if translation := table(_target.chosen or "standard").get(target):
+                registry.register_op(target, translation)
         return look_up(registry, target)
 
     registry_class.get_decomps = get_decomps

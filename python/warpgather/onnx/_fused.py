@@ -15,16 +15,17 @@ def ms_deform_attn(call: Attention) -> Value:
         "points_per_level": None if call.points_per_level is None else call.counts,
     }
     inputs = [*_inputs(call, len(call.counts)), call.reference_points]
-    return custom_node(_DOMAIN, "MSDeformAttn", inputs, attributes)
+    return custom_node(_DOMAIN, "MSDeformAttn", inputs, attributes, call.output_shape())
 
 
 def geometric_kernel_attn(call: Attention) -> Value:
-    return custom_node(_DOMAIN, "GeometricKernelAttn", _inputs(call, len(call.counts)), {})
+    inputs = _inputs(call, len(call.counts))
+    return custom_node(_DOMAIN, "GeometricKernelAttn", inputs, {}, call.output_shape())
 
 
 def deformable_aggregation(call: Aggregation) -> Value:
     inputs = _inputs(call, call.cameras, call.scales)
-    return custom_node(_DOMAIN, "DeformableAggregation", inputs, {})
+    return custom_node(_DOMAIN, "DeformableAggregation", inputs, {}, call.output_shape())
 
 
 def _inputs(call: Attention | Aggregation, *levels: int) -> list[Value | None]:

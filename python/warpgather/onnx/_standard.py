@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 from typing import Sequence
 
+from warpgather.onnx import _bilinear
 from warpgather.onnx._calls import Aggregation, Attention, Level
 from warpgather.onnx._graph import (
     INT64,
@@ -100,10 +101,10 @@ def _bilinear_attention(
     grid = reshape(grid, images, samples, queries, 2)
     weights = reshape(op.Transpose(weights, perm=[0, 2, 3, 1]), images, 1, samples, queries)
     maps = op.Transpose(cast(call.table, real), perm=[0, 2, 3, 1])
-    maps = reshape(maps, images, channels, pixels)
+    sample = _bilinear.sampler(reshape(maps, images, channels, pixels), images, channels, real)
     sums, first = [], 0
     for level, points in zip(levels, call.counts):
-        sampled = _sample(maps, images, channels, level, narrow(grid, 1, first, points))
+        sampled = sample(level, narrow(grid, 1, first, points))
         sums.append(_weighted_sum(sampled, narrow(weights, 2, first, points), axis=2))
         first += points
     return _channels_last(sums, call.table, batch, product(heads, channels), queries)
@@ -124,13 +125,14 @@ def deformable_aggregation(call: Aggregation) -> Value:
     weights = reshape(call.weights, batch, anchors, points, len(levels) * call.groups, 1)
     weights = op.Transpose(cast(weights, real), perm=[0, 3, 4, 2, 1])
     maps = op.Transpose(cast(call.table, real), perm=[0, 2, 1])
+    sample = _bilinear.sampler(maps, batch, channels, real)
     group_channels = op.Div(vector(channels), vector(call.groups))
     sums = []
     for camera in range(call.cameras):
         view = op.Gather(grid, constant(camera, INT64), axis=1)
         sees = reshape(narrow(is_seen, 1, camera, 1), batch, 1, 1, points, anchors)
         for index in range(camera * call.scales, (camera + 1) * call.scales):
-            sampled = _sample(maps, batch, channels, levels[index], view)
+            sampled = sample(levels[index], view)
             sampled = reshape(sampled, batch, call.groups, group_channels, points, anchors)
             factors = op.Where(sees, narrow(weights, 1, index * call.groups, call.groups), zero)
             sums.append(_weighted_sum(sampled, factors, axis=3))
@@ -142,14 +144,6 @@ def _both(flags: Value, *axes: Size) -> Value:
     flat = op.Reshape(flags, [-1])
     x, y = (op.Slice(flat, [at], [2**63 - 1], [0], [2]) for at in (0, 1))
     return reshape(op.And(x, y), *axes)
-
-
-def _sample(maps: Value, images: Size, channels: Size, level: Level, grid: Value) -> Value:
-    """From `[images, channels, S]` and `[images, P, Q, 2]` to `[images, channels, P, Q]`."""
-    pixels = narrow(maps, 2, level.start, product(level.height, level.width))
-    image = reshape(pixels, images, channels, level.height, level.width)
-    # Without a mode it is bilinear everywhere. TensorRT takes opset 20's "linear" as nearest.
-    return op.GridSample(image, grid, align_corners=0, mode=None, padding_mode="zeros")
 
 
 def _weighted_sum(sampled: Value, weights: Value, axis: int) -> Value:
@@ -174,7 +168,7 @@ def _pixel_attention(
     zero, last = constant(0.0, real), cast(op.Sub(_sides(call, levels), vector(1)), real)
     # Not Max, which would keep a NaN.
     coordinates = op.Min(op.Where(op.Greater(coordinates, zero), coordinates, zero), last)
-    coordinates = op.Cast(coordinates, to=INT64)
+    coordinates = cast(coordinates, INT64)
     x, y = (select(coordinates, 3, range(at, 2 * sum(call.counts), 2)) for at in (0, 1))
     widths = vector(*(levels[owner].width for owner in call.owners()))
     starts = vector(*(levels[owner].start for owner in call.owners()))
@@ -190,4 +184,4 @@ def _pixel_attention(
 
 
 def _like(table: Value, sums: Value) -> Value:
-    return sums if table.dtype == real_dtype_for(table) else op.Cast(sums, to=table.dtype)
+    return sums if table.dtype == real_dtype_for(table) else cast(sums, table.dtype)

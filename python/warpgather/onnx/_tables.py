@@ -1,47 +1,42 @@
-"""Which function translates each operator of an exported program."""
+"""Which function translates each operator. It takes the arguments of the operator's schema."""
 
 from __future__ import annotations
 
-from typing import Any, Callable, Dict, NoReturn
+from functools import partial
+from typing import Any, Callable, NoReturn
 
-from warpgather._backend.libraries import ops
 from warpgather.onnx import _dcn, _fused, _pooling, _standard, _tensorrt
 from warpgather.onnx._calls import Aggregation, Attention
 
-Table = Dict[Any, Callable[..., Any]]
+_ATTENTION: dict[str, Callable[[Attention], Any]] = {
+    "standard": _standard.ms_deform_attn,
+    "fused": _fused.ms_deform_attn,
+    "tensorrt": partial(_tensorrt.ms_deform_attn, plugin_version=1),
+    "tensorrt-plugin-2": partial(_tensorrt.ms_deform_attn, plugin_version=2),
+}
 
 
-def _entry(name: str, call: Callable[..., Any], translate: Callable[[Any], Any]) -> Table:
-    def translation(*arguments: Any, **options: Any) -> Any:
-        return translate(call(name, *arguments, **options))
-
-    return {getattr(ops, name).default: translation}
-
-
-def _sampling(graphs: Any) -> Table:
+def translations(target: str) -> dict[str, Callable[..., Any]]:
+    others: Any = _fused if target == "fused" else _standard
+    samplers = {
+        "ms_deform_attn": (Attention, _ATTENTION[target]),
+        "geometric_kernel_attn": (Attention, others.geometric_kernel_attn),
+        "deformable_aggregation": (Aggregation, others.deformable_aggregation),
+    }
     return {
-        **_entry("ms_deform_attn", Attention, graphs.ms_deform_attn),
-        **_entry("geometric_kernel_attn", Attention, graphs.geometric_kernel_attn),
-        ops.dcn.default: _dcn.through(graphs.ms_deform_attn),
-        **_entry("deformable_aggregation", Aggregation, graphs.deformable_aggregation),
+        **{name: partial(_translate, name, *steps) for name, steps in samplers.items()},
+        "dcn": _dcn.through(_ATTENTION[target]),
+        "max_pool2d": _pooling.max_pool2d,
+        **dict.fromkeys(("lsh_attention", "lsh_hash", "lsh_cumulation"), refuse_lsh),
     }
 
 
-def _refuse_lsh(*_: Any) -> NoReturn:
+def _translate(name: str, call: Any, translate: Any, /, *arguments: Any, **options: Any) -> Any:
+    return translate(call(name, *arguments, **options))
+
+
+def refuse_lsh(*_: Any, **__: Any) -> NoReturn:
     raise NotImplementedError(
         "warpgather's LSH attention and its primitives cannot be exported to ONNX. Leave those "
         "layers out of warpgather.accelerate, or deploy with torch.export or AOTInductor"
     )
-
-
-_LSH = (ops.lsh_attention.default, ops.lsh_hash.default, ops.lsh_cumulation.default)
-STANDARD: Table = {
-    **_sampling(_standard),
-    ops.max_pool2d.default: _pooling.max_pool2d,
-    **dict.fromkeys(_LSH, _refuse_lsh),
-}
-FUSED = _sampling(_fused)
-TENSORRT: Table = {
-    **_entry("ms_deform_attn", Attention, _tensorrt.ms_deform_attn),
-    ops.dcn.default: _dcn.through(_tensorrt.ms_deform_attn),
-}

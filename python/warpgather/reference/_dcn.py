@@ -7,7 +7,7 @@ from torch import Tensor
 
 from warpgather._ops import dcn_window
 from warpgather._ops.checks import IntOrPair
-from warpgather.reference._sampling import bilinear_sum, levels_of_samples
+from warpgather.reference._sampling import corners_at, levels_of_samples, weighted_sum
 
 
 def dcn(
@@ -38,5 +38,6 @@ def dcn(
     value = input.reshape(batch, height * width, groups, channels // groups)
     level = levels_of_samples(value, [height, width], None, [1])
     factors = factors.softmax(-1) if softmax else factors
-    output = bilinear_sum(value, pixels[..., 0], pixels[..., 1], factors, level)
+    corners = corners_at(pixels[..., 0], pixels[..., 1], factors, level)
+    output = weighted_sum(value, corners, level.fits)
     return output.reshape(*weights.shape[:3], channels)

@@ -7,13 +7,16 @@ from __future__ import annotations
 
 import math
 from functools import partial
-from typing import Any, Literal, NamedTuple, Sequence
+from typing import Any, Literal, NamedTuple, Sequence, Tuple
 
 import torch
 from torch import Tensor
 
 from warpgather import _torch
 from warpgather._ops.geometry import CameraShapes, CameraStarts, Shapes, Starts
+
+# Each is `[B, Q, M, T]` of rows, of their factors, and of whether they count.
+Terms = Sequence[Tuple[Tensor, Tensor, Tensor]]
 
 
 def ms_deform_attn(
@@ -39,26 +42,31 @@ def ms_deform_attn(
         level_start_index,
         points_per_level,
     )
+    weight = weight.softmax(-1) if softmax else weight
+    return weighted_sum(value, terms_at(u, v, weight, levels, mode == "discrete"), levels.fits)
+
+
+def terms_at(u: Tensor, v: Tensor, weight: Tensor, levels: _Levels, is_discrete: bool) -> Terms:
+    """For samples `[B, Q, M, T]`, whose coordinates are from 0 to 1."""
     height, width, start, fits = levels
     # The locations' own precision picks the pixels, even beside a wider value.
     real = torch.promote_types(u.dtype, torch.float32)
-    weight = weight.softmax(-1) if softmax else weight
-    if mode == "discrete":
+    if is_discrete:
         column = clamped(u.detach().to(real) * width + 0.5, width)
         line = clamped(v.detach().to(real) * height + 0.5, height)
-        return _weighted_sum(value, [(start + line * width + column, weight, fits)], fits)
+        return [(start + line * width + column, weight, fits)]
 
     x, y = u.to(weight.dtype) * width - 0.5, v.to(weight.dtype) * height - 0.5
-    return bilinear_sum(value, x, y, weight, levels)
+    return corners_at(x, y, weight, levels)
 
 
-def bilinear_sum(value: Tensor, x: Tensor, y: Tensor, weight: Tensor, levels: _Levels) -> Tensor:
-    """The samples are `[B, Q, M, T]`, and their coordinates are in pixels."""
+def corners_at(x: Tensor, y: Tensor, weight: Tensor, levels: _Levels) -> Terms:
+    """Likewise, with coordinates in pixels."""
     height, width, start, fits = levels
     counts = fits & (x > -1) & (x < width) & (y > -1) & (y < height)
     x, y, weight = (_torch.where(counts, tensor, 0) for tensor in (x, y, weight))
     left, top = x.detach().floor(), y.detach().floor()
-    corners = [
+    return [
         (
             start + line * width + column,
             weight * share_y * share_x,
@@ -67,7 +75,6 @@ def bilinear_sum(value: Tensor, x: Tensor, y: Tensor, weight: Tensor, levels: _L
         for line, share_y in ((top.long(), 1 - (y - top)), (top.long() + 1, y - top))
         for column, share_x in ((left.long(), 1 - (x - left)), (left.long() + 1, x - left))
     ]
-    return _weighted_sum(value, corners, fits)
 
 
 def geometric_kernel_attn(
@@ -83,7 +90,7 @@ def geometric_kernel_attn(
         "geometric_kernel_attn", value, spatial_shapes, locations, weights, level_start_index, None
     )
     row = start + clamped(y.detach(), height) * width + clamped(x.detach(), width)
-    return _weighted_sum(value, [(row, weight, fits)], fits)
+    return weighted_sum(value, [(row, weight, fits)], fits)
 
 
 def deformable_aggregation(
@@ -215,10 +222,9 @@ def levels_of_samples(
     else:
         start = as_indices(level_start_index)
     fits = (height > 0) & (width > 0) & (start >= 0) & (start + height * width <= value.shape[1])
-    owners = as_indices(
-        [level for level, count in enumerate(points_per_level) for _ in range(count)]
-    )
-    height, width, start = (field.index_select(0, owners) for field in (height, width, start))
+    owners = [shapes.new_full((count,), level) for level, count in enumerate(points_per_level)]
+    owner = torch.cat([shapes.new_empty(0), *owners])
+    height, width, start = (field.index_select(0, owner) for field in (height, width, start))
     return _Levels(height, width, start, fits.all())
 
 
@@ -226,14 +232,13 @@ def clamped(coordinate: Tensor, side: Tensor) -> Tensor:
     """Truncated toward zero, and moved onto the map. NaN counts as 0."""
     if coordinate.is_floating_point():
         wide = coordinate.to(torch.promote_types(coordinate.dtype, torch.float32))
-        coordinate = wide.nan_to_num(0).clamp(0, 2**31)
-    return coordinate.long().clamp(min=0).minimum(side - 1)
+        coordinate = wide.nan_to_num(0).clamp(0, 2**31 - 128)
+    # Core ML has only 32-bit integers, and its converter's clamp would make them floats.
+    whole = coordinate.long()
+    return _torch.where(whole > 0, whole, 0).minimum(side - 1)
 
 
-def _weighted_sum(
-    value: Tensor, terms: Sequence[tuple[Tensor, Tensor, Tensor]], fits: Tensor
-) -> Tensor:
-    """Each term is `[B, Q, M, T]` of rows, of their factors, and of whether they count."""
+def weighted_sum(value: Tensor, terms: Terms, fits: Tensor) -> Tensor:
     _, pixels, _, channels = value.shape
     # Those that do not count read an extra row of zeros, so that no other pixel can leak in.
     table = torch.nn.functional.pad(value.to(terms[0][1].dtype).transpose(1, 2), (0, 0, 0, 1))

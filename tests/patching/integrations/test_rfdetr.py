@@ -8,29 +8,36 @@ import warpgather as wg
 with pytest.MonkeyPatch.context() as patch:
     if not hasattr(torch.jit, "script"):  # rfdetr scripts its loss functions at import.
         patch.setattr(torch.jit, "script", lambda function: function, raising=False)
+    from rfdetr import RFDETRNano  # noqa: F401
     from rfdetr.config import RFDETRNanoConfig
     from rfdetr.models.lwdetr import build_model_from_config
     from rfdetr.models.ops.modules import MSDeformAttn
 
+SMALL = {
+    "pretrain_weights": None,
+    "device": "cpu",
+    "resolution": 128,
+    "positional_encoding_size": 8,
+    "out_feature_indexes": [1, 2],
+    "projector_scale": ["P4", "P5"],
+    "hidden_dim": 64,
+    "num_queries": 10,
+    "num_select": 10,
+    "group_detr": 1,
+}
 
-def detector(device):
-    """Two levels. Only the first blocks of its backbone are used, so only they are kept."""
-    config = RFDETRNanoConfig(
-        pretrain_weights=None,
-        device="cpu",
-        resolution=128,
-        positional_encoding_size=8,
-        out_feature_indexes=[1, 2],
-        projector_scale=["P4", "P5"],
-        hidden_dim=64,
-        num_queries=10,
-        num_select=10,
-        group_detr=1,
-    )
-    model = build_model_from_config(config)
+
+def shortened(model):
+    """Only the first blocks of its backbone are used, so only they are kept."""
     for blocks in (part.layer for part in model.backbone.modules() if hasattr(part, "layer")):
         del blocks[2:]
     randomise(model)
+    return model
+
+
+def detector(device):
+    """It has two levels."""
+    model = shortened(build_model_from_config(RFDETRNanoConfig(**SMALL)))
     images = torch.randn(2, 3, 128, 128, dtype=torch.float64, device=device)
     return model.to(device, torch.float64).eval(), lambda model: model(images)["pred_logits"]
 

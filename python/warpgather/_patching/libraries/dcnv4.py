@@ -29,7 +29,8 @@ def _unpacked(sampling_loc_attn: Tensor, levels: int, points: int) -> tuple[Tens
             f"{levels} levels and K={points}, but got {[*sampling_loc_attn.shape]}"
         )
     locations, logits = sampling_loc_attn.split([2 * samples, samples], 3)
-    return locations.unflatten(3, (levels, points, 2)), logits.unflatten(3, (levels, points))
+    axes = (levels, points)
+    return _torch.unflatten(locations, 3, (*axes, 2)), _torch.unflatten(logits, 3, axes)
 
 
 def _attend(

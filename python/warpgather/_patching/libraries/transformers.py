@@ -37,7 +37,7 @@ def forward(original: Any, layer: Any, /, *arguments: Any, **keywords: Any) -> A
     names = ("hidden_states", "encoder_hidden_states", "reference_points")
     queries, pixels, points = (given.get(name) for name in names)
     shapes = given.get("spatial_shapes_list")
-    reason = obstacles.of_context(exports_ours=True) or obstacles.of_tensors(
+    reason = obstacles.of_context(exports_ours=True, samples=True) or obstacles.of_tensors(
         queries, pixels, points
     )
     if reason is None and (_torch.has_hooks(layer.attn) or not instance.runs_patch(layer.attn)):
@@ -66,13 +66,13 @@ def _fused(
     if mask is not None:
         value = _torch.where(mask[..., None], value, 0)
     samples = (layer.n_heads, layer.n_levels, layer.n_points)
-    offsets = layer.sampling_offsets(queries).unflatten(2, (*samples, 2))
-    logits = layer.attention_weights(queries).unflatten(2, samples)
+    offsets = _torch.unflatten(layer.sampling_offsets(queries), 2, (*samples, 2))
+    logits = _torch.unflatten(layer.attention_weights(queries), 2, samples)
     weights = logits.flatten(3).softmax(-1).view_as(logits)
     # The caller gets the weights, and may ask for the output's gradient with respect to them.
     takes_logits = not (torch.is_grad_enabled() and weights.requires_grad)
     attended = around_reference_points(
-        value.unflatten(2, (layer.n_heads, layer.d_model // layer.n_heads)),
+        _torch.unflatten(value, 2, (layer.n_heads, layer.d_model // layer.n_heads)),
         shapes,
         points.expand(*queries.shape[:2], -1, -1),
         offsets,

@@ -18,6 +18,7 @@ from typing import NoReturn, Sequence
 
 from warpgather._patching import finder
 from warpgather._patching.run.startup import warpgather_summary as summary
+from warpgather.onnx import _target
 
 _STARTUP = Path(__file__).parent / "startup"
 
@@ -60,11 +61,13 @@ def _is_python(command: Sequence[str]) -> bool:
     return is_python and not any(re.match("-[a-zA-Z]*[IES]", option) for option in options)
 
 
-def become(command: Sequence[str], stand_in: Sequence[str]) -> NoReturn:
+def become(command: Sequence[str], stand_in: Sequence[str], onnx: str | None) -> NoReturn:
     """A Python program keeps this process, and so gets its signals and sets its exit status."""
     environment = dict(os.environ)
     asked = environment.get("WARPGATHER_RUN_STAND_IN", "").split()
     environment["WARPGATHER_RUN_STAND_IN"] = " ".join(finder.checked_stand_ins([*asked, *stand_in]))
+    if onnx is not None:
+        environment["WARPGATHER_RUN_ONNX"] = _target.checked("--onnx", onnx)
     environment["WARPGATHER_RUN_WATCHED"] = finder.watched_names()
     paths = (str(_STARTUP), environment.get("PYTHONPATH"))
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))

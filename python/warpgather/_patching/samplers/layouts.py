@@ -64,9 +64,9 @@ def attend(layout: Layout, inputs: Inputs) -> Tensor | None:
     ):
         return None
     if locations.dim() != len(axes) + 4:
-        locations = locations.unflatten(3, axes)
+        locations = _torch.unflatten(locations, 3, axes)
     if weights.dim() != len(axes) + 3:
-        weights = weights.unflatten(3, axes)
+        weights = _torch.unflatten(weights, 3, axes)
 
     dtype = _result_dtype(layout, value, locations, weights)
     if torch.float64 in (value.dtype, locations.dtype, weights.dtype):

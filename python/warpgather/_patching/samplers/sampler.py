@@ -48,7 +48,7 @@ class Sampler:
     def answer(
         self, original: Callable[..., Any], exports_ours: bool, /, *arguments: Any, **keywords: Any
     ) -> Any:
-        reason = obstacles.of_context(exports_ours) or self._bindings.obstacle()
+        reason = obstacles.of_context(exports_ours, samples=True) or self._bindings.obstacle()
         result = reason or self._serve(arguments, keywords)
         if isinstance(result, str):
             obstacles.hand_back(self.place, result)

@@ -61,7 +61,8 @@ class _Trigger:
         except Exception as error:
             summary.add(summary.LEFT_ALONE, sys.executable, f"it cannot import warpgather: {error}")
             return None
-        return finder.install(os.environ.get("WARPGATHER_RUN_STAND_IN", "").split())
+        stand_in = os.environ.get("WARPGATHER_RUN_STAND_IN", "").split()
+        return finder.install(stand_in, os.environ.get("WARPGATHER_RUN_ONNX"))
 
 
 def _finish(owner: int, folder: str) -> None:

@@ -5,29 +5,20 @@ import functools
 import pytest
 import torch
 from exporting import custom_nodes, export_function, largest_inner_rank, open_session, run
-from forms import (
+from onnx_forms import (
     AGGREGATION,
     ATTENTION,
+    CALLS,
     FORMS,
     GEOMETRIC,
     LEVELS,
+    assert_within_rounding,
     export_forms,
     make_inputs,
-    with_special_values,
 )
 
 import warpgather as wg
-from warpgather._accuracy import TOLERANCES, relative_error
-
-CALLS = {
-    "as exported": make_inputs,
-    "other sizes and geometry": lambda: make_inputs(3, 9, other_geometry=True),
-    "one query": lambda: make_inputs(1, 1),
-    "no queries": lambda: make_inputs(2, 0),
-    "no images": lambda: make_inputs(0, 4),
-    "special values": lambda: with_special_values(make_inputs(2, 17)),
-}
-
+from warpgather._accuracy import relative_error
 
 # The exporter's optimiser takes time in the square of a graph's size.
 GROUPS = {
@@ -59,11 +50,7 @@ def results(target, library, call):
 @pytest.mark.parametrize("call", CALLS)
 def test_standard_operators_give_our_numbers(call, form):
     inputs, outputs = results("standard", None, call)
-    got, want = outputs[form], FORMS[form](inputs)
-    assert got.shape == want.shape
-    assert got.dtype == (torch.float32 if want.dtype == torch.bfloat16 else want.dtype)
-    assert torch.equal(got.isnan(), want.isnan())
-    assert relative_error(got.nan_to_num(), want.nan_to_num()) <= TOLERANCES[want.dtype]
+    assert_within_rounding(outputs[form], FORMS[form](inputs))
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -96,10 +83,28 @@ def attend(value, locations, weights):
 
 
 @pytest.mark.parametrize(
-    "options", [{"opset_version": 18}, {"opset_version": 23, "optimize": False}]
+    "options",
+    [{"opset_version": 12}, {"opset_version": 18}, {"opset_version": 23, "optimize": False}],
 )
 def test_other_options_of_the_exporter(device, options):
     inputs = [tensor.to(device) for tensor in make_inputs()[:3]]
     model = export_function(attend, inputs, **options)
     assert model.opset_import[0].version == options["opset_version"]
     assert relative_error(*run(open_session(model), inputs), attend(*inputs)) <= 2e-5
+
+
+def test_opset_15_is_reached_without_grid_sample():
+    forms = {name: FORMS[name] for name in ("reference boxes", "discrete", "aggregation")}
+    model = export_forms(forms, "standard", opset=15)
+    assert model.opset_import[0].version == 15
+    assert "GridSample" not in {node.op_type for node in model.graph.node}
+    inputs = CALLS["special values"]()
+    for got, form in zip(run(open_session(model), inputs), forms.values(), strict=True):
+        assert_within_rounding(got, form(inputs))
+
+
+def test_the_nodes_can_be_chosen_without_a_table():
+    inputs = make_inputs()[:3]
+    with wg.onnx.exporting("fused"):
+        assert custom_nodes(export_function(attend, inputs)) == ["MSDeformAttn"]
+    assert custom_nodes(export_function(attend, inputs)) == []

@@ -4,9 +4,9 @@ import sys
 
 import pytest
 import torch
-from exporting import Function, export_function, open_session, run
-from forms import LEVELS, make_inputs
+from exporting import export_function, open_session, run
 from installing import python
+from onnx_forms import LEVELS, make_inputs
 
 import warpgather as wg
 from warpgather._ops.ms_deform_attn import around_reference_points
@@ -23,16 +23,15 @@ def test_onnx_is_imported_only_by_an_export_and_the_first_needs_no_preparation(t
 
 
 def test_a_missing_package_is_explained(monkeypatch):
-    for name in [name for name in sys.modules if name.startswith("warpgather.onnx._")]:
-        monkeypatch.delitem(sys.modules, name)
-        monkeypatch.delattr(wg.onnx, name.rpartition(".")[2])
+    monkeypatch.delitem(sys.modules, "warpgather.onnx._dynamo", raising=False)
+    monkeypatch.delattr(wg.onnx, "_dynamo", raising=False)
     monkeypatch.setitem(sys.modules, "onnx", None)
     with pytest.raises(ModuleNotFoundError, match=r"needs onnx\. Run `pip install"):
         wg.onnx.translations("fused")
 
 
 def test_an_unknown_target_is_refused():
-    with pytest.raises(ValueError, match="must be 'fused' or 'tensorrt', but got 'openvino'"):
+    with pytest.raises(ValueError, match=r"must be one of \['standard', .*, but got 'openvino'"):
         wg.onnx.translations("openvino")
 
 
@@ -70,15 +69,6 @@ def test_bad_reference_points_are_refused():
 
     with pytest.raises(torch.onnx.OnnxExporterError, match=r"2 or 4\], but got \[2,5,2,3\]"):
         export_function(attend, make_inputs()[:4])
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_the_torchscript_exporter_refuses_our_operators(tmp_path):
-    if not hasattr(torch.onnx.errors, "UnsupportedOperatorError"):
-        pytest.skip("this PyTorch has no TorchScript exporter")
-    pool = Function(wg.nn.MaxPool2d(2))
-    with pytest.raises(torch.onnx.errors.UnsupportedOperatorError, match="warpgather::max_pool2d"):
-        torch.onnx.export(pool, ([torch.zeros(1, 1, 4, 4)],), tmp_path / "pool.onnx", dynamo=False)
 
 
 @pytest.mark.parametrize("opset", [18, 20, 23])

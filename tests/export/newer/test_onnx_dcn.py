@@ -1,42 +1,21 @@
 """DCN in ONNX, where it becomes deformable attention at locations that the graph computes."""
 
-import math
+from functools import partial
 
 import pytest
 import torch
 from dcn_cases import make_case
 from exporting import custom_nodes, export_function, largest_inner_rank, open_session, run
+from onnx_forms import DCN_FORMS, dcn_case
 
 import warpgather as wg
 from warpgather._accuracy import TOLERANCES, relative_error
 
-FORMS = {
-    "DCNv3": (torch.float32, "flat", {}),
-    "DCNv4": (torch.float16, "packed", {"remove_center": True, "offset_scale": 2.0}),
-    "odd window": (
-        torch.float32,
-        "but",
-        {
-            "kernel_size": (2, 3),
-            "stride": (2, 3),
-            "padding": (0, 2),
-            "dilation": 2,
-            "softmax": True,
-        },
-    ),
-}
-
 
 @pytest.mark.parametrize("target", ["standard", "fused"])
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", DCN_FORMS)
 def test_any_batch_and_image_size_gives_our_numbers(request, form, target):
-    dtype, layout, options = FORMS[form]
-
-    def case_of(batch, size):
-        case = make_case("cpu", dtype, sample_dtype=dtype, batch=batch, size=size, **options)
-        case.offsets[:, 0, 0, 0, 0] = math.nan
-        return getattr(case, layout)()
-
+    case_of = partial(dcn_case, form)
     first = case_of(2, (17, 19))
     model = export_function(first.forward, first.inputs, target, [[0, 1, 2]] * 3)
     library = request.getfixturevalue("onnx_library") if target == "fused" else None
@@ -45,7 +24,7 @@ def test_any_batch_and_image_size_gives_our_numbers(request, form, target):
     for case in (first, case_of(3, (30, 11)), case_of(1, (5, 5))):
         [got], want = run(session, [one.contiguous() for one in case.inputs]), case.forward()
         assert (got.shape, got.dtype) == (want.shape, want.dtype)
-        assert relative_error(got, want) <= TOLERANCES[dtype]
+        assert relative_error(got, want) <= TOLERANCES[want.dtype]
 
 
 def test_the_standard_graph_has_at_most_five_axes():

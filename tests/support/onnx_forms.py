@@ -1,16 +1,18 @@
-"""Every form that a sampling operator takes in an exported program, as parts of one function.
+"""Every form that an operator takes in an exported program, as parts of one function.
 
 An export serves several of them, since each takes seconds.
 """
 
 import itertools
-from collections.abc import Callable
+import math
 from typing import NamedTuple
 
 import torch
-from exporting import export_function
+from dcn_cases import make_case
+from exporting import export_by_tracing, export_function
 
 import warpgather as wg
+from warpgather._accuracy import TOLERANCES, relative_error
 from warpgather._ops.ms_deform_attn import around_reference_points
 
 LEVELS = [(5, 7), (2, 3)]
@@ -37,7 +39,7 @@ class Inputs(NamedTuple):
     image: torch.Tensor  # Only its size is used.
 
 
-_DYNAMIC_AXES = [[0], *[[0, 1]] * 6, [], [], [], [], [0, 1]]
+DYNAMIC_AXES = [[0], *[[0, 1]] * 6, [], [], [], [], [0, 1]]
 
 
 def make_inputs(batch=2, queries=5, other_geometry=False):
@@ -87,9 +89,8 @@ def _aggregate(x, shapes=CAMERAS, dtype=torch.float32, **options):
 
 
 _HALF, _BFLOAT, _DOUBLE = torch.float16, torch.bfloat16, torch.float64
-Forms = dict[str, Callable[[Inputs], torch.Tensor]]
 # Those that TensorRT's plugin can take.
-BILINEAR: Forms = {
+BILINEAR = {
     "list starts": lambda x: _attend(x, level_start_index=STARTS),
     "tensor starts": lambda x: _attend(x, x.shapes, level_start_index=x.starts),
     "symbolic shapes": lambda x: _attend(x, [x.image.shape, (2, 3)]),
@@ -102,43 +103,115 @@ BILINEAR: Forms = {
         x, dtypes=[_BFLOAT, torch.float32, _BFLOAT]
     ),
 }
-ATTENTION: Forms = BILINEAR | {
+ATTENTION = {
+    **BILINEAR,
     "float64": lambda x: _attend(x, dtypes=[_DOUBLE] * 3),
     "discrete": lambda x: _attend(x, mode="discrete", points_per_level=[4, 2]),
     "discrete tensor shapes": lambda x: _attend(x, x.shapes, mode="discrete", softmax=True),
 }
-GEOMETRIC: Forms = {
+GEOMETRIC = {
     "geometric": lambda x: _pick(x, x.pixel_locations, level_start_index=STARTS),
     "geometric int32 float16": lambda x: _pick(x, x.pixel_locations.int(), dtype=_HALF),
     "geometric floats": lambda x: _pick(x, x.locations * 7, x.shapes, level_start_index=x.starts),
 }
-AGGREGATION: Forms = {
+AGGREGATION = {
     "aggregation": lambda x: _aggregate(x, start_index=CAMERA_STARTS),
     "aggregation tensors": lambda x: _aggregate(x, x.camera_shapes, start_index=x.camera_starts),
     "aggregation float16": lambda x: _aggregate(x, dtype=_HALF),
 }
-FORMS = ATTENTION | GEOMETRIC | AGGREGATION
+FORMS = {**ATTENTION, **GEOMETRIC, **AGGREGATION}
 
 
-def export_forms(forms, target):
+def export_forms(forms, target, is_traced=False, opset=None):
     def all_forms(*inputs):
         outputs = [form(Inputs(*inputs)) for form in forms.values()]
         # NumPy has no bfloat16.
         return [output.float() if output.dtype == _BFLOAT else output for output in outputs]
 
-    return export_function(all_forms, make_inputs(), target, _DYNAMIC_AXES)
+    if is_traced:
+        return export_by_tracing(all_forms, make_inputs(), target, DYNAMIC_AXES, opset)
+    return export_function(all_forms, make_inputs(), target, DYNAMIC_AXES, opset_version=opset)
 
 
 def with_special_values(inputs):
     """Locations that are skipped or clamped, some with NaN weights, and NaN in one pixel."""
     x = Inputs(*(tensor.clone() for tensor in inputs))
-    special = [torch.nan, torch.inf, -torch.inf, 2.0**15, -(2.0**15), 0.0, 1.0, -0.5]
+    special = [math.nan, math.inf, -math.inf, 2.0**15, -(2.0**15), 0.0, 1.0, -0.5]
     for query, (number, axis) in enumerate(itertools.product(special, (0, 1))):
         x.locations[0, query, 0, :, 0, axis] = number
         x.camera_locations[0, query, 0, :, axis] = number
-        x.camera_weights[0, query, 0] = torch.nan
+        x.camera_weights[0, query, 0] = math.nan
         if query % 4 < 2 and number not in (0, 1):
-            x.weights[0, query, 0, 0, 0] = torch.nan
+            x.weights[0, query, 0, 0, 0] = math.nan
     x.pixel_locations[0, :2, 0, 0, 0] = torch.tensor([[2**31 + 5, -(2**40)], [-1, 2**62]])
-    x.value[1, 0] = torch.nan
+    x.value[1, 0] = math.nan
     return x
+
+
+CALLS = {
+    "as exported": make_inputs,
+    "other sizes and geometry": lambda: make_inputs(3, 9, other_geometry=True),
+    "one query": lambda: make_inputs(1, 1),
+    "no queries": lambda: make_inputs(2, 0),
+    "no images": lambda: make_inputs(0, 4),
+    "special values": lambda: with_special_values(make_inputs(2, 17)),
+}
+
+
+def assert_within_rounding(got, want, name=None):
+    assert got.shape == want.shape, name
+    assert got.dtype == (torch.float32 if want.dtype == _BFLOAT else want.dtype), name
+    assert torch.equal(got.isnan(), want.isnan()), name
+    error = relative_error(got.double().nan_to_num(), want.double().nan_to_num())
+    assert error <= TOLERANCES[want.dtype], name
+
+
+DCN_FORMS = {
+    "DCNv3": (torch.float32, "flat", {}),
+    "DCNv4": (torch.float16, "packed", {"remove_center": True, "offset_scale": 2.0}),
+    "odd window": (
+        torch.float32,
+        "but",
+        {
+            "kernel_size": (2, 3),
+            "stride": (2, 3),
+            "padding": (0, 2),
+            "dilation": 2,
+            "softmax": True,
+        },
+    ),
+}
+
+
+def dcn_case(form, batch, size):
+    dtype, layout, options = DCN_FORMS[form]
+    case = make_case("cpu", dtype, sample_dtype=dtype, batch=batch, size=size, **options)
+    case.offsets[:, 0, 0, 0, 0] = math.nan
+    return getattr(case, layout)()
+
+
+# kernel_size, stride, padding, dilation, ceil_mode
+_WINDOWS = [
+    (3, 2, 1, 1, False),
+    (3, 2, 0, 1, True),
+    (1, 2, 0, 1, True),
+    (2, 3, 1, 1, True),
+    ((2, 3), (1, 2), (1, 0), (2, 1), False),
+    (2, (3, 4), 0, (2, 3), True),
+    (3, 4, 1, 2, True),
+]
+_POOLS = {
+    **{f"{one}": lambda x, one=one: wg.max_pool2d(x, *one, True) for one in _WINDOWS},
+    "no indices": lambda x: [wg.max_pool2d(x, 3, 2, 1)],
+    "unbatched": lambda x: wg.max_pool2d(x[0], 2, return_indices=True),
+    "channels last": lambda x: wg.max_pool2d(
+        x.contiguous(memory_format=torch.channels_last), 2, return_indices=True
+    ),
+    "float16": lambda x: wg.max_pool2d(x.half(), *_WINDOWS[-1], True),
+    "bfloat16": lambda x: [wg.max_pool2d(x.bfloat16(), 3).float()],
+    "float64": lambda x: wg.max_pool2d(x.double(), 3, return_indices=True),
+}
+
+
+def pool_in_all_forms(images):
+    return [output for form in _POOLS.values() for output in form(images)]

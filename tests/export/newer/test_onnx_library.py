@@ -3,15 +3,19 @@
 These graphs are version 1 of the domain. Later releases must run them unchanged.
 """
 
+import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+import numpy
 import pytest
 import torch
-from exporting import open_session, run
-from forms import CAMERA_STARTS, CAMERAS, LEVELS, STARTS, make_inputs
+from exporting import export_by_tracing, feed_for, open_session, run
+from installing import python
 from msda_cases import make_case
 from onnx import helper
+from onnx_forms import CAMERA_STARTS, CAMERAS, LEVELS, STARTS, make_inputs
 
 import warpgather as wg
 from warpgather._accuracy import relative_error
@@ -158,3 +162,30 @@ def test_it_exports_only_its_entry_point_and_needs_no_framework(onnx_library):
     ]
     assert needed
     assert not [line for line in needed if "torch" in line or "onnx" in line or "cuda" in line]
+
+
+SERVE = """
+import sys
+sys.modules["torch"] = sys.modules["warpgather"] = None
+import numpy, onnxruntime, warpgather_onnxruntime
+options = onnxruntime.SessionOptions()
+for given in (None, options, options):
+    session = warpgather_onnxruntime.session("model.onnx", given)
+    numpy.save("output", session.run(None, dict(numpy.load("inputs.npz")))[0])
+"""
+
+
+def test_the_serving_package_needs_no_pytorch_and_takes_options_again(onnx_library, tmp_path):
+    """`make check-installs` does the same with that package's own wheel."""
+    source = Path(__file__).parents[3] / "serving" / "warpgather_onnxruntime"
+    shutil.copy(onnx_library, shutil.copytree(source, tmp_path / source.name))
+
+    def attend(value, locations, weights):
+        return wg.ms_deform_attn(value, LEVELS, locations, weights)
+
+    inputs = make_inputs()[:3]
+    model = export_by_tracing(attend, inputs, "fused")
+    (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
+    numpy.savez(tmp_path / "inputs", **feed_for([one.name for one in model.graph.input], inputs))
+    python("-c", SERVE, cwd=tmp_path)
+    assert torch.equal(torch.from_numpy(numpy.load(tmp_path / "output.npy")), attend(*inputs))

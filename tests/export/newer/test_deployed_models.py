@@ -5,7 +5,7 @@ import torch
 import transformers
 from detectors import randomise
 from exporting import custom_nodes, export, largest_inner_rank, open_session, run
-from forms import CAMERAS, LEVELS
+from onnx_forms import CAMERAS, LEVELS
 from transformers.models.deformable_detr import modeling_deformable_detr
 
 import warpgather as wg
