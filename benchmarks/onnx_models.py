@@ -27,12 +27,14 @@ sys.path.append(str(Path(__file__).parent.parent / "examples"))
 import detectors
 
 _TOLERANCE = 1e-3
+_THREADS = torch.get_num_threads()  # Before ultralytics changes it.
 
 
 class Detector(NamedTuple):
     images: Tensor
-    result: Tensor  # In PyTorch, before warpgather has changed anything.
+    result: Tensor  # The last output in PyTorch. A new model's boxes do not depend on attention.
     export: Callable[[Path, bool], Any]  # From a folder and whether on warpgather, to the file.
+    scores: slice = slice(None)  # Along its last axis.
 
 
 def _ultralytics() -> Detector:
@@ -44,7 +46,7 @@ def _ultralytics() -> Detector:
             return folder / detector.export(format="onnx", imgsz=640)
 
     images = torch.rand(1, 3, 640, 640)
-    return Detector(images, _calibrated(detector.model, images)(images)[0], export)
+    return Detector(images, _calibrated(detector.model, images)(images)[0], export, slice(4, 5))
 
 
 def _rfdetr() -> Detector:
@@ -53,8 +55,8 @@ def _rfdetr() -> Detector:
     detector = importlib.import_module("rfdetr").RFDETRNano(pretrain_weights=None, device="cpu")
     model, images = detector.model.model, torch.rand(1, 3, 384, 384)
     detectors.randomise(model)
-    boxes = model.eval()(images)["pred_boxes"]
-    return Detector(images, boxes, lambda folder, _: detector.export(str(folder), verbose=False))
+    logits = model.eval()(images)["pred_logits"]
+    return Detector(images, logits, lambda folder, _: detector.export(str(folder), verbose=False))
 
 
 class _Logits(torch.nn.Module):
@@ -99,15 +101,16 @@ DETECTORS = {
 
 def compare(name: str, files: Sequence[Any], detector: Detector | None, runs: int) -> list[str]:
     """A row of the table, from the three files. Raises if a result is wrong."""
-    sessions = [open_session(str(file), torch.get_num_threads()) for file in files]
+    sessions = [open_session(str(file), _THREADS) for file in files]
     if detector is None:
         feed = {one.name: _made_up(one).numpy() for one in sessions[0].get_inputs()}
-        want = _first_floats(sessions[0].run(None, feed))
+        want, scores = torch.from_numpy(sessions[0].run(None, feed)[-1]), slice(None)
     else:
-        feed, want = {sessions[0].get_inputs()[0].name: detector.images.numpy()}, detector.result
+        feed = {sessions[0].get_inputs()[0].name: detector.images.numpy()}
+        want, scores = detector.result, detector.scores
     # Rounding decides the order of queries whose scores are nearly equal.
-    results = [want, *(_first_floats(session.run(None, feed)) for session in sessions)]
-    wanted, *found = (result.sort(1).values for result in results)
+    results = [want, *(torch.from_numpy(session.run(None, feed)[-1]) for session in sessions)]
+    wanted, *found = (result[..., scores].sort(1).values for result in results)
     error = max(relative_error(one, wanted) for one in found)
     if not error <= _TOLERANCE:
         raise RuntimeError(f"a graph of {name} is wrong: its error is {error:.1e}")
@@ -119,10 +122,6 @@ def compare(name: str, files: Sequence[Any], detector: Detector | None, runs: in
 def _made_up(declared: Any) -> Tensor:
     shape = [axis if isinstance(axis, int) else 1 for axis in declared.shape]
     return torch.full(shape, 640) if declared.type == "tensor(int64)" else torch.rand(shape)
-
-
-def _first_floats(outputs: Sequence[Any]) -> Tensor:
-    return next(one for one in map(torch.from_numpy, outputs) if one.is_floating_point())
 
 
 def measure(name: str, runs: int) -> list[str]:
@@ -151,11 +150,11 @@ def main(arguments: list[str] | None = None) -> None:
     )
     parser.add_argument("--runs", type=int, default=15)
     options = parser.parse_args(arguments)
+    place = machine.describe(torch.device("cpu"))
     if options.files:
         rows = [compare(Path(options.files[0]).stem, options.files, None, options.runs)]
     else:
         rows = [measure(name, options.runs) for name in options.models]
-    place = machine.describe(torch.device("cpu"))
     print(f"{place['hardware']}; {place['software']}, ONNX Runtime {onnxruntime.__version__}")
     print(markdown(["model", "its own graph", "standard", "fused", "error"], rows))
 

@@ -1,9 +1,16 @@
 # Packages, and the checks that they install.
-.PHONY: wheel sdist toolkit manylinux check-installs
+.PHONY: wheel serving-wheel check-serving sdist toolkit manylinux check-installs
 
 # For every supported GPU, unless TORCH_CUDA_ARCH_LIST is set. CUDACXX chooses the toolkit.
 wheel: $(TOOLS)
 	$(RUN) -m pip wheel --verbose --no-deps --no-build-isolation --wheel-dir dist .
+
+# The fused ONNX nodes alone, without PyTorch.
+serving-wheel: $(TOOLS)
+	$(RUN) -m pip wheel --no-deps --no-build-isolation --wheel-dir dist ./serving
+
+check-serving: serving-wheel
+	release/check_serving.sh $(PYTHON) dist/warpgather_onnxruntime-*.whl
 
 sdist: .venv/release.stamp
 	$(RUN) -m build --sdist --no-isolation --skip-dependency-check --outdir dist
@@ -20,10 +27,10 @@ manylinux: .venv/release.stamp toolkit .venv/onnxruntime.stamp
 
 # Takes the wheel in dist/, and the committed sources.
 OLDEST := build/pytorch-1.9
-check-installs: sdist $(OLDEST)/environment.stamp
-	release/check_install.sh $(PYTHON) dist/*.whl
-	release/check_install.sh $(PYTHON) dist/*.whl 'torch==2.10.*'
-	release/check_install.sh $(OLDEST)/bin/python dist/*.whl 'torch==1.9.1'
+check-installs: sdist check-serving $(OLDEST)/environment.stamp
+	release/check_install.sh $(PYTHON) dist/warpgather-*.whl
+	release/check_install.sh $(PYTHON) dist/warpgather-*.whl 'torch==2.10.*'
+	release/check_install.sh $(OLDEST)/bin/python dist/warpgather-*.whl 'torch==1.9.1'
 	release/check_install.sh $(PYTHON) dist/*.tar.gz
 	release/check_install.sh $(OLDEST)/bin/python dist/*.tar.gz 'torch==1.9.1'
 	release/check_install.sh $(PYTHON) 'git+file://$(CURDIR)'

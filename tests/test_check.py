@@ -1,6 +1,7 @@
 """`warpgather check`, and what a broken or partial install says."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -57,6 +58,14 @@ def install_without(tmp_path):
         return python("-S", "-c", code, PYTHONPATH=os.pathsep.join(paths))
 
     return run
+
+
+def test_a_build_without_onnx_runtimes_header_says_so(capsys, monkeypatch):
+    monkeypatch.setattr(_backend, "find", lambda library: None)
+    assert main(["check"]) == 0
+    assert re.search(
+        r"ONNX Runtime library +none.*headers.*ONNXRUNTIME_ROOT", capsys.readouterr().out
+    )
 
 
 stable_abi = pytest.mark.skipif(not _backend.USES_STABLE_ABI, reason="it has no binding for CUDA")

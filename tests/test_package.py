@@ -136,4 +136,5 @@ def test_the_other_private_names():
     assert hasattr(torch.nn.Module, _torch.REPLICATE)
     assert callable(torch.cuda._sleep)
     pytest.importorskip("torch.onnx._internal.exporter._registration")
+    assert (_torch.requested_onnx_opset(), _torch.is_tracing_for_onnx()) == (None, False)
     assert {"get_decomps", "register_op"} <= set(dir(_torch.onnx_registry_class()))

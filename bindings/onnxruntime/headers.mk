@@ -7,7 +7,7 @@ ifneq ($(VENV),0)
 ifeq ($(ONNXRUNTIME_ROOT)$(filter OFF,$(WARPGATHER_ONNXRUNTIME)),)
 ifneq ($(shell command -v micromamba),)
 export ONNXRUNTIME_ROOT := $(CURDIR)/.venv/onnxruntime
-$(PACKAGE) wheel: .venv/onnxruntime.stamp
+$(PACKAGE) wheel serving-wheel: .venv/onnxruntime.stamp
 
 .venv/onnxruntime.stamp: bindings/onnxruntime/headers.mk | $(TOOLS)
 	rm -rf .venv/onnxruntime
