@@ -93,6 +93,20 @@ WARPGATHER_INLINE Vector<float, kLanes> from_float16_bits(Vector<uint32_t, kLane
                            ((half & 0x8000) << 16));
 }
 
+// GCC converts a whole register in two halves, with several shuffles.
+template <int kLanes>
+WARPGATHER_INLINE Vector<uint32_t, kLanes> widen(Vector<uint16_t, kLanes> x) {
+  using Wide = Vector<uint32_t, kLanes>;
+#ifdef __AVX512F__
+  if constexpr (kLanes == 16)
+    return same_bits<Wide>(_mm512_maskz_cvtepu16_epi32(0xffff, same_bits<__m256i>(x)));
+#endif
+#ifdef __AVX2__
+  if constexpr (kLanes == 8) return same_bits<Wide>(_mm256_cvtepu16_epi32(same_bits<__m128i>(x)));
+#endif
+  return __builtin_convertvector(x, Wide);
+}
+
 // Reads `kLanes` elements, at any alignment, and widens them to the type that is computed in.
 template <int kLanes, class T>
 WARPGATHER_INLINE Vector<RealFor<T>, kLanes> load(const T* source) {
@@ -107,8 +121,7 @@ WARPGATHER_INLINE Vector<RealFor<T>, kLanes> load(const T* source) {
     return _mm256_cvtph_ps(load_bytes<__m128i>(source));
 #endif
   } else {
-    using Bits = Vector<uint32_t, kLanes>;
-    const Bits bits = __builtin_convertvector((load_bytes<Vector<uint16_t, kLanes>>(source)), Bits);
+    const auto bits = widen<kLanes>(load_bytes<Vector<uint16_t, kLanes>>(source));
     if constexpr (std::is_same_v<T, Float16>) {
       return from_float16_bits<kLanes>(bits);
     } else {

@@ -55,7 +55,8 @@ struct SampleBlock {
   int32_t* starts;
   int32_t* queries;  // Counted from the block's first.
   int32_t* samples;
-  int64_t* head_offsets;  // In the task's table.
+  uintptr_t* head_rows;   // In the task's table.
+  uintptr_t* line_bytes;  // From a pixel to the one below it there.
   Real* locations;        // (x, y) pairs. The backward pass overwrites them with their gradients.
   int32_t* coordinates;   // In their place, if they came as integers.
   Real* offsets;          // What the locations were made from, if there are reference points.
@@ -67,8 +68,8 @@ struct SampleBlock {
   Real* fx;
   Real* fy;
   uint32_t* inside;
+  uint32_t* rows;      // Of a single pixel, or of the last corner, which is never before the map.
   Real* coefficients;  // [kCorners, capacity], or [capacity] for single pixels; as are:
-  int32_t* rows;       // Negative off the map.
   uintptr_t* addresses;
   Real* dots;  // [quads, kCorners]
 
@@ -81,7 +82,8 @@ struct SampleBlock {
         starts(arena.take<int32_t>(capacity)),
         queries(arena.take<int32_t>(capacity)),
         samples(arena.take<int32_t>(capacity)),
-        head_offsets(arena.take<int64_t>(capacity)),
+        head_rows(arena.take<uintptr_t>(capacity)),
+        line_bytes(arena.take<uintptr_t>(capacity)),
         locations(arena.take<Real>(2 * capacity)),
         coordinates(arena.take<int32_t>(problem.has_integer_locations ? 2 * capacity : 0)),
         offsets(arena.take<Real>(problem.references.exist ? 2 * capacity : 0)),
@@ -93,8 +95,8 @@ struct SampleBlock {
         fx(arena.take<Real>(capacity)),
         fy(arena.take<Real>(capacity)),
         inside(arena.take<uint32_t>(capacity)),
+        rows(arena.take<uint32_t>(capacity)),
         coefficients(arena.take<Real>(kCorners * capacity)),
-        rows(arena.take<int32_t>(kCorners * capacity)),
         addresses(arena.take<uintptr_t>(kCorners * capacity)),
         dots(arena.take<Real>(kCorners * capacity)) {}
 };

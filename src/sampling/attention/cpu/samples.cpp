@@ -64,7 +64,9 @@ SampleIterator<Real>::SampleIterator(const Problem& problem, const CpuTask& task
       block.starts[slot] = level.start;
       block.queries[slot] = static_cast<int32_t>(query_of(entry));
       block.samples[slot] = static_cast<int32_t>(first_sample_ + slot - entry * slots);
-      block.head_offsets[slot] = head_of(entry) * task.table.head_stride;
+      block.line_bytes[slot] = uintptr_t{task.table.stride} * level.width;
+      block.head_rows[slot] =
+          reinterpret_cast<uintptr_t>(task.table.rows) + head_of(entry) * task.table.head_stride;
     }
   };
   for (int64_t entry = 0; entry < most_queries_ * heads(); ++entry) {
@@ -104,7 +106,7 @@ bool SampleIterator<Real>::advance() {
     }
     locate(sampler, block.locations);
   });
-  find_addresses();
+  problem_.taps() == 1 ? find_addresses<1>() : find_addresses<kCorners>();
   if (task_.table.is_cold) prefetch_rows();
   return true;
 }
@@ -223,40 +225,47 @@ void SampleIterator<Real>::locate(Sampler sampler, const Number* locations) {
         locations[2 * i], locations[2 * i + 1],
         Site{{b.heights[i], width, b.starts[i], 0}, first_query + b.queries[i], b.samples[i]});
     const Real weight = real_if(cell.inside != 0, b.weights[i]);
+    b.inside[i] = cell.inside;
     if constexpr (Sampler::kTaps == 1) {
       b.coefficients[i] = weight;
-      b.rows[i] = cell.inside != 0 ? cell.row : -1;
+      b.rows[i] = cell.row;
     } else {
       const auto coefficients = corner_coefficients(line_weights(cell.fx, cell.fy, weight));
       b.fx[i] = cell.fx;
       b.fy[i] = cell.fy;
-      b.inside[i] = cell.inside;
+      b.rows[i] = corner_row(cell.row, width, kCorners - 1);
       for (int corner = 0; corner < kCorners; ++corner) {
         b.coefficients[corner * b.capacity + i] = coefficients.at[corner];
-        b.rows[corner * b.capacity + i] = corner_row_or_none(cell, width, corner);
       }
     }
   }
 }
 
 template <class Real>
+template <int kTaps>
 void SampleIterator<Real>::find_addresses() {
   const SampleBlock<Real> b = block;
   const int64_t count = entries * slots;
-  const auto table = reinterpret_cast<uintptr_t>(task_.table.rows);
   const auto outside = reinterpret_cast<uintptr_t>(task_.table.outside);
   const uint32_t stride = task_.table.stride;
-  for (int tap = 0; tap < problem_.taps(); ++tap) {
-    const int32_t* rows = b.rows + tap * b.capacity;
-    uintptr_t* addresses = b.addresses + tap * b.capacity;
-    WARPGATHER_INDEPENDENT_ITERATIONS
-    for (int64_t i = 0; i < count; ++i) {
-      const uintptr_t address =
-          table + b.head_offsets[i] + uint64_t{static_cast<uint32_t>(rows[i])} * stride;
-      addresses[i] = rows[i] < 0 ? outside : address;
+  WARPGATHER_INDEPENDENT_ITERATIONS
+  for (int64_t i = 0; i < count; ++i) {
+    const uintptr_t last = b.head_rows[i] + uint64_t{b.rows[i]} * stride;
+    const uint64_t inside = b.inside[i];
+    if constexpr (kTaps == 1) {
+      b.addresses[i] = inside != 0 ? last : outside;
+    } else {
+      const uintptr_t above = last - b.line_bytes[i];
+      const uintptr_t corners[] = {above - stride, above, last - stride, last};
+      for (int corner = 0; corner < kCorners; ++corner) {
+        b.addresses[corner * b.capacity + i] =
+            (inside & (1U << corner)) != 0 ? corners[corner] : outside;
+      }
     }
-    for (int64_t i = 0; i < ms_deform_attn::kCpuPrefetchSamples; ++i)
-      addresses[count + i] = outside;
+  }
+  for (int tap = 0; tap < kTaps; ++tap) {
+    uintptr_t* padding = b.addresses + tap * b.capacity + count;
+    for (int64_t i = 0; i < ms_deform_attn::kCpuPrefetchSamples; ++i) padding[i] = outside;
   }
 }
 

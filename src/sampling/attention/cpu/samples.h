@@ -85,6 +85,7 @@ class SampleIterator {
   void read_coordinates();
   template <class Sampler, class Number>
   void locate(Sampler sampler, const Number* locations);
+  template <int kTaps>
   void find_addresses();
   void prefetch_rows() const;
   template <class Sampler>
