@@ -2,6 +2,7 @@ import copy
 import functools
 import pickle
 import re
+import sys
 import warnings
 
 import pytest
@@ -200,6 +201,59 @@ def test_a_fused_layer_keeps_the_check_of_its_pixels():
     pixels = torch.zeros(1, 5, 64)
     with pytest.raises(ValueError, match="align the spatial shapes"):
         layer(pixels, None, pixels, None, None, pixels, spatial_shapes_list=[(1, 1)] * 4)
+
+
+def attention_call(family):
+    """The model's last attention layer, and the keywords that it gets."""
+    model, inputs = small_model(family, dtype=torch.float64)
+    *_, layer = (one for one in model.modules() if hasattr(one, "sampling_offsets"))
+    calls = []
+    with layer.register_forward_pre_hook(lambda *call: calls.append(call[1:]), with_kwargs=True):
+        model(**inputs)
+    [(arguments, keywords)] = calls
+    return layer, {**dict(zip(["hidden_states"], arguments)), **keywords}
+
+
+@pytest.mark.parametrize("how", ["accelerate", "install"])
+def test_mask2formers_mask_marks_padding(install, how):
+    layer, keywords = attention_call("Mask2Former")
+    keywords["attention_mask"] = torch.rand(keywords["encoder_hidden_states"].shape[:2]) > 0.7
+    want = layer(**keywords)
+    wg.accelerate(layer) if how == "accelerate" else install()
+    with KernelCalls() as calls:
+        torch.testing.assert_close(layer(**keywords), want)
+    assert calls.fused == 1
+
+
+@pytest.mark.filterwarnings("ignore:warpgather handed")
+@pytest.mark.parametrize("how", ["accelerate", "install"])
+def test_a_later_patch_of_mask2formers_sampler_is_kept(install, monkeypatch, how):
+    layer, keywords = attention_call("Mask2Former")
+    plain = layer(**keywords)[0]
+    wg.accelerate(layer) if how == "accelerate" else install()
+    module = sys.modules[type(layer).__module__]
+    name = "multi_scale_deformable_attention"
+    monkeypatch.setattr(module, name, scaling(getattr(module, name)))
+    bias = layer.output_proj.bias
+    torch.testing.assert_close(layer(**keywords)[0] - bias, 1.5 * (plain - bias))
+
+
+@pytest.mark.filterwarnings("ignore:warpgather handed")
+@pytest.mark.parametrize("family", ["OneFormer", "RTDetrV2", "DFine"])
+def test_maps_that_miscount_the_pixels_are_still_refused(family):
+    layer, keywords = attention_call(family)
+    wg.accelerate(layer)
+    pixels = keywords["encoder_hidden_states"]
+    with pytest.raises(
+        (ValueError, RuntimeError), match=r"align the spatial shapes|split_with_sizes"
+    ):
+        layer(
+            **{
+                **keywords,
+                "encoder_hidden_states": torch.cat([pixels, pixels], 1),
+                "attention_mask": None,
+            }
+        )
 
 
 def test_an_outer_layer_with_a_forward_of_its_own_is_not_fused():

@@ -150,14 +150,14 @@ def small_model(family, device="cpu", dtype=torch.float32, **changes):
     return model.to(device, dtype).eval(), inputs
 
 
-def _logits(outputs):
+def logits(outputs):
     names = ("logits", "decoder_class_logits", "class_queries_logits")
     return next(outputs[name] for name in names if name in outputs)
 
 
 def scores(outputs):
-    logits = _logits(outputs)
-    return logits[logits.isfinite()]
+    found = logits(outputs)
+    return found[found.isfinite()]
 
 
 def attention_gradients(model, result):
@@ -184,4 +184,4 @@ class Scores(torch.nn.Module):
         others = {name: item.to(images.device) for name, item in self.others.items()}
         others = {n: x.to(images.dtype) if x.is_floating_point() else x for n, x in others.items()}
         outputs = self.model(pixel_values=images, **others)
-        return _logits(outputs).clamp(min=-100)
+        return logits(outputs).clamp(min=-100)

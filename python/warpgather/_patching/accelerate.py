@@ -78,6 +78,8 @@ def _patch(report: Report, name: str, layer: nn.Module, found: Mapping[str, Any]
         if is_new:
             report._swaps.append(Swap(layer, attribute, name))
         _enter(report, name, kind, is_new)
+        if isinstance(ours, Method) and ours.is_fused:
+            _enter(report, name, FUSED, is_new)
     return is_known
 
 

@@ -25,6 +25,8 @@ class Method(NamedTuple):
     """Takes the class's own function, the layer and the call's arguments."""
     obstacle: Callable[[Any], str | None] = lambda layer: None
     """Why a layer of that class has to be left alone."""
+    is_fused: bool = False
+    """For one that both samples and has the projections, and so is reported as both."""
 
 
 _known: dict[Any, tuple[Method, reading.Bindings]] = {}
@@ -53,7 +55,7 @@ def replacement(kind: type, name: str) -> Method | str | None:
     found = sampler.recognise(function)
     if isinstance(found, Sampler):
         return Method(kind_of(found), partial(_sample, found))
-    return found or _calling_samplers(function) or _overriding(kind, name)
+    return found or calling_samplers(function) or _overriding(kind, name)
 
 
 def kind_of(found: Method | Sampler | Wrapper) -> str:
@@ -75,7 +77,7 @@ def _sample(found: Sampler, original: Any, /, *arguments: Any, **keywords: Any) 
     return found.answer(original, True, *arguments, **keywords)
 
 
-def _calling_samplers(function: Any) -> Method | str | None:
+def calling_samplers(function: Any) -> Method | str | None:
     # So that the layers of a class share a function, and torch.compile its graph.
     if function in _known and _known[function][1].obstacle() is None:
         return _known[function][0]
@@ -108,7 +110,7 @@ def _substitute(kinds: list[str], item: Any) -> Any:
     else:
         found = sampler.recognise(item)
     if found is None and _applies_a_function(item):
-        found = _calling_samplers(item)
+        found = calling_samplers(item)
     if found is not None and not isinstance(found, str):
         kinds.append(kind_of(found))
     if isinstance(found, Method):

@@ -75,16 +75,20 @@ def check_install(model, run, install):
     assert (before.ours, after.theirs) == (0, 0)
     assert after.ours > 0
     assert_same(got, want)
+    return after
 
 
-def check_compile(model, run, fullgraph=True):
-    """For a model that is on warpgather."""
+def check_compile(model, run):
+    """For a model that is on warpgather: it is one graph, which eager calls do not outdate."""
     (backend, targets), twin = graph_recorder(), copy.deepcopy(model)
     torch.compiler.reset()
     with torch.no_grad():
-        got = torch.compile(run, backend=backend, fullgraph=fullgraph)(model)
+        compiled = torch.compile(run, backend=backend, fullgraph=True)
+        compiled(model)
         with KernelCalls() as calls:
             want = run(twin)
+        with torch.compiler.set_stance("fail_on_recompile"):
+            got = compiled(model)
     assert calls.ours > 0
     assert torch.ops.warpgather.ms_deform_attn.default in targets
     assert not any("grid_sample" in str(target) for target in targets)

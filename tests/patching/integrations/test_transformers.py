@@ -2,13 +2,13 @@ import pytest
 import torch
 import transformers
 from kernel_calls import KernelCalls
-from small_models import FAMILIES, SEGMENTERS, scores, small_model
+from small_models import FAMILIES, SEGMENTERS, logits, scores, small_model
 from swapping import check_accelerate, check_compile, check_install
 from transformers.models.yoso import modeling_yoso
 
 import warpgather as wg
 
-UNFUSED = (*SEGMENTERS, "RTDetrV2", "DFine", "Deimv2")
+UNFUSED = ("RTDetrV2", "DFine", "Deimv2")
 CASES = [pytest.param(family, {}, id=family) for family in FAMILIES]
 CASES += [
     pytest.param(family, {"decoder_method": "discrete"}, id=f"{family}-discrete")
@@ -27,24 +27,26 @@ def build(family, device="cpu", dtype=torch.float64, **changes):
 def test_accelerate(device, family, changes):
     report, calls = check_accelerate(*build(family, device, **changes))
     fused = [] if family in UNFUSED else report.replaced
-    assert [f"{name}.attn" for name in report.fused] == fused
+    assert [name if family in SEGMENTERS else f"{name}.attn" for name in report.fused] == fused
     assert calls.fused == len(fused)
 
 
 @pytest.mark.parametrize(("family", "changes"), CASES)
 def test_install(device, family, changes, install):
-    check_install(*build(family, device, **changes), install)
+    calls = check_install(*build(family, device, **changes), install)
+    assert calls.fused == (0 if family in UNFUSED else calls.ours)
 
 
-@pytest.mark.parametrize(
-    ("family", "how"),
-    [("DeformableDetr", "install"), ("Mask2Former", "accelerate"), ("DFine", "accelerate")],
-)
-def test_compile(device, install, family, how):
-    model, run = build(family, device)
+# One of each way to sample. The others have the same code.
+COMPILED = ["DeformableDetr", "Mask2Former", "OneFormer", "RTDetrV2", "DFine"]
+
+
+@pytest.mark.parametrize("how", ["accelerate", "install"])
+@pytest.mark.parametrize("family", COMPILED)
+def test_a_whole_model_is_one_graph_that_compiles_once(device, install, family, how):
+    model, inputs = small_model(family, device, torch.float64)
     wg.accelerate(model) if how == "accelerate" else install()
-    # PyTorch 2.10 cannot put D-FINE's own check of its shapes into one graph.
-    check_compile(model, run, fullgraph=family != "DFine" or torch.__version__ >= "2.16")
+    check_compile(model, lambda model: logits(model(**inputs)))
 
 
 @pytest.mark.parametrize("family", ["Mask2Former", "RTDetrV2", "DFine"])

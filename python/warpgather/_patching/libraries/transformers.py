@@ -1,12 +1,14 @@
-"""The layer around transformers' `MultiScaleDeformableAttention`, with its projections.
+"""transformers' layers that have Deformable DETR's formula, with their projections.
 
-Replacing its `forward` moves the step from offsets to locations into the kernel.
+Replacing their `forward` moves the step from offsets to locations into the kernel. Most of them
+sample through an inner layer. Those of Mask2Former and OneFormer call a function of their module.
 """
 
 from __future__ import annotations
 
 import functools
 import inspect
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,71 +17,101 @@ from torch import Tensor, nn
 from warpgather import _torch, reference
 from warpgather._ops.geometry import miscounts
 from warpgather._ops.ms_deform_attn import around_reference_points
-from warpgather._patching import functions, instance, ledger, methods, obstacles, probe
+from warpgather._patching import functions, instance, ledger, methods, obstacles, probe, reading
 from warpgather._patching.methods import Method
+from warpgather._patching.samplers import sampler
 
-_PLACE = "the layer around transformers' MultiScaleDeformableAttention"
-_PARAMETERS = [
-    "hidden_states",
-    "attention_mask",
-    "encoder_hidden_states",
+_SAMPLER = "multi_scale_deformable_attention"
+_TENSORS = ("hidden_states", "encoder_hidden_states", "reference_points")
+_EXTRAS = ("attention_mask", "position_embeddings")
+_NEEDED = {*_TENSORS, *_EXTRAS, "spatial_shapes_list"}
+_IGNORED = {
     "encoder_attention_mask",
-    "position_embeddings",
-    "reference_points",
     "spatial_shapes",
-    "spatial_shapes_list",
     "level_start_index",
-]
+    "output_attentions",
+    "kwargs",
+}
 
 
-def forward(original: Any, layer: Any, /, *arguments: Any, **keywords: Any) -> Any:
-    given = {**dict(zip(_PARAMETERS, arguments)), **keywords}
-    names = ("hidden_states", "encoder_hidden_states", "reference_points")
-    queries, pixels, points = (given.get(name) for name in names)
-    shapes = given.get("spatial_shapes_list")
-    reason = obstacles.of_context(exports_ours=True, samples=True) or obstacles.of_tensors(
-        queries, pixels, points
-    )
-    if reason is None and (_torch.has_hooks(layer.attn) or not instance.runs_patch(layer.attn)):
-        reason = obstacles.HOOK
-    if reason is None and not _fit(layer, pixels, points, shapes):
-        reason = "the shapes of its arguments do not fit each other"
-    if reason:
-        obstacles.hand_back(_PLACE, reason)
-        return original(layer, *arguments, **keywords)
-    ledger.ran(_PLACE)
-    extras = (given.get("attention_mask"), given.get("position_embeddings"))
-    return _fused(layer, queries, pixels, points, shapes, *extras)
+class _Forward:
+    """One class's, and what it was found to do."""
+
+    def __init__(self, function: Any, mask_marks_padding: bool) -> None:
+        self.place, self.parameters = functions.name_of(function), parameters_of(function)
+        self.mask_marks_padding = mask_marks_padding
+        self.has_inner_layer = "attn" in function.__code__.co_names
+        self.bindings = reading.Bindings()
+        if not self.has_inner_layer:
+            self.bindings = reading.Reading(function.__globals__[_SAMPLER]).bindings
+            self.bindings.add(function.__globals__, _SAMPLER)
+
+    def answer(
+        self, unfused: Any, exports_ours: bool, layer: Any, /, *arguments: Any, **keywords: Any
+    ) -> Any:
+        given = {**dict(zip(self.parameters, arguments)), **keywords}
+        queries, pixels, points = (given.get(name) for name in _TENSORS)
+        shapes = given.get("spatial_shapes_list")
+        reason = (
+            obstacles.of_context(exports_ours, samples=True)
+            or obstacles.of_tensors(queries, pixels, points)
+            or self.bindings.obstacle()
+        )
+        if reason is None and self.has_inner_layer and not _runs_only_ours(layer.attn):
+            reason = obstacles.HOOK
+        if reason is None and not _fit(layer, pixels, points, shapes):
+            reason = sampler.OTHER_SHAPES
+        if reason:
+            obstacles.hand_back(self.place, reason)
+            return unfused(layer, *arguments, **keywords)
+        ledger.ran(self.place)
+        mask, positions = (given.get(name) for name in _EXTRAS)
+        return self.fused(layer, queries, pixels, points, shapes, mask, positions)
+
+    def fused(
+        self,
+        layer: Any,
+        queries: Any,
+        pixels: Any,
+        points: Any,
+        shapes: Any,
+        mask: Any,
+        positions: Any,
+    ) -> tuple[Tensor, Tensor]:
+        queries = queries if positions is None else queries + positions
+        value = layer.value_proj(pixels)
+        if mask is not None:
+            choices = (0, value) if self.mask_marks_padding else (value, 0)
+            value = _torch.where(mask[..., None], *choices)
+        samples = (layer.n_heads, layer.n_levels, layer.n_points)
+        offsets = _torch.unflatten(layer.sampling_offsets(queries), 2, (*samples, 2))
+        logits = _torch.unflatten(layer.attention_weights(queries), 2, samples)
+        weights = logits.flatten(3).softmax(-1).view_as(logits)
+        # The caller gets the weights, and may ask for the output's gradient with respect to them.
+        takes_logits = not (torch.is_grad_enabled() and weights.requires_grad)
+        attended = around_reference_points(
+            _torch.unflatten(value, 2, (layer.n_heads, layer.d_model // layer.n_heads)),
+            shapes,
+            points.expand(*queries.shape[:2], -1, -1),
+            offsets,
+            logits if takes_logits else weights,
+            softmax=takes_logits,
+        )
+        return layer.output_proj(attended), weights
+
+
+def _runs_only_ours(inner: Any) -> bool:
+    if _torch.has_hooks(inner):
+        return False
+    if "forward" in inner.__dict__:
+        return instance.runs_patch(inner)
+    return functions.target_of(type(inner).forward) is not None
 
 
 def _fit(layer: Any, pixels: Any, points: Any, shapes: Any) -> bool:
     if shapes is None or len(shapes) != layer.n_levels or miscounts(shapes, pixels.shape[1]):
         return False
     return points.dim() == 4 and points.shape[3] in (2, 4)
-
-
-def _fused(
-    layer: Any, queries: Any, pixels: Any, points: Any, shapes: Any, mask: Any, positions: Any
-) -> tuple[Tensor, Tensor]:
-    queries = queries if positions is None else queries + positions
-    value = layer.value_proj(pixels)
-    if mask is not None:
-        value = _torch.where(mask[..., None], value, 0)
-    samples = (layer.n_heads, layer.n_levels, layer.n_points)
-    offsets = _torch.unflatten(layer.sampling_offsets(queries), 2, (*samples, 2))
-    logits = _torch.unflatten(layer.attention_weights(queries), 2, samples)
-    weights = logits.flatten(3).softmax(-1).view_as(logits)
-    # The caller gets the weights, and may ask for the output's gradient with respect to them.
-    takes_logits = not (torch.is_grad_enabled() and weights.requires_grad)
-    attended = around_reference_points(
-        _torch.unflatten(value, 2, (layer.n_heads, layer.d_model // layer.n_heads)),
-        shapes,
-        points.expand(*queries.shape[:2], -1, -1),
-        offsets,
-        logits if takes_logits else weights,
-        softmax=takes_logits,
-    )
-    return layer.output_proj(attended), weights
 
 
 def is_its_own(function: Any) -> bool:
@@ -93,7 +125,7 @@ def parameters_of(function: Any) -> list[str]:
     return list(inspect.signature(function).parameters)[1:]
 
 
-def _has_known_formula(kind: Any, function: Any) -> bool:
+def _has_known_formula(kind: Any, function: Any, forward: _Forward) -> bool:
     """Tries it on a layer of that class, whose projections are fixed matrices."""
     layer = object.__new__(kind)
     nn.Module.__init__(layer)
@@ -101,15 +133,17 @@ def _has_known_formula(kind: Any, function: Any) -> bool:
     vars(layer).update(sizes, disable_custom_kernels=False, attn=_sample)
     widths = {"value_proj": 6, "output_proj": 6, "sampling_offsets": 24, "attention_weights": 12}
     for name, width in widths.items():
-        vars(layer)[name] = functools.partial(nn.functional.linear, weight=probe.numbers(width, 6))
-    shapes, mask = [(3, 5), (4, 2)], probe.numbers(2, 23) > -0.7
+        vars(layer)[name] = partial(nn.functional.linear, weight=probe.numbers(width, 6))
+    shapes, mask = [(3, 5), (4, 2)], probe.numbers(2, 23) > -0.3
+    geometry = {"spatial_shapes": torch.tensor(shapes), "level_start_index": torch.tensor([0, 15])}
+    geometry = {name: item for name, item in geometry.items() if name in forward.parameters}
 
     def theirs(queries: Tensor, positions: Tensor, pixels: Tensor, points: Tensor) -> Any:
-        geometry = (torch.tensor(shapes), shapes, torch.tensor([0, 15]))
-        return function(layer, queries, mask, pixels, None, positions, points, *geometry)
+        given = dict(zip((*_TENSORS, *_EXTRAS), (queries, pixels, points, mask, positions)))
+        return function(layer, **given, **geometry, spatial_shapes_list=shapes)
 
     def ours(queries: Tensor, positions: Tensor, pixels: Tensor, points: Tensor) -> Any:
-        return _fused(layer, queries, pixels, points, shapes, mask, positions)
+        return forward.fused(layer, queries, pixels, points, shapes, mask, positions)
 
     def outcome(one: Any, numbers: int) -> Any:
         points = 0.5 + 0.4 * probe.numbers(2, 5, 2, numbers)
@@ -131,17 +165,52 @@ def _obstacle(layer: Any) -> str | None:
     return "its inner layer is left alone"
 
 
-_METHOD = Method(methods.FUSED, forward, _obstacle)
-
-
 @functools.lru_cache(maxsize=None)
-def _recognise(kind: type, function: Any) -> Method | None:
-    if not is_its_own(function) or "attn" not in function.__code__.co_names:
+def _tried(kind: type, function: Any) -> _Forward | None:
+    if not _NEEDED <= set(parameters_of(function)) <= _NEEDED | _IGNORED:
         return None
-    if parameters_of(function)[:-1] != _PARAMETERS:
+    names = function.__code__.co_names
+    called = sampler.recognise(function.__globals__.get(_SAMPLER)) if _SAMPLER in names else None
+    if "attn" not in names and not isinstance(called, sampler.Sampler):
         return None
     with probe.undisturbed():
-        return _METHOD if _has_known_formula(kind, function) else None
+        forms = (_Forward(function, mask_marks_padding) for mask_marks_padding in (False, True))
+        return next((one for one in forms if _has_known_formula(kind, function, one)), None)
+
+
+def is_attention(function: Any) -> bool:
+    """Whether it is the `forward` of one of transformers' layers for deformable attention."""
+    own = functions.unredirected(function)
+    has_offsets = "sampling_offsets" in own.__code__.co_names
+    return has_offsets and own.__name__ == "forward" and is_its_own(own)
+
+
+def _recognise(kind: type, function: Any) -> Method | None:
+    own = functions.unredirected(function)
+    forward = _tried(kind, own) if is_attention(own) else None
+    if forward is None:
+        return None
+    if forward.has_inner_layer:
+        return Method(methods.FUSED, partial(_run, forward, None), _obstacle)
+    unfused = methods.calling_samplers(own)
+    if not isinstance(unfused, Method):
+        return None
+    return Method(unfused.kind, partial(_run, forward, unfused.run), is_fused=True)
+
+
+def _run(forward: _Forward, sample: Any, original: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    unfused = original if sample is None else partial(sample, original)
+    return forward.answer(unfused, True, *arguments, **keywords)
+
+
+def _replace(function: Any) -> None:
+    if not is_attention(function) or function.__closure__:
+        return
+    kind = function.__globals__.get(function.__qualname__.partition(".")[0])
+    if isinstance(kind, type) and (forward := _tried(kind, function)):
+        functions.redirect(function, lambda original: partial(forward.answer, original, False))
+        ledger.replaced(forward.place)
 
 
 LAYERS = [_recognise]
+FUNCTIONS = [_replace]
