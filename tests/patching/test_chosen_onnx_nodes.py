@@ -181,7 +181,7 @@ def test_an_export_adds_no_warnings_and_other_traces_stay_as_they_were(project, 
 
 EXPORT = """
     import sys
-    import onnxruntime, torch, research_code
+    import torch, onnxruntime, research_code
 
     layer, pixels = research_code.CallsGlobal(), torch.randn(2, 41, 8)
     options = {"dynamo": False} if "dynamo" in torch.onnx.export.__code__.co_varnames else {}

@@ -1,14 +1,20 @@
+import inspect
+
 import pytest
 import torch
 import transformers
 from kernel_calls import KernelCalls
 from small_models import FAMILIES, SEGMENTERS, logits, scores, small_model
 from swapping import check_accelerate, check_compile, check_install
+from transformers.models.oneformer import modeling_oneformer
 from transformers.models.yoso import modeling_yoso
 
 import warpgather as wg
 
 UNFUSED = ("RTDetrV2", "DFine", "Deimv2")
+# Earlier versions of OneFormer have the sizes of their maps only in a tensor.
+if "spatial_shapes_list" not in inspect.getsource(modeling_oneformer):
+    UNFUSED += ("OneFormer",)
 CASES = [pytest.param(family, {}, id=family) for family in FAMILIES]
 CASES += [
     pytest.param(family, {"decoder_method": "discrete"}, id=f"{family}-discrete")
@@ -44,6 +50,8 @@ COMPILED = ["DeformableDetr", "Mask2Former", "OneFormer", "RTDetrV2", "DFine"]
 @pytest.mark.parametrize("how", ["accelerate", "install"])
 @pytest.mark.parametrize("family", COMPILED)
 def test_a_whole_model_is_one_graph_that_compiles_once(device, install, family, how):
+    if family == "OneFormer" and family in UNFUSED:
+        pytest.skip("its own code breaks the graph")
     model, inputs = small_model(family, device, torch.float64)
     wg.accelerate(model) if how == "accelerate" else install()
     check_compile(model, lambda model: logits(model(**inputs)))
