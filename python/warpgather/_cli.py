@@ -11,7 +11,7 @@ import warpgather
 from warpgather._check import check
 from warpgather._patching.run import launch
 from warpgather.compat._hub import folders
-from warpgather.onnx._target import TARGETS
+from warpgather.onnx import _target
 
 _SUMMARIES = {
     "check": "describe this install, and test each operator on each device",
@@ -32,6 +32,8 @@ def _split_options(arguments: Sequence[str]) -> tuple[dict[str, list[str]], list
     while rest and rest[0].partition("=")[0] in values:
         option, has_value, value = rest.pop(0).partition("=")
         values[option].append(value if has_value or not rest else rest.pop(0))
+    for nodes in values["--onnx"]:
+        _target.checked("--onnx", nodes)
     if not rest:
         raise ValueError(_NOTHING_TO_RUN)
     return values, rest
@@ -52,7 +54,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         help="stand in for mx_driving or tileops where it is missing; may be given twice",
     )
     commands["run"].add_argument(
-        "--onnx", metavar="NODES", help=f"what exports to ONNX write: {', '.join(TARGETS)}"
+        "--onnx", metavar="NODES", help=f"what exports to ONNX write: {', '.join(_target.TARGETS)}"
     )
     commands["kernels"].add_argument("folder", metavar="DIR", type=Path, help="made if missing")
 

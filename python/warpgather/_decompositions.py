@@ -49,7 +49,9 @@ def decompositions() -> Any:
     }
     table = torch.export.default_decompositions()
     table.update({getattr(ops, name).default: function for name, function in ours.items()})
-    table[torch.ops.aten.alias.default] = torch.clone  # coremltools lacks it.
+    # coremltools lacks the first, and takes a later rounding_mode="floor" for the second's node.
+    table[torch.ops.aten.alias.default] = torch.clone
+    table[torch.ops.aten.floor.default] = lambda tensor: -(-tensor).ceil()
     return table
 
 

@@ -15,8 +15,8 @@ def library() -> str:
     return str(Path(__file__).with_name("libwarpgather_onnxruntime.so"))
 
 
-def session(model: Any, sess_options: Any = None, *arguments: Any, **keywords: Any) -> Any:
+def session(path_or_bytes: Any, sess_options: Any = None, *arguments: Any, **keywords: Any) -> Any:
     """An `onnxruntime.InferenceSession` that knows the fused nodes, from the same arguments."""
     options = sess_options or onnxruntime.SessionOptions()
     options.register_custom_ops_library(library())
-    return onnxruntime.InferenceSession(model, options, *arguments, **keywords)
+    return onnxruntime.InferenceSession(path_or_bytes, options, *arguments, **keywords)

@@ -238,15 +238,22 @@ def test_a_later_patch_of_mask2formers_sampler_is_kept(install, monkeypatch, how
     torch.testing.assert_close(layer(**keywords)[0] - bias, 1.5 * (plain - bias))
 
 
+@pytest.mark.parametrize("how", ["accelerate", "install"])
+def test_a_fused_layer_adds_positions_in_its_own_way(install, how):
+    layer, keywords = attention_call("Mask2Former")
+    want = layer(**{**keywords, "position_embeddings": 0.5 * keywords["position_embeddings"]})
+    wg.accelerate(layer) if how == "accelerate" else install()
+    layer.with_pos_embed = lambda queries, positions: queries + 0.5 * positions
+    torch.testing.assert_close(layer(**keywords), want)
+
+
 @pytest.mark.filterwarnings("ignore:warpgather handed")
 @pytest.mark.parametrize("family", ["OneFormer", "RTDetrV2", "DFine"])
 def test_maps_that_miscount_the_pixels_are_still_refused(family):
     layer, keywords = attention_call(family)
     wg.accelerate(layer)
     pixels = keywords["encoder_hidden_states"]
-    with pytest.raises(
-        (ValueError, RuntimeError), match=r"align the spatial shapes|split_with_sizes"
-    ):
+    with pytest.raises(ValueError, match="align the spatial shapes"):
         layer(
             **{
                 **keywords,

@@ -202,9 +202,16 @@ def test_the_command(tmp_path, onnx_library):
     python("-c", WITHOUT_WARPGATHER + serve, cwd=tmp_path)
 
 
+def test_a_choice_for_the_process_outlasts_a_block(project, install):
+    with wg.onnx.exporting("standard"):
+        install(onnx="tensorrt")
+    layer = project().research_code.CallsGlobal()
+    assert custom_nodes(export_by_tracing(layer, [torch.randn(PIXELS[0])])) == [PLUGIN]
+
+
 def test_unknown_nodes_are_refused(install, capsys):
     with pytest.raises(ValueError, match=r"onnx must be one of \['standard', .*, but got 'fast'"):
         install(onnx="fast")
     with pytest.raises(SystemExit):
-        importlib.import_module("warpgather._cli").main(["run", "--onnx=fast", "-c", "pass"])
+        importlib.import_module("warpgather._cli").main(["run", "--onnx", "export.py"])
     assert "--onnx must be one of" in capsys.readouterr().err

@@ -27,7 +27,7 @@ def undoing_install(folder):
     ledger._known.clear()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(functions, "redirect", recording)
-        patch.setattr(_target, "chosen", None)
+        patch.setattr(_target, "for_process", None)
         yield
     if finder.installed.cache_info().currsize:
         sys.meta_path.remove(finder.installed())

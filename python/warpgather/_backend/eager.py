@@ -41,7 +41,15 @@ def register(operator: Operator) -> Callable[..., Any]:
         # A copy has the numbers of a view that is negated, or known to be zero, without data.
         return in_memory(*(one.clone() if isinstance(one, Tensor) else one for one in inputs))
 
+    def refuse_traced_module(*_: Any) -> NoReturn:
+        raise RuntimeError(
+            f"{op}: export to ONNX needs the model itself, but got one that torch.jit.trace has "
+            "already traced"
+        )
+
     function = autograd.direct_function(operator, kernel)
+    # Without this, the exporter would write the example's result as a constant.
+    function.symbolic = staticmethod(refuse_traced_module)
 
     def call(*inputs: Any) -> Any:
         if _torch.is_compiling():

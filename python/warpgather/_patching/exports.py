@@ -12,7 +12,7 @@ from warpgather.onnx import _target
 
 
 def choose(target: str) -> None:
-    _target.chosen = target
+    _target.for_process = target
     # Patched code compares sizes only to see that the example's arguments fit each other.
     warnings.filterwarnings(
         "ignore", "Converting a tensor to a Python bool", module=r"warpgather\."

@@ -41,9 +41,9 @@ def of_context(exports_ours: bool, samples: bool = False) -> str | None:
         return OLD
     if _torch.is_compiling():
         is_handed_back = not exports_ours and _torch.is_exporting()
-        return EXPORT if is_handed_back and not (samples and _target.chosen) else None
+        return EXPORT if is_handed_back and not (samples and _target.chosen()) else None
     if _torch.is_jit_tracing():
-        return None if samples and _target.chosen and _torch.is_tracing_for_onnx() else TRACE
+        return None if samples and _target.chosen() and _torch.is_tracing_for_onnx() else TRACE
     if _torch.is_counting_flops():
         return FLOPS
     return PROBE if ledger.thread.is_probing else None

@@ -91,7 +91,7 @@ class Wrapper:
 def _is_exporting_symbolically(original: Any) -> bool:
     """The older ONNX exporter asks a function for its node, unless the user has chosen ours."""
     is_traced = not _torch.is_compiling() and _torch.is_tracing_for_onnx()
-    return is_traced and hasattr(original, "symbolic") and _target.chosen is None
+    return is_traced and hasattr(original, "symbolic") and _target.chosen() is None
 
 
 def _outcome(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:

@@ -15,8 +15,8 @@ def install(*, stand_in: Collection[str] = (), onnx: Target | None = None) -> No
 
     It imports none of them: each is changed when the program imports it, or now if it already has.
     The rest of an installed package stays as it is. It lasts for this process, and a second call
-    changes nothing. What it changes, leaves alone or hands back is logged to the logger
-    `warpgather`, at the level INFO.
+    changes only what its arguments add. What it changes, leaves alone or hands back is logged to
+    the logger `warpgather`, at the level INFO.
 
     Args:
         stand_in: of `"mx_driving"` and `"tileops"`, those to stand in for where they are missing.

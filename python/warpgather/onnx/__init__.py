@@ -28,11 +28,11 @@ def exporting(target: Target) -> Iterator[None]:
             `runtime_library()`. `"tensorrt"` and `"tensorrt-plugin-2"` make deformable attention
             the node of version 1 or 2 of TensorRT's own plugin; that has never run in TensorRT.
     """
-    outer, _target.chosen = _target.chosen, _target.checked("exporting: target", target)
+    outer, _target.for_block = _target.for_block, _target.checked("exporting: target", target)
     try:
         yield
     finally:
-        _target.chosen = outer
+        _target.for_block = outer
 
 
 def translations(target: Target) -> dict[Any, Callable[..., Any]]:

@@ -29,7 +29,7 @@ def _fill_gaps_in(registry_class: Any) -> None:
         if getattr(target, "namespace", None) == "warpgather" and not look_up(registry, target):
             from warpgather.onnx._dynamo import table
 
-            if translation := table(_target.chosen or "standard").get(target):
+            if translation := table(_target.chosen() or "standard").get(target):
                 registry.register_op(target, translation)
         return look_up(registry, target)
 

@@ -1,4 +1,4 @@
-"""Which nodes an export is to write. Like PyTorch's own flag, it holds for the whole process."""
+"""Which nodes an export is to write. Like PyTorch's own flag, it holds in every thread."""
 
 from __future__ import annotations
 
@@ -7,8 +7,13 @@ from typing import Literal, get_args
 Target = Literal["standard", "fused", "tensorrt", "tensorrt-plugin-2"]
 TARGETS = get_args(Target)
 
-chosen: str | None = None
-"""While it is None, our own functions give standard nodes, and patched code exports as before."""
+for_process: str | None = None
+for_block: str | None = None
+
+
+def chosen() -> str | None:
+    """Without one, our own functions give standard nodes, and patched code exports as before."""
+    return for_block or for_process
 
 
 def checked(argument: str, target: str) -> str:

@@ -25,7 +25,7 @@ _FREE_AXES = {"dcn": 3, "max_pool2d": 4}
 def record(operator: Operator, kernel: Callable[..., Any], inputs: Sequence[Any]) -> Any:
     if not _torch.HAS_ONNX_EXPORT:
         raise _torch.too_old(f"{operator.name}: export to ONNX", "1.13")
-    translate = _tables.translations(_target.chosen or "standard").get(operator.name)
+    translate = _tables.translations(_target.chosen() or "standard").get(operator.name)
     if translate is None:
         raise NotImplementedError("warpgather: a backward pass cannot be exported to ONNX")
     if translate is _tables.refuse_lsh:

@@ -1,6 +1,7 @@
 """Our own functions under the exporter that is built on torch.jit.trace."""
 
 import functools
+import io
 
 import pytest
 import torch
@@ -129,6 +130,24 @@ def test_from_opset_14_there_may_be_no_queries_or_images(opset):
     model = export_by_tracing(attend, make_inputs()[:3], None, [[0], [0, 1], [0, 1]], opset)
     for inputs in (make_inputs(2, 0)[:3], make_inputs(0, 4)[:3]):
         assert_within_rounding(*run(open_session(model), inputs), attend(*inputs))
+
+
+def test_a_module_that_is_already_traced_is_refused():
+    inputs = make_inputs()[:3]
+    traced = torch.jit._trace.trace(attend, inputs, check_trace=False)
+    options = {"dynamo": False} if is_at_least("2.5") else {}
+    with pytest.raises(RuntimeError, match=r"already traced|warpgather::ms_deform_attn"):
+        torch.onnx.export(traced, inputs, io.BytesIO(), opset_version=16, **options)
+
+
+def test_a_call_within_someones_autograd_function_is_no_constant():
+    class Doubles(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, *inputs):
+            return 2 * attend(*inputs)
+
+    model, others = export_by_tracing(Doubles.apply, make_inputs()[:3]), make_inputs()[:3]
+    assert_within_rounding(*run(open_session(model), others), 2 * attend(*others))
 
 
 def test_what_cannot_be_exported_is_refused():

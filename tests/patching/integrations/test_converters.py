@@ -51,6 +51,7 @@ class EveryOperator(nn.Module):
             wg.deformable_aggregation(
                 pixels, cameras, boxes.view(2, 5, 1, 2, 2), queries.view(2, 5, 1, 2, 2, 2)
             ),
+            torch.div(9 * boxes, 2, rounding_mode="floor"),
         )
 
 

@@ -41,6 +41,7 @@ class _Forward:
         self.place, self.parameters = functions.name_of(function), parameters_of(function)
         self.mask_marks_padding = mask_marks_padding
         self.has_inner_layer = "attn" in function.__code__.co_names
+        self.embeds = "with_pos_embed" in function.__code__.co_names
         self.bindings = reading.Bindings()
         if not self.has_inner_layer:
             self.bindings = reading.Reading(function.__globals__[_SAMPLER]).bindings
@@ -78,7 +79,10 @@ class _Forward:
         mask: Any,
         positions: Any,
     ) -> tuple[Tensor, Tensor]:
-        queries = queries if positions is None else queries + positions
+        if positions is not None:
+            queries = (
+                layer.with_pos_embed(queries, positions) if self.embeds else queries + positions
+            )
         value = layer.value_proj(pixels)
         if mask is not None:
             choices = (0, value) if self.mask_marks_padding else (value, 0)
@@ -170,6 +174,9 @@ def _tried(kind: type, function: Any) -> _Forward | None:
     if not _NEEDED <= set(parameters_of(function)) <= _NEEDED | _IGNORED:
         return None
     names = function.__code__.co_names
+    # A subclass or a patch could give a method another formula than the trial shows.
+    if set(names) & (methods.functions_of(kind).keys() - {"with_pos_embed"}):
+        return None
     called = sampler.recognise(function.__globals__.get(_SAMPLER)) if _SAMPLER in names else None
     if "attn" not in names and not isinstance(called, sampler.Sampler):
         return None

@@ -18,7 +18,6 @@ from typing import NoReturn, Sequence
 
 from warpgather._patching import finder
 from warpgather._patching.run.startup import warpgather_summary as summary
-from warpgather.onnx import _target
 
 _STARTUP = Path(__file__).parent / "startup"
 
@@ -67,7 +66,7 @@ def become(command: Sequence[str], stand_in: Sequence[str], onnx: str | None) ->
     asked = environment.get("WARPGATHER_RUN_STAND_IN", "").split()
     environment["WARPGATHER_RUN_STAND_IN"] = " ".join(finder.checked_stand_ins([*asked, *stand_in]))
     if onnx is not None:
-        environment["WARPGATHER_RUN_ONNX"] = _target.checked("--onnx", onnx)
+        environment["WARPGATHER_RUN_ONNX"] = onnx
     environment["WARPGATHER_RUN_WATCHED"] = finder.watched_names()
     paths = (str(_STARTUP), environment.get("PYTHONPATH"))
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
