@@ -67,27 +67,24 @@ def replay(library):
 LIBRARIES = [*FAMILIES, "ultralytics", "rfdetr", "mmdet"]
 
 
-@pytest.mark.parametrize("how", ["accelerate", "install"])
 @pytest.mark.parametrize("library", LIBRARIES)
-def test_the_same_result(install, library, how):
+def test_the_same_result(install, library):
     def build():
         return copy.deepcopy(replay(library)).double()
-
-    def swap():
-        model = build()
-        install() if how == "install" else wg.accelerate(model)
-        return model
-
-    x = torch.tensor([0.97], dtype=torch.float64)
-    # All before any swap, since `install` lasts.
-    wanted = {use: ordinary_uses.without(use, build, x) for use in ordinary_uses.USES}
-    assert sum(want is not None for want in wanted.values()) >= 14
-    for use, want in wanted.items():
-        if want is not None:
-            ordinary_uses.check(use, swap(), x, want)
 
     def accelerated():
         model = build()
         return model, wg.accelerate(model)
 
+    x = torch.tensor([0.97], dtype=torch.float64)
+    # All before any swap, since `install` lasts.
+    wanted = {use: ordinary_uses.without(use, build, x) for use in ordinary_uses.USES}
+    wanted = {use: want for use, want in wanted.items() if want is not None}
+    assert len(wanted) >= 14
+    for use, want in wanted.items():
+        ordinary_uses.check(use, accelerated()[0], x, want)
+    assert ordinary_uses.is_freed_at_once(accelerated, x)
+    install()
+    for use, want in wanted.items():
+        ordinary_uses.check(use, build(), x, want)
     assert ordinary_uses.is_freed_at_once(accelerated, x)

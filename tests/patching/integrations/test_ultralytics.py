@@ -58,6 +58,7 @@ def test_install(device, install):
 
 def test_compile(device):
     model, run = detector(device)
+    run(model)  # It stores its anchors in its first call.
     wg.accelerate(model)
     check_compile(model, run)
 
