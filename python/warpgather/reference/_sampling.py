@@ -232,7 +232,8 @@ def clamped(coordinate: Tensor, side: Tensor) -> Tensor:
     """Truncated toward zero, and moved onto the map. NaN counts as 0."""
     if coordinate.is_floating_point():
         wide = coordinate.to(torch.promote_types(coordinate.dtype, torch.float32))
-        coordinate = wide.nan_to_num(0).clamp(0, 2**31 - 128)
+        # With `nan_to_num` here, OpenVINO 2026.5 picks wrong pixels on processors without AVX-512.
+        coordinate = _torch.where(wide > 0, wide, 0).clamp(max=2**31 - 128)
     # Core ML has only 32-bit integers, and its converter's clamp would make them floats.
     whole = coordinate.long()
     return _torch.where(whole > 0, whole, 0).minimum(side - 1)
