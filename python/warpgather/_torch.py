@@ -309,6 +309,11 @@ def where(condition: Tensor, first: Any, second: Any) -> Tensor:
 _TAKES_NUMBERS_IN_WHERE, _EXPORTS_NUMBERS_IN_WHERE = is_at_least("1.13"), is_at_least("2.4")
 
 
+def assert_on_device(condition: Tensor) -> None:
+    """What torch.compile makes of an `assert` on a tensor."""
+    torch._assert_async(condition, "the levels must have as many pixels as the maps")
+
+
 def unflatten(tensor: Tensor, axis: int, sizes: Any) -> Tensor:
     """The older ONNX exporter has no `unflatten` in some versions and opsets."""
     if _HAS_UNFLATTEN and (is_compiling() or not is_jit_tracing()):

@@ -5,6 +5,7 @@ from pathlib import Path
 import forks
 import pytest
 import research_code
+import research_layers
 from installing import write_files
 
 from warpgather._patching.samplers import trials
@@ -41,14 +42,17 @@ def tried(monkeypatch):
 
 @pytest.fixture
 def project(install, tmp_path):
-    """Gives new copies of `research_code` and `forks`, under names that mean nothing."""
+    """Gives new copies of the research code, under names that mean nothing. `edit` takes and
+    returns the text of `research_layers`."""
 
-    def load():
+    def load(edit=str):
         name = f"project{next(_PROJECTS)}"
-        code, changed = (Path(module.__file__).read_text() for module in (research_code, forks))
-        changed = changed.replace("import research_code", "from . import research_code")
-        changed = changed.replace("from research_code", "from .research_code")
-        write_files(tmp_path, {f"{name}/research_code.py": code, f"{name}/forks.py": changed})
+        for module in (research_code, forks, research_layers):
+            text = Path(module.__file__).read_text()
+            text = text.replace("import research_code", "from . import research_code")
+            text = text.replace("from research_code", "from .research_code")
+            text = edit(text) if module is research_layers else text
+            write_files(tmp_path, {f"{name}/{module.__name__}.py": text})
         importlib.invalidate_caches()
         return _Project(name)
 

@@ -36,6 +36,7 @@ def undoing_install(folder):
         finder.installed.cache_clear()
     for function in redirected:
         original = vars(function).pop("__wrapped__")
+        del function.__signature__
         vars(function).pop("_torchdynamo_inline", None)
         for name in ("__code__", "__defaults__", "__kwdefaults__"):
             setattr(function, name, getattr(original, name))

@@ -57,6 +57,8 @@ def _aim(function: Any, original: Any, target: Callable[..., Any]) -> None:
     function.__code__ = _trampoline.__code__.replace(co_name=function.__name__)
     function.__defaults__ = None
     function.__wrapped__ = original
+    # mmcv's decorators find their arguments with `getfullargspec`, which ignores `__wrapped__`.
+    function.__signature__ = inspect.signature(original)
     if not _torch.HAS_CUSTOM_OPERATORS:
         # There torch.compile cannot follow the call as far as the step that would hand it back.
         _torch.compile_in_its_place(function, _handing_back(original))
@@ -115,7 +117,8 @@ def codes_in(code: CodeType) -> list[CodeType]:
 
 def obstacle_to_substitution(function: Any, names: Any) -> str | None:
     while hasattr(function, "__wrapped__"):
-        if not any(_holds(cell, function.__wrapped__) for cell in _cells(function)):
+        is_held = any(_holds(cell, function.__wrapped__) for cell in _cells(function))
+        if not is_held and target_of(function) is None:
             return f"its {function.__name__} has a decorator that cannot be copied"
         function = function.__wrapped__
     for code in codes_in(function.__code__):
@@ -132,22 +135,28 @@ def with_globals(function: Any, substitutes: Mapping[str, Any]) -> Any:
     A copy of the globals would go stale, and torch.compile takes only a plain dict for them. So the
     module gets the substitutes under new names, and the copy's code has those names.
     """
-    if hasattr(function, "__wrapped__"):
-        inner = CellType(with_globals(function.__wrapped__, substitutes))
-        cells = (inner if _holds(cell, function.__wrapped__) else cell for cell in _cells(function))
-        return copy_of(function, closure=tuple(cells))
+    inner = inspect.unwrap(function)
     names = {name: f"_warpgather_{name}_{id(item):x}" for name, item in substitutes.items()}
-    function.__globals__.update({names[name]: item for name, item in substitutes.items()})
-    copy = copy_of(function)
-    copy.__code__ = _renamed(function.__code__, names)
-    return copy
+    inner.__globals__.update({names[name]: item for name, item in substitutes.items()})
+    copy = copy_of(inner)
+    copy.__code__ = renamed(inner.__code__, names)
+    return with_decorators_of(function, copy)
 
 
-def _renamed(code: CodeType, names: Mapping[str, str]) -> CodeType:
+def with_decorators_of(function: Any, inner: Any) -> Any:
+    function = unredirected(function)
+    if not hasattr(function, "__wrapped__"):
+        return inner
+    held = CellType(with_decorators_of(function.__wrapped__, inner))
+    cells = (held if _holds(cell, function.__wrapped__) else cell for cell in _cells(function))
+    return copy_of(function, closure=tuple(cells))
+
+
+def renamed(code: CodeType, names: Mapping[str, str]) -> CodeType:
     return code.replace(
         co_names=tuple(names.get(name, name) for name in code.co_names),
         co_consts=tuple(
-            _renamed(c, names) if isinstance(c, CodeType) else c for c in code.co_consts
+            renamed(c, names) if isinstance(c, CodeType) else c for c in code.co_consts
         ),
     )
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import inspect
-from functools import partial
+from functools import lru_cache, partial
 from types import FunctionType
 from typing import Any, Callable, NamedTuple
 
 from torch import nn
 
 from warpgather._patching import autograd_functions, functions, libraries, obstacles, reading
+from warpgather._patching.layers import fusion
 from warpgather._patching.samplers import sampler
 from warpgather._patching.samplers.sampler import Sampler
 from warpgather._patching.substitutes import substitutes_in
@@ -55,7 +56,7 @@ def replacement(kind: type, name: str) -> Method | str | None:
     found = sampler.recognise(function)
     if isinstance(found, Sampler):
         return Method(kind_of(found), partial(_sample, found))
-    return found or calling_samplers(function) or _overriding(kind, name)
+    return found or _fusing(function, calling_samplers(function)) or _overriding(kind, name)
 
 
 def kind_of(found: Method | Sampler | Wrapper) -> str:
@@ -100,6 +101,25 @@ def calling_samplers(function: Any) -> Method | str | None:
 
     _known[function] = Method(kinds[0], run), bindings
     return _known[function][0]
+
+
+def _fusing(function: Any, unfused: Method | str | None) -> Method | str | None:
+    found = fusion.recognise(function) if isinstance(unfused, Method) else None
+    return _fused(function, found) if found else unfused
+
+
+@lru_cache(maxsize=None)
+def _fused(function: Any, found: fusion.Fusion) -> Method:
+    """Below its decorators, which may change the arguments."""
+    inner = inspect.unwrap(function)
+    unfused: Any = calling_samplers(inner)
+    answer = functions.lookalike(inner, partial(found.answer, partial(unfused.run, inner)))
+    fused = functions.with_decorators_of(function, answer)
+    return Method(unfused.kind, partial(_instead, fused), is_fused=True)
+
+
+def _instead(fused: Any, original: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    return fused(*arguments, **keywords)
 
 
 def _substitute(kinds: list[str], item: Any) -> Any:

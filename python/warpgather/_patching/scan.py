@@ -12,6 +12,7 @@ from torch import nn
 
 from warpgather import _torch
 from warpgather._patching import autograd_functions, functions, ledger, libraries, reading
+from warpgather._patching.layers import fusion
 from warpgather._patching.samplers import sampler
 from warpgather._patching.samplers.sampler import Sampler
 from warpgather._patching.wrapper import Wrapper
@@ -28,7 +29,10 @@ def scan(namespace: MutableMapping[str, Any]) -> None:
             _replace_function(item)
         elif autograd_functions.is_function(item):
             _replace_autograd_function(namespace, name, item)
-        elif issubclass(type(item), type) and vars(item).get("__module__") == module:
+    # Layers come last, since they are tried with the globals that they will have.
+    for item in list(namespace.values()):
+        is_own = issubclass(type(item), type) and vars(item).get("__module__") == module
+        if is_own and not autograd_functions.is_function(item):
             for member in list(vars(item).values()):
                 _replace_function(member.__func__ if type(member) is staticmethod else member)
 
@@ -57,7 +61,7 @@ def _replace_function(function: Any) -> None:
         function.__globals__.get("__name__")
     ):
         return
-    for replace in libraries.collect("FUNCTIONS"):
+    for replace in (*libraries.collect("FUNCTIONS"), fusion.replace):
         replace(function)
     found, place = sampler.recognise(function), functions.name_of(function)
     if isinstance(found, Sampler) and function.__closure__:

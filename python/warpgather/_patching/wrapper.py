@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any, Callable
+from typing import Any, Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -43,18 +43,29 @@ class Wrapper:
             return self._original.apply(*arguments, **keywords)
         if self._place is None:
             return self._function(*arguments, **keywords)
-        reason = extensions.obstacle_of_call(arguments, keywords)
-        if reason is None and self._confirmation is not None:
-            reason = self._confirmation.obstacle(arguments, keywords)
+        reason = self.obstacle(arguments, keywords)
         if self._original is not None and _is_exporting_symbolically(self._original):
             reason = obstacles.TRACE
         if reason is None:
             ledger.ran(self._place)
         else:
             obstacles.hand_back(self._place, reason)
-            if self._confirmation is not None or reason == obstacles.TRACE:
+            if self.is_built or reason == obstacles.TRACE:
                 return self._original.apply(*arguments, **keywords)
         return self._function(*arguments, **keywords)
+
+    @property
+    def is_built(self) -> bool:
+        return self._confirmation is not None
+
+    def is_current(self) -> bool:
+        return self._bindings.obstacle() is None
+
+    def obstacle(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> str | None:
+        reason = extensions.obstacle_of_call(arguments, keywords)
+        if reason is None and self.is_built:
+            return self._confirmation.obstacle(arguments, keywords)
+        return reason
 
     def named(self, module: str, name: str, original: Any = None) -> Wrapper:
         """One that takes the place of that name, and pickles as it."""

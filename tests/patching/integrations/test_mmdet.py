@@ -58,12 +58,13 @@ def in_float64(layer, inputs):
 
 
 def test_accelerate(dino):
-    report, _ = check_accelerate(*detector(dino))
+    report, calls = check_accelerate(*detector(dino))
     assert len(report.replaced) == 4
+    assert (report.fused, calls.fused) == (report.replaced, 4)
 
 
 def test_install(dino, install):
-    check_install(*detector(dino), install)
+    assert check_install(*detector(dino), install).fused == 4
 
 
 def layer(device):

@@ -43,12 +43,13 @@ def detector(device):
 
 
 def test_accelerate(device):
-    report, _ = check_accelerate(*detector(device))
+    report, calls = check_accelerate(*detector(device))
     assert len(report.replaced) == 2
+    assert (report.fused, calls.fused) == (report.replaced, 2)
 
 
 def test_install(device, install):
-    check_install(*detector(device), install)
+    assert check_install(*detector(device), install).fused == 2
 
 
 def layer():

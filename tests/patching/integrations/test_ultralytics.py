@@ -48,12 +48,13 @@ def detector(device):
 
 
 def test_accelerate(device):
-    report, _ = check_accelerate(*detector(device))
+    report, calls = check_accelerate(*detector(device))
     assert len(report.replaced) == 2
+    assert (report.fused, calls.fused) == (report.replaced, 2)
 
 
 def test_install(device, install):
-    check_install(*detector(device), install)
+    assert check_install(*detector(device), install).fused == 2
 
 
 def test_compile(device):
@@ -84,7 +85,7 @@ def test_training_under_warpgather_run(device, tmp_path):
     options = {"cwd": tmp_path, "YOLO_CONFIG_DIR": tmp_path / "settings"}
     finished = warpgather("run", "train.py", device, **options)
     assert "replaced ultralytics.nn.modules.utils.multi_scale_deformable" in finished.stderr
-    assert "multi_scale_deformable_attn_pytorch on its kernels" in finished.stderr
+    assert "MSDeformAttn.forward on its kernels" in finished.stderr
     assert "ran warpgather._ms_deform_attn_gradients" in finished.stdout
     assert "grid_sampler" not in finished.stdout
 

@@ -3,6 +3,7 @@
 RULES      what `install` does to modules of known names
 KERNELS    an extension's operators, by which the autograd functions around them are known
 SAMPLERS   subclasses of Sampler, for functions in PyTorch that are not deformable attention
+FORMULAS   subclasses of Formula, for attention layers that differ from Deformable DETR's
 FUNCTIONS  each gets every function that `install` finds, and replaces it if it knows it
 LAYERS     each gets a class and its `forward`, and returns a Method for `accelerate`, or None
 """

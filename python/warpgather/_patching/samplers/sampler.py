@@ -116,11 +116,11 @@ class _Attention(Sampler):
             return OTHER_OPTIONS
         if not layout.serves(maps[0].dtype, inputs.locations.dtype, inputs.weights.dtype):
             return OTHER_DTYPES
-        output = layouts.attend(layout, inputs) if _are_shapes(shapes) else None
+        output = layouts.attend(layout, inputs) if are_shapes(shapes) else None
         return OTHER_SHAPES if output is None else output
 
 
-def _are_shapes(shapes: Any) -> bool:
+def are_shapes(shapes: Any) -> bool:
     if isinstance(shapes, Tensor):
         return shapes.dim() == 2 and shapes.dtype in (torch.int64, torch.int32)
     return isinstance(shapes, (list, tuple))

@@ -5,6 +5,7 @@ from typing import Any
 _WORDS = (
     b"grid_sample",
     b"spatial_shape",
+    b"sampling_offsets",
     b"ms_deform_attn",
     b"deformable_agg",
     b"geometric_kernel",

@@ -1,0 +1,1 @@
+"""Fuses the attention layers that projects copy from Deformable DETR and mmcv."""
