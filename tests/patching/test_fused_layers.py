@@ -229,6 +229,100 @@ def test_a_fork_runs_unfused_on_our_kernel(layers, install, name):
         assert calls.ours == 1
 
 
+ASKING = "asking = query if query_pos is None else query + query_pos\n"
+# Changes to `Mmcv.forward` that show only with some arguments, settings or dtypes.
+QUIET_FORKS = {
+    "positions in the residual": (
+        ASKING,
+        f"{ASKING}        rest = asking if identity is None else rest\n",
+    ),
+    "positions in the value": (
+        ASKING,
+        f"{ASKING}        maps = asking if value is None else maps\n",
+    ),
+    "the same tensor twice": (
+        ASKING,
+        f"{ASKING}        maps = asking if value is query else maps\n",
+    ),
+    "a ratio": (") + rest", ") + self.ratio * rest"),
+    "a cast of the positions": (
+        ASKING,
+        ASKING.replace("+ query_pos", "+ query_pos.type_as(query)"),
+    ),
+    "a cast of the pixels": (
+        "maps = self.value_proj(maps)",
+        "maps = self.value_proj(maps.float())",
+    ),
+    "a cast before the last projection": (
+        "= self.output_proj(result)",
+        "= self.output_proj(result.float())",
+    ),
+    "a cast of the result": (") + rest", ").to(query.dtype) + rest"),
+    "other strides": ("result.transpose(0, 1))", "result.transpose(0, 1).contiguous())"),
+}
+
+
+@pytest.mark.parametrize("name", QUIET_FORKS)
+def test_a_fork_that_differs_only_in_some_calls_is_not_fused(layers, name):
+    report = wg.accelerate(layers(lambda text: text.replace(*QUIET_FORKS[name], 1)).Mmcv())
+    assert (report.replaced, report.fused) == ([""], [])
+
+
+def test_a_fork_that_only_samples_in_more_bits_is_fused(layers):
+    old = "result = ms_deform_attn_core_pytorch(maps, spatial_shapes, places, shares)"
+    new = old.replace("(maps", "(maps.float()") + ".type_as(maps)"
+    assert wg.accelerate(layers(lambda text: text.replace(old, new, 1)).Mmcv()).fused == [""]
+
+
+class Heads(nn.Module):
+    """Has a state, which shows whether it ran twice."""
+
+    calls = 0
+
+    def forward(self, pixels):
+        self.calls += 1
+        return self.calls * pixels.view(2, PIXELS, 2, 4)
+
+
+@pytest.mark.parametrize("change", ["no part", "other axes", "mask", "starts"])
+def test_a_call_beyond_the_formula_runs_unfused(layers, change):
+    def edit(text):
+        text = text.replace("mask.unsqueeze(2)", "mask.flatten(1).unsqueeze(2)", 1)
+        optional = "return self.output_proj(result) if self.output_proj else result"
+        return text.replace("return self.output_proj(result)", optional)
+
+    changes = {
+        "other axes": {"input_padding_mask": None},
+        "mask": {"input_padding_mask": MASK[:, None]},
+        "starts": {"input_level_start_index": torch.tensor([0, 35], dtype=torch.int32)},
+    }
+    model = deformable_detr(layers(edit), **changes.get(change, {}))
+    if change == "no part":
+        model.layer.output_proj = None
+    elif change == "other axes":
+        model.layer.value_proj = Heads()
+    want, report = outcome(copy.deepcopy(model)), wg.accelerate(model)
+    torch.testing.assert_close(outcome(model), want)
+    assert (report.fused, report.handed_back) == (["layer"], {"layer": [obstacles.UNFUSED]})
+
+
+def test_a_function_of_pytorch_that_is_patched_later_is_called(layers, monkeypatch):
+    shares = "shares = torch.softmax(self.attention_weights(query).view(*axes[:3], -1), 3)"
+    code = layers(lambda text: text.replace(SHARES, f"{shares}.view(axes)\n"))
+    model, unpatched = built("points", code), built("points", code)
+    assert wg.accelerate(model).fused == ["layer"]
+    monkeypatch.setattr(torch, "softmax", lambda logits, _: logits.sigmoid())
+    torch.testing.assert_close(outcome(model), outcome(unpatched))
+
+
+def test_install_after_accelerate_hands_nothing_back(layers, install):
+    model = built("points", layers())
+    want, report = outcome(model), wg.accelerate(model)
+    install()
+    torch.testing.assert_close(outcome(model), want)
+    assert (softmaxes(model), report.handed_back) == (0, {})
+
+
 def test_a_layer_is_fused_only_for_the_reference_points_with_which_it_has_our_formula(layers):
     code = layers(lambda text: text.replace("/ (2 * self.n_points)", "/ self.n_points"))
     for name, count in (("points", 0), ("boxes", 1)):

@@ -95,7 +95,7 @@ class Mmcv(Projections):
         else:
             result = ms_deform_attn_core_pytorch(maps, spatial_shapes, places, shares)
         result = self.output_proj(result)
-        return rest + self.dropout(result if self.batch_first else result.transpose(0, 1))
+        return self.dropout(result if self.batch_first else result.transpose(0, 1)) + rest
 
 
 class Decorated(Mmcv):
@@ -131,4 +131,4 @@ class Spatial(Projections):
         shares = self.attention_weights(query).view(*axes[:3], -1).softmax(3).view(axes)
         steps = steps / spatial_shapes.flip(1)[:, None, None]
         places = (reference_points[:, :, None, None, None] + steps).view(*axes, 2)
-        return ms_deform_attn_core_pytorch(maps, spatial_shapes, places, shares)
+        return ms_deform_attn_core_pytorch(maps, spatial_shapes, places, shares).contiguous()

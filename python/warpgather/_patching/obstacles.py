@@ -21,7 +21,7 @@ FLOPS = "FLOPs were being counted"
 PROBE = "it was being tried"
 SLOWER = "PyTorch's own kernel is faster on such windows"
 HOOK = "its inner layer has a hook or a forward of its own, so it ran unfused"
-UNFUSED = "the fused kernel cannot serve these arguments, so the layer ran unfused"
+UNFUSED = "the fused kernel cannot serve this call, so the layer ran unfused"
 EXPECTATION = "it computes the quadratic expectation"
 OLD = "torch.compile, a transform or forward mode was running, which needs PyTorch 2.4"
 # These need no warning.

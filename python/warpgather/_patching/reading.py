@@ -84,7 +84,7 @@ class Bindings:
         @_torch.constant_when_compiled
         def obstacle() -> str | None:
             for namespace, name, value in found:
-                if namespace.get(name) is not value:
+                if namespace.get(name) is not value and not _wraps(namespace.get(name), value):
                     return f"its {name} has changed since it was tried"
             return None
 
@@ -94,6 +94,12 @@ class Bindings:
         if not any(namespace is known and name == other for known, other, _ in self._found):
             self._found.append((namespace, name, namespace.get(name)))
         return namespace.get(name)
+
+
+def _wraps(item: Any, value: Any) -> bool:
+    """Whether it is what `install` puts in the place of that autograd function, unpatched."""
+    own = getattr(item, "__dict__", {})
+    return value is not None and own.get("_original") is value and "apply" not in own
 
 
 class Reading:

@@ -23,20 +23,21 @@ _ALIASES = (
 )
 LISTS = ("input_spatial_shapes_hw", "value_shapes")
 PROJECTIONS = ("value_proj", "sampling_offsets", "attention_weights")
+PARTS = (*PROJECTIONS, "output_proj", "dropout")
+CASTS = {"to", "type_as", "dtype", "float", "half", "float16", "float32", "bfloat16"}
 EXPORT_MODE = "_export"  # rfdetr's, in which a layer runs unfused.
 # None of them has an effect, or bends a number beyond the range of a trial.
 _NAMES = """
-    output_proj dropout batch_first im2col_step d_model embed_dims head_dim ratio apply
+    batch_first im2col_step d_model embed_dims head_dim ratio apply
     n_heads n_levels n_points num_heads num_levels num_points
     torch F nn functional softmax stack sum masked_fill as_tensor tensor flip
     shape size view reshape permute transpose flatten unsqueeze contiguous expand repeat_interleave
-    to type_as dtype device float half float16 float32 bfloat16 int cast Tensor
-    cuda is_available is_cuda is_mlu IS_CUDA_AVAILABLE IS_MLU_AVAILABLE
+    device int cast Tensor cuda is_available is_cuda is_mlu IS_CUDA_AVAILABLE IS_MLU_AVAILABLE
     _assert ValueError AssertionError Exception format
 """
 _EFFECTS = re.compile(r"(STORE|DELETE)_(ATTR|GLOBAL|SUBSCR|SLICE)|IMPORT_\w+")
 _CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
-_EQUALITIES = ("==", "!=", "in", "not in", "is", "is not")
+_COMPARISONS = ("COMPARE_OP", "CONTAINS_OP", "IS_OP")
 _LAST_AXIS = 6  # A larger integer may be a size or a bound that no trial reaches.
 
 
@@ -83,7 +84,7 @@ def names_in(function: Any) -> set[str]:
 
 def is_plain(function: Any, parameters: Parameters, more_names: Collection[str]) -> bool:
     """Whether it has no effect, reads no other setting, and branches only where trials go."""
-    if not names_in(function) <= {*_NAMES.split(), *PROJECTIONS, EXPORT_MODE, *more_names}:
+    if not names_in(function) <= {*_NAMES.split(), *PARTS, *CASTS, EXPORT_MODE, *more_names}:
         return False
     for code in functions.codes_in(function.__code__):
         steps = list(dis.get_instructions(code))
@@ -93,7 +94,7 @@ def is_plain(function: Any, parameters: Parameters, more_names: Collection[str])
         for before, step in zip(steps, steps[1:]):
             if _EFFECTS.fullmatch(step.opname) or _variables(step) & parameters.others:
                 return False
-            if step.opname in ("COMPARE_OP", "CONTAINS_OP") and not _is_tried(before, step):
+            if step.opname in _COMPARISONS and not _is_tried(before, step):
                 return False
     return True
 
@@ -114,8 +115,8 @@ def _variables(step: dis.Instruction) -> set[str]:
 
 def _is_tried(before: dis.Instruction, comparison: dis.Instruction) -> bool:
     """The trials have sizes that equal these numbers, and sizes that do not."""
-    is_equality = comparison.opname == "CONTAINS_OP" or comparison.argval in _EQUALITIES
+    operator = {"CONTAINS_OP": "in", "IS_OP": "is"}.get(comparison.opname, comparison.argval)
     if before.opname not in _CONSTANTS:
-        return is_equality
+        return operator in ("==", "!=", "in", "not in")
     options = before.argval if isinstance(before.argval, (tuple, frozenset)) else (before.argval,)
-    return is_equality and all(one in (None, 1, 2, 4) for one in options)
+    return operator[0] not in "<>" and all(one in (None, 1, 2, 4) for one in options)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Collection, NamedTuple, Sequence
+from typing import Any, Collection, Mapping, NamedTuple, Sequence
 
 from torch import Tensor
 
@@ -66,14 +66,42 @@ class Formula:
             return batch, queries, batch, queries
         return batch, queries, given.pixels.shape[axis], given.pixels.shape[1 - axis]
 
-    def forward(self, layer: Any, given: Given) -> Tensor:
+    def project(self, layer: Any, given: Given) -> dict[str, Any]:
+        """The results of the projections that come before the sampling, by their names."""
         queries = given.queries if given.positions is None else given.queries + given.positions
         pixels = self.own_pixels(given.queries) if given.pixels is None else given.pixels
-        is_batch_first = self.is_batch_first(layer)
-        if not is_batch_first:
+        if not self.is_batch_first(layer):
             queries, pixels = queries.transpose(0, 1), pixels.transpose(0, 1)
-        output = self.attend(layer, given, queries, pixels)
-        output = output if is_batch_first else output.transpose(0, 1)
+        queries, projected = self.extended(queries, pixels), {}
+        # In the layer's order, since a wrapped projection may draw random numbers.
+        for name in self._projections:
+            projected[name] = getattr(layer, name)(pixels if name == "value_proj" else queries)
+        return projected
+
+    def fits(self, layer: Any, given: Given, projected: Mapping[str, Tensor]) -> bool:
+        batch, queries, maps, pixels = self.rows(layer, given)
+        heads, levels, points = self.sizes(layer)
+        rows, samples = (batch // self.copies, queries), self.copies * heads * levels * points
+        value = projected["value_proj"]
+        return (
+            value.dim() == 3
+            and value.shape[:2] == (maps, pixels)
+            and value.shape[2] % heads == 0
+            and projected["sampling_offsets"].shape == (*rows, 2 * samples)
+            and projected["attention_weights"].shape == (*rows, samples)
+        )
+
+    def finish(self, layer: Any, given: Given, projected: Mapping[str, Tensor]) -> Tensor:
+        value = projected["value_proj"]
+        if given.mask is not None:
+            value = _torch.where(given.mask[..., None], 0, value)
+        heads, levels, points = self.sizes(layer)
+        samples = (heads, self.copies * levels, points)
+        value = _torch.unflatten(value, 2, (heads, value.shape[2] // heads))
+        offsets = _torch.unflatten(projected["sampling_offsets"], 2, (*samples, 2))
+        logits = _torch.unflatten(projected["attention_weights"], 2, samples)
+        output = self.attend(layer, given, value, offsets, logits)
+        output = output if self.is_batch_first(layer) else output.transpose(0, 1)
         if not self._has_residual:
             return output
         return layer.dropout(output) + (given.queries if given.identity is None else given.identity)
@@ -81,34 +109,16 @@ class Formula:
     def own_pixels(self, queries: Tensor) -> Tensor:
         return queries
 
-    def attend(self, layer: Any, given: Given, queries: Tensor, pixels: Tensor) -> Tensor:
-        value, offsets, logits = self.project(layer, queries, pixels, given.mask)
-        return layer.output_proj(self.sample(layer, given, value, offsets, logits))
+    def extended(self, queries: Tensor, pixels: Tensor) -> Tensor:
+        """What the offsets and logits are projected from."""
+        return queries
 
-    def project(
-        self, layer: Any, queries: Tensor, pixels: Tensor, mask: Tensor | None
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """The value, offsets and logits, each with an axis for the heads."""
-        found = {}
-        # In the layer's order, since a wrapped projection may draw random numbers.
-        for name in self._projections:
-            found[name] = getattr(layer, name)(pixels if name == "value_proj" else queries)
-        value = found["value_proj"]
-        if mask is not None:
-            value = _torch.where(mask[..., None], 0, value)
-        heads = self.sizes(layer)[0]
-        return (
-            _torch.unflatten(value, 2, (heads, value.shape[2] // heads)),
-            _torch.unflatten(found["sampling_offsets"], 2, self._samples(layer, 2)),
-            _torch.unflatten(found["attention_weights"], 2, self._samples(layer)),
-        )
-
-    def _samples(self, layer: Any, *rest: int) -> tuple[int, ...]:
-        heads, levels, points = self.sizes(layer)
-        return (heads, self.copies * levels, points, *rest)
-
-    def sample(
+    def attend(
         self, layer: Any, given: Given, value: Tensor, offsets: Tensor, logits: Tensor
     ) -> Tensor:
-        points = given.points.expand(*offsets.shape[:2], -1, -1)
-        return around_reference_points(value, given.shapes, points, offsets, logits, given.starts)
+        return layer.output_proj(sample(given, value, offsets, logits))
+
+
+def sample(given: Given, value: Tensor, offsets: Tensor, logits: Tensor) -> Tensor:
+    points = given.points.expand(*offsets.shape[:2], -1, -1)
+    return around_reference_points(value, given.shapes, points, offsets, logits, given.starts)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from functools import partial
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any, Callable, Mapping, Sequence
 
 import torch
@@ -26,6 +26,7 @@ from warpgather._patching.layers.formula import Formula, Given
 from warpgather._patching.layers.trials import Case, Finding, Trials
 from warpgather._patching.samplers import sampler
 from warpgather._patching.samplers.sampler import Sampler
+from warpgather._patching.substitutes import Overlay
 from warpgather._patching.wrapper import Wrapper
 
 _known: dict[Any, Fusion] = {}
@@ -44,6 +45,7 @@ class Fusion:
         self._formula, self._parameters = formula, code.Parameters(function)
         self._findings = {tuple(case): finding for case, finding in findings.items()}
         names = code.names_in(function)
+        self._parts = tuple(name for name in code.PARTS if name in names)
         self._checks_sizes, self._has_export_mode = "sum" in names, code.EXPORT_MODE in names
 
     def answer(self, unfused: Any, layer: Any, /, *arguments: Any, **keywords: Any) -> Any:
@@ -55,13 +57,24 @@ class Fusion:
         if not served:
             obstacles.hand_back(self.place, obstacles.UNFUSED)
             return unfused(layer, *arguments, **keywords)
+        projected = self._formula.project(layer, served)
+        if obstacles.of_tensors(*projected.values()) or not self._formula.fits(
+            layer, served, projected
+        ):
+            obstacles.hand_back(self.place, obstacles.UNFUSED)
+            # The projections may have hooks or a state, so they must not run again.
+            results = {name: partial(_constant, one) for name, one in projected.items()}
+            return unfused(Overlay(layer, results), *arguments, **keywords)
         ledger.ran(self.place)
-        return self._formula.forward(layer, served)
+        return self._formula.finish(layer, served, projected)
 
     def _served(self, layer: Any, given: Given) -> Given | None:
         """The arguments as the kernel is to get them, or None for a call that it cannot serve."""
         if self._has_export_mode and getattr(layer, code.EXPORT_MODE):
             return None
+        for name in self._parts:
+            if getattr(layer, name, None) is None:
+                return None
         if not self._has_known_types(layer, given):
             return None
         formula, points, shapes = self._formula, given.points, given.shapes
@@ -70,10 +83,12 @@ class Fusion:
         if (
             finding is None
             or maps != batch
+            or batch * queries * pixels == 0
+            or (given.mask is not None and given.mask.shape != (maps, pixels))
             or not (_spreads(points.shape[0], batch) and _spreads(points.shape[1], queries))
             or not formula.takes(layer, points.shape[2])
             or len(shapes) != formula.sizes(layer)[1]
-            or (finding.uses_starts and given.starts is None)
+            or (finding.uses_starts and not _are_starts(given.starts, len(shapes)))
         ):
             return None
         # The kernel compares the levels with the pixels, but only if it has no starts.
@@ -119,6 +134,14 @@ class Fusion:
         return value, given.shapes, given.starts, *weights, getattr(layer, "im2col_step", 64)
 
 
+def _constant(result: Any, *_: Any) -> Any:
+    return result
+
+
+def _are_starts(starts: Any, levels: int) -> bool:
+    return isinstance(starts, Tensor) and starts.dtype == torch.int64 and starts.shape == (levels,)
+
+
 def _spreads(size: int, over: int) -> bool:
     return size == over or size == 1
 
@@ -140,9 +163,11 @@ def _tried(function: Any) -> Fusion | None:
     if not parameters.are_known:
         return None
     called: dict[str, Any] = {}
-    for name, _ in reading.globals_in(function):
+    for name, attribute in reading.globals_in(function):
         item = bindings.add(function.__globals__, name)
-        if autograd_functions.is_function(item):
+        if type(item) is ModuleType and attribute in vars(item):
+            bindings.add(vars(item), attribute)
+        elif autograd_functions.is_function(item):
             called[name] = autograd_functions.recognise(item, exports_ours=False)
             # Whoever gives the wrapper an `apply` wants to see the calls.
             bindings.add(vars(item), "apply")
@@ -155,11 +180,10 @@ def _tried(function: Any) -> Fusion | None:
     def is_current() -> bool:
         return bindings.obstacle() is None and all(one.is_current() for one in called.values())
 
-    wrappers = {name: one for name, one in called.items() if isinstance(one, Wrapper)}
     for kind in (Formula, *libraries.collect("FORMULAS")):
         if code.is_plain(function, parameters, {*called, *kind.names}):
             with probe.undisturbed():
-                formula, findings = Trials(function, parameters, wrappers).run(kind)
+                formula, findings = Trials(function, parameters, called).run(kind)
             if findings:
                 return Fusion(function, formula, findings, is_current)
     return None

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from warpgather import _torch
 from warpgather._ops.ms_deform_attn import ms_deform_attn
-from warpgather._patching.layers.formula import Formula, Given
+from warpgather._patching.layers.formula import Formula, Given, sample
 
 
 class _Temporal(Formula):
@@ -29,12 +29,15 @@ class _Temporal(Formula):
     def own_pixels(self, queries: Tensor) -> Tensor:
         return torch.stack([queries, queries], 1).flatten(0, 1)
 
-    def attend(self, layer: Any, given: Given, queries: Tensor, pixels: Tensor) -> Tensor:
+    def extended(self, queries: Tensor, pixels: Tensor) -> Tensor:
         # Its first rows, which for a batch of several images are not their own.
-        queries = torch.cat([pixels[: queries.shape[0]], queries], 2)
-        value, offsets, logits = self.project(layer, queries, pixels, given.mask)
-        both = self.sample(layer, given, value, _by_map(offsets), _by_map(logits))
-        return layer.output_proj(_torch.unflatten(both, 0, (queries.shape[0], 2)).mean(1))
+        return torch.cat([pixels[: queries.shape[0]], queries], 2)
+
+    def attend(
+        self, layer: Any, given: Given, value: Tensor, offsets: Tensor, logits: Tensor
+    ) -> Tensor:
+        both = sample(given, value, _by_map(offsets), _by_map(logits))
+        return layer.output_proj(_torch.unflatten(both, 0, (offsets.shape[0], 2)).mean(1))
 
 
 def _by_map(samples: Tensor) -> Tensor:
@@ -54,8 +57,9 @@ class _Spatial(Formula):
     def takes(self, layer: Any, references: int) -> bool:
         return references > 0 and self.sizes(layer)[2] % references == 0
 
-    def attend(self, layer: Any, given: Given, queries: Tensor, pixels: Tensor) -> Tensor:
-        value, offsets, logits = self.project(layer, queries, pixels, given.mask)
+    def attend(
+        self, layer: Any, given: Given, value: Tensor, offsets: Tensor, logits: Tensor
+    ) -> Tensor:
         levels, points = offsets.shape[3:5]
         # With one long axis for a head's coordinates, since PyTorch is slow on an axis of two.
         sides = torch.as_tensor(given.shapes, device=value.device).flip(1).repeat(1, points)
