@@ -13,6 +13,7 @@ from versions import needs
 
 import warpgather as wg
 from warpgather._patching import obstacles
+from warpgather._patching.layers.trials import Trials
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -266,6 +267,16 @@ QUIET_FORKS = {
 def test_a_fork_that_differs_only_in_some_calls_is_not_fused(layers, name):
     report = wg.accelerate(layers(lambda text: text.replace(*QUIET_FORKS[name], 1)).Mmcv())
     assert (report.replaced, report.fused) == ([""], [])
+
+
+def test_a_fork_is_not_tried_again_for_each_copy(layers, monkeypatch):
+    layer = layers(lambda text: text.replace(*QUIET_FORKS["a ratio"], 1)).Mmcv()
+    tried, run = [], Trials.run
+    monkeypatch.setattr(Trials, "run", lambda self, kind: tried.append(kind) or run(self, kind))
+    wg.accelerate(layer)
+    first = list(tried)
+    copy.deepcopy(layer)
+    assert tried == first != []
 
 
 def test_a_fork_that_only_samples_in_more_bits_is_fused(layers):

@@ -49,7 +49,8 @@ class Parameters:
         self.names = [one.name for one in given if one.kind is one.POSITIONAL_OR_KEYWORD]
         self.required = [one.name for one in given[: len(self.names)] if one.default is one.empty]
         self.takes_any_keyword = any(one.kind is one.VAR_KEYWORD for one in given)
-        self.roles = [[name for name in aliases if name in self.names] for aliases in _ALIASES]
+        self.roles = Given(*([name for name in one if name in self.names] for one in _ALIASES))
+        self.needs_pixels = any(name in self.required for name in self.roles.pixels[:1])
         known = [name for names in self.roles for name in names]
         self.others = {one.name for one in given} - set(known)
         self.are_known = (

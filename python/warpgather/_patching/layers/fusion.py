@@ -29,7 +29,8 @@ from warpgather._patching.samplers.sampler import Sampler
 from warpgather._patching.substitutes import Overlay
 from warpgather._patching.wrapper import Wrapper
 
-_known: dict[Any, Fusion] = {}
+# With those that failed their trials, which each copy of a layer would otherwise repeat.
+_known: dict[Any, tuple[Fusion | None, Callable[[], bool]]] = {}
 _NARROW = (torch.float16, torch.bfloat16)
 
 
@@ -37,12 +38,13 @@ class Fusion:
     def __init__(
         self,
         function: Any,
+        parameters: code.Parameters,
         formula: Formula,
         findings: Mapping[Case, Finding],
         is_current: Callable[[], bool],
     ) -> None:
         self.place, self.is_current = functions.name_of(function), is_current
-        self._formula, self._parameters = formula, code.Parameters(function)
+        self._formula, self._parameters = formula, parameters
         self._findings = {tuple(case): finding for case, finding in findings.items()}
         names = code.names_in(function)
         self._parts = tuple(name for name in code.PARTS if name in names)
@@ -107,8 +109,7 @@ class Fusion:
     def _has_known_types(self, layer: Any, given: Given) -> bool:
         queries, pixels, points, shapes, _, mask, _, _ = given
         if pixels is None:
-            name = self._parameters.roles[1][0]
-            if name in self._parameters.required or not self._formula.takes_own_pixels(layer):
+            if self._parameters.needs_pixels or not self._formula.takes_own_pixels(layer):
                 return False
             pixels = queries
         if obstacles.of_tensors(queries, pixels, points) or not sampler.are_shapes(shapes):
@@ -151,14 +152,15 @@ def recognise(function: Any) -> Fusion | None:
     inner = inspect.unwrap(function)
     if type(inner) is not FunctionType or "sampling_offsets" not in inner.__code__.co_names:
         return None
-    if inner in _known and _known[inner].is_current():
-        return _known[inner]
-    if fusion := None if inner.__closure__ else _tried(inner):
-        _known[inner] = fusion
-    return fusion
+    if inner not in _known or not _known[inner][1]():
+        if inner.__closure__ or (outcome := _tried(inner)) is None:
+            return None
+        _known[inner] = outcome
+    return _known[inner][0]
 
 
-def _tried(function: Any) -> Fusion | None:
+def _tried(function: Any) -> tuple[Fusion | None, Callable[[], bool]] | None:
+    """The verdict, and whether it still holds. None for a function that needs no trial."""
     parameters, bindings = code.Parameters(function), reading.Bindings()
     if not parameters.are_known:
         return None
@@ -185,8 +187,8 @@ def _tried(function: Any) -> Fusion | None:
             with probe.undisturbed():
                 formula, findings = Trials(function, parameters, called).run(kind)
             if findings:
-                return Fusion(function, formula, findings, is_current)
-    return None
+                return Fusion(function, parameters, formula, findings, is_current), is_current
+    return None, is_current
 
 
 def replace(function: Any) -> None:

@@ -106,7 +106,7 @@ class Trials:
 
     def _of_options_and_dtypes(self) -> list[_Trial]:
         """Those of them that the function could tell apart."""
-        roles = dict(zip(Given._fields, self._parameters.roles))
+        roles = self._parameters.roles._asdict()
         trials = [one for one in _OF_OPTIONS if all(roles[name] for name in one.left_out)]
         if self._names & code.CASTS:
             narrow = [one for one in _AS_NARROW if self._names & one.keys()]
@@ -204,16 +204,14 @@ class Trials:
         starts = areas.sum() - areas.cumsum(0)  # The last level comes first.
         mask = probe.numbers(batch, int(areas.sum())) > 0.3
         given = Given(queries, pixels, points, shapes, starts, mask, positions, identity)
+        left_out = {*trial.left_out} - ({"pixels"} if self._parameters.needs_pixels else set())
         found: list[Any] = []
         for field, item, names in zip(Given._fields, given, self._parameters.roles):
-            if not names or (field in trial.left_out and self._may_lack(field)):
+            if not names or field in left_out:
                 found.append(None)
             else:
                 found.append(item.double() if field in trial.in_float64 else item)
         return Given(*found)
-
-    def _may_lack(self, field: str) -> bool:
-        return field != "pixels" or self._parameters.roles[1][0] not in self._parameters.required
 
 
 def _ours(formula: Formula, layer: Any, given: Given) -> Tensor:
