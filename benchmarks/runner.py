@@ -81,6 +81,13 @@ def _check(peer: str, call: Call, case: Case, truth: Truth) -> Iterator[_Entry]:
         yield _Entry(peer, call.form, pass_name, task, worst, is_right=worst < limit)
 
 
+def _plain_sum(size: int, device: torch.device) -> timing.Task:
+    """Reads `size` bytes once, in order."""
+    row = 1024
+    numbers = torch.randn(size // (4 * row) + 1, row, device=device)
+    return lambda: numbers.sum(1)
+
+
 def measure(
     peers: Mapping[str, Prepare], case: Case, truth: Truth, runs: int
 ) -> list[dict[str, Any]]:
@@ -101,10 +108,14 @@ def measure(
     }
 
     right = [entry for entry in entries if entry.is_right]
+    tasks = [entry.task for entry in right]
+    if device.type == "cuda":
+        tasks.append(_plain_sum(truth.floor_bytes["forward"], device))
     with torch.no_grad():
-        each = timing.all_times([entry.task for entry in right], device, runs, seconds=20)
+        each = timing.all_times(tasks, device, runs, seconds=20)
         # On a shared CPU, other work can delay most runs, so only the fastest one repeats.
         times = [statistics.median(some) if device.type == "cuda" else min(some) for some in each]
+        bound = {"plain_sum": round(times.pop(), 1)} if device.type == "cuda" else {}
         records: dict[tuple[str, str], dict[str, Any]] = {}
         for time, entry in sorted(zip(times, right, strict=True), key=lambda pair: pair[0]):
             if (entry.peer, entry.pass_name) in records:
@@ -115,6 +126,7 @@ def measure(
             if device.type == "cuda" and entry.pass_name == "forward":
                 record["host_time"] = round(timing.host_time(entry.task), 1)
             records[entry.peer, entry.pass_name] = record
+    records[OURS, "forward"] |= bound
     if repeatable := records.get((OURS, _REPEATABLE)):
         records[OURS, "backward"]["repeatable_time"] = repeatable["time"]
     return [

@@ -16,6 +16,7 @@ _BASELINES = {
     "grid_sample": "`grid_sample`",
     "scaled_dot_product_attention": "exact attention",
 }
+_BOUNDS = ("floor", "plain_sum")
 
 
 def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -94,13 +95,13 @@ def _pass_table(operator: Record, records: list[Record], device: str) -> str:
                 *map(cell, found),
                 _times(speedup(operator, ours)),
                 _times(lead(operator, ours)),
-                *([time(ours["floor"])] if "floor" in ours else []),
+                *(time(ours[name]) for name in _BOUNDS if name in ours),
                 *([repeatable(ours)] if "repeatable_time" in ours else []),
             ]
         )
     header = ["workload", *distinct(records, "peer")]
     header += [f"against float32 {operator['baseline']}", "against the best rival"]
-    header += ["floor"] if "floor" in ours else []
+    header += [name.replace("_", " ") for name in _BOUNDS if name in ours]
     return markdown(header + (["repeatable"] if "repeatable_time" in ours else []), rows)
 
 

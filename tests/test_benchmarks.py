@@ -68,7 +68,8 @@ def test_a_run_writes_times_errors_a_table_and_can_be_drawn(device, run, tmp_pat
     assert len(records) == 8
     assert all(record["time"] > 0 and 0 < record["error"] < 6e-3 for record in records)
     assert table.count("| hub_base |") == 4
-    assert table.count("| floor | repeatable |") == (2 if device.type == "cuda" else 0)
+    for columns in ("| floor | plain sum |", "| floor | repeatable |"):
+        assert table.count(columns) == (2 if device.type == "cuda" else 0)
     assert "[2/2] hub_base, 16-bit" in capsys.readouterr().out
     results["operators"]["ms_deform_attn"]["baseline"] = "grid_sample"
     chart.draw(results, tmp_path / "chart.png")

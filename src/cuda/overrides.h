@@ -14,7 +14,7 @@ enum class ScatterKind : uint8_t {
   any,
   atomic,
   ordered_atomic,
-  bands,  // If it is forced and not possible, binned ones are tried.
+  bands,
   binned_bands,
   patches,
   ordered_patches,

@@ -1,5 +1,6 @@
 """The corners of the CUDA scatter whose blocks own bands of rows."""
 
+import dcn_cases
 import pytest
 import torch
 from msda_cases import assert_matches_reference, make_case
@@ -59,6 +60,14 @@ def test_each_width_of_a_group_and_a_vector(gpu, dtype, channels):
 def test_the_layer_and_a_softmax(gpu, dtype, channels):
     assert_matches_unfused(*make_inputs(gpu, dtype, queries=200, channels=channels))
     assert_matches_reference(make_case(gpu, dtype, queries=200, channels=channels, softmax=True))
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("dtype", NARROW, ids=str)
+@pytest.mark.parametrize("channels", [16, 32])
+def test_the_other_samplers(gpu, dtype, channels):
+    assert_matches_reference(make_case(gpu, dtype, queries=200, channels=channels, mode="discrete"))
+    dcn_cases.assert_matches_reference(dcn_cases.make_case(gpu, dtype, channels=channels))
 
 
 @pytest.mark.sanitize

@@ -108,8 +108,7 @@ Scatter choose_scatter(const Problem& problem, const CudaContext& context, const
       return *scatter;
     }
     const double time = microseconds_of(kind, work);
-    if (kind == atomic ||
-        (forced == any ? time < least : forced == bands && kind == binned_bands)) {
+    if (kind == atomic || (forced == any && time < least)) {
       best = *scatter;
       least = time;
     }

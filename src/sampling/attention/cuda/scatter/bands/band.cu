@@ -187,7 +187,8 @@ class Band {
 
   __device__ __forceinline__ void add_continued(Sums& sums, int other_group) const {
     Sums more = continued_[other_group * kLanes + lane()];
-    more.for_each([&](float term, int channel) { (&sums.at[0][0])[channel] += term; });
+#pragma unroll
+    for (int i = 0; i < kLaneChannels; ++i) sums[i] += more[i];
   }
 
   // Groups take equal runs of the terms, however they fall on rows. A row is written by the group
@@ -266,7 +267,7 @@ template <class Slice, int kLanes, class Source>
 __global__ __launch_bounds__(kBandThreads, kBandBlocksPerSm) void band_kernel(
     const __grid_constant__ BandParams params) {
   const Problem problem =
-      specialized<Source::kSpec, typename Slice::T, BilinearSampler>(params.problem);
+      specialized<Source::kSpec, typename Slice::T, typename Source::Sampler>(params.problem);
   extern __shared__ uint4 shared[];
   pdl_launch_dependents();
   int image = blockIdx.x;
@@ -292,10 +293,9 @@ template <class Slice, int kLanes>
 void launch_as(const BandParams& params, const Grid& grid) {
   if constexpr (Slice::kVecs == 1) {
     if (params.shape.chunks == 0) {
-      return dispatch_specialization<BilinearSampler>(
-          specialization_of(params.problem), [&]<Specialization kSpec>() {
-            launch_kernel(band_kernel<Slice, kLanes, DirectSource<kSpec>>, grid, params);
-          });
+      return dispatch_scatter<true>(params.problem, [&]<class Sampler, Specialization kSpec>() {
+        launch_kernel(band_kernel<Slice, kLanes, DirectSource<Sampler, kSpec>>, grid, params);
+      });
     }
   }
   launch_kernel(band_kernel<Slice, kLanes, BinnedSource>, grid, params);

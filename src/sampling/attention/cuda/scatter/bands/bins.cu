@@ -15,7 +15,7 @@ namespace warpgather::ms_deform_attn {
 namespace {
 
 constexpr int kEach = kMaxBinChunk / kBinThreads;
-constexpr int kAtOnce = 4;
+static_assert(kBins == kBinThreads);
 #if __CUDA_ARCH__ == 750
 constexpr int kMostBlocksPerSm = 2;  // A multiprocessor holds only 1024 threads.
 #else
@@ -51,35 +51,28 @@ __global__ __launch_bounds__(
   const Level* levels = stage_levels_or_exit<kSpec != Specialization::general>(params.levels);
   const LevelBins bins(levels[level_index]);
 
+  int queries[kEach];
+  LevelPoint points[kEach];
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) {
+    int nth = i * kBinThreads + threadIdx.x;
+    const int point = params.points.take_remainder(nth);
+    queries[i] = nth * params.chunks.value() + chunk;
+    points[i] = {min(queries[i], problem.queries - 1), point};
+  }
+  Sample<float> samples[kEach];
+  read_level_samples<Sampler>(problem, params.softmax_stats, levels, level_index, image, head,
+                              points, samples);
   int places[kEach];
   uint32_t keys[kEach];
   sorted_scatter::Record<float> records[kEach];
 #pragma unroll
-  for (int& place : places) place = -1;
-#pragma unroll
-  for (int first = 0; first < kEach; first += kAtOnce) {
-    if (first * kBinThreads >= params.bins.chunk_samples) break;
-    int queries[kAtOnce];
-    LevelPoint points[kAtOnce];
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      int nth = (first + i) * kBinThreads + threadIdx.x;
-      const int point = params.points.take_remainder(nth);
-      queries[i] = nth * params.chunks.value() + chunk;
-      points[i] = {min(queries[i], problem.queries - 1), point};
-    }
-    Sample<float> samples[kAtOnce];
-    read_level_samples<Sampler>(problem, params.softmax_stats, levels, level_index, image, head,
-                                points, samples);
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      const auto& [cell, weight] = samples[i];
-      keys[first + i] = bins.key_of(cell);
-      records[first + i] = {queries[i], line_weights(cell.fx, cell.fy, weight)};
-      if (cell.inside != 0 && queries[i] < problem.queries) {
-        places[first + i] = bins.bin_of(keys[first + i] >> kCorners);
-      }
-    }
+  for (int i = 0; i < kEach; ++i) {
+    const auto& [cell, weight] = samples[i];
+    keys[i] = bins.key_of(cell);
+    records[i] = {queries[i], line_weights(cell.fx, cell.fy, weight)};
+    const bool counts = cell.inside != 0 && queries[i] < problem.queries;
+    places[i] = counts ? bins.bin_of(keys[i] >> kCorners) : -1;
   }
 
   const int count = sort.place(places);
@@ -95,10 +88,7 @@ __global__ __launch_bounds__(
     params.bins.keys[first_sample + place] = sorted_keys[place];
     params.bins.records[first_sample + place] = sorted_records[place];
   }
-#pragma unroll
-  for (int bin = threadIdx.x; bin < kBins; bin += kBinThreads) {
-    params.bins.starts[int64_t{blockIdx.x} * kBins + bin] = sort[bin];
-  }
+  params.bins.starts[int64_t{blockIdx.x} * kBins + threadIdx.x] = sort[threadIdx.x];
 }
 
 }  // namespace

@@ -16,19 +16,15 @@ class LaneSlice {
   struct alignas(16) Sums {
     float at[kVecs][kWidth];
 
-    // Calls `body(sum, channel)`.
-    template <class Body>
-    __device__ __forceinline__ void for_each(const Body& body) {
-#pragma unroll
-      for (int i = 0; i < kLaneChannels; ++i) body(at[i / kWidth][i % kWidth], i);
-    }
+    __device__ __forceinline__ float& operator[](int i) { return at[i / kWidth][i % kWidth]; }
   };
 
   struct Row {
     Vec<T, kWidth> vecs[kVecs];
 
     __device__ __forceinline__ void add_to(Sums& sums, float factor) const {
-      sums.for_each([&](float& sum, int i) { sum += factor * vecs[i / kWidth][i % kWidth]; });
+#pragma unroll
+      for (int i = 0; i < kLaneChannels; ++i) sums[i] += factor * vecs[i / kWidth][i % kWidth];
     }
   };
 

@@ -66,9 +66,9 @@ std::optional<BandShape> band_shape(const Problem& problem, bool is_binned, cons
     bands = std::max(bands, problem.levels * ceil_div(level_terms, capacity));
   } else {
     // Each band reads all samples of its level, once for every `capacity` of its terms.
-    const bool has_kernel = problem.sampler.is<BilinearSampler>() && width == kLaneChannels;
-    if (!has_kernel || level_samples > std::min<int64_t>(kMaxLevelSamples, room))
+    if (width < kLaneChannels || level_samples > std::min<int64_t>(kMaxLevelSamples, room)) {
       return std::nullopt;
+    }
     capacity = std::max(capacity, level_samples);
   }
 

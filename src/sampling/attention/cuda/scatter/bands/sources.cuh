@@ -62,8 +62,9 @@ struct BandTable {
 };
 
 // Reads and locates all samples of a level.
-template <Specialization kSpecOf>
+template <class SamplerOf, Specialization kSpecOf>
 struct DirectSource {
+  using Sampler = SamplerOf;
   static constexpr Specialization kSpec = kSpecOf;
   static constexpr bool kIsBinned = false;
 
@@ -88,9 +89,8 @@ struct DirectSource {
         points[i] = {query, point};
       }
       Sample<float> samples[kAtOnce];
-      read_level_samples<BilinearSampler>(table.problem, table.params.inputs.softmax_stats,
-                                          table.levels, level_index, table.image, table.head,
-                                          points, samples);
+      read_level_samples<Sampler>(table.problem, table.params.inputs.softmax_stats, table.levels,
+                                  level_index, table.image, table.head, points, samples);
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
         const auto& [cell, weight] = samples[i];
@@ -105,6 +105,7 @@ struct DirectSource {
 // Reads what bins.cu has left. That kernel may have been running when this one started, so no load
 // is read-only.
 struct BinnedSource {
+  using Sampler = UnknownSampler;
   static constexpr Specialization kSpec = Specialization::general;
   static constexpr bool kIsBinned = true;
 
