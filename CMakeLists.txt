@@ -58,6 +58,9 @@ add_library(warpgather STATIC
   src/sampling/dcn/problem.cpp
   src/sampling/aggregation/problem.cpp
   src/sampling/aggregation/cpu/engine.cpp
+  src/glue/cpu/anchor_softmax.cpp
+  src/glue/cpu/map_copy.cpp
+  src/glue/cpu/masked_rows.cpp
   src/max_pool2d/problem.cpp
   src/max_pool2d/cpu/engine.cpp
   src/lsh/problem.cpp
@@ -74,6 +77,7 @@ warpgather_add_cpu_kernels(warpgather
   FUSED src/sampling/attention/cpu/kernels.cpp src/sampling/aggregation/cpu/kernels.cpp
         src/lsh/cpu/hash.cpp src/lsh/cpu/rows.cpp src/lsh/cpu/sums.cpp
         src/max_pool2d/cpu/maxima.cpp src/max_pool2d/cpu/gradients.cpp
+        src/glue/cpu/anchor_softmax_kernel.cpp
   UNFUSED src/sampling/attention/cpu/samples.cpp src/sampling/aggregation/cpu/samples.cpp)
 
 include(cmake/Cuda.cmake)
@@ -118,6 +122,9 @@ if(WARPGATHER_HAS_CUDA)
     src/sampling/aggregation/cuda/forward.cu
     src/sampling/aggregation/cuda/sample_gradients.cu
     src/sampling/aggregation/cuda/feature_gradient.cu
+    src/glue/cuda/anchor_softmax.cu
+    src/glue/cuda/map_copy.cu
+    src/glue/cuda/masked_rows.cu
     src/lsh/cuda/engine.cpp
     src/lsh/cuda/tuning.cpp
     src/lsh/cuda/hash/butterflies.cu

@@ -20,6 +20,9 @@ template <>
 inline constexpr size_t kFirstSize<warpgather_ms_deform_attn_args> =
     offsetof(warpgather_ms_deform_attn_args, reference_points);
 template <>
+inline constexpr size_t kFirstSize<warpgather_deformable_aggregation_args> =
+    offsetof(warpgather_deformable_aggregation_args, adds_to_grad_features);
+template <>
 inline constexpr size_t kFirstSize<warpgather_max_pool2d_args> =
     offsetof(warpgather_max_pool2d_args, block_threads);
 

@@ -122,7 +122,8 @@ struct DeformableAggregation {
                                                      const Inputs& inputs) {
     return {.features = call.result("grad_features", args.grad_features, inputs.features.dtype),
             .locations = call.result("grad_locations", args.grad_locations, inputs.locations.dtype),
-            .weights = call.result("grad_weights", args.grad_weights, inputs.weights.dtype)};
+            .weights = call.result("grad_weights", args.grad_weights, inputs.weights.dtype),
+            .adds_to_features = args.adds_to_grad_features != 0};
   }
 };
 

@@ -1,8 +1,11 @@
 # The kernels, once. It links to nothing of PyTorch: any version calls its C interface, and the
 # bindings below call its C++ functions.
-add_library(warpgather_kernels SHARED host.cpp)
+add_library(warpgather_kernels SHARED glue.cpp host.cpp)
 target_include_directories(warpgather_kernels PUBLIC ${WARPGATHER_PUBLIC_HEADERS})
 target_link_libraries(warpgather_kernels PRIVATE warpgather_c_functions warpgather_options)
+if(WARPGATHER_HAS_CUDA)
+  target_compile_definitions(warpgather_kernels PRIVATE WARPGATHER_HAS_CUDA)
+endif()
 set(exports ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 target_link_options(warpgather_kernels PRIVATE "LINKER:--version-script=${exports}"
                     "LINKER:--no-undefined")

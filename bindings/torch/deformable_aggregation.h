@@ -22,7 +22,8 @@ class Arguments {
             const std::optional<IntList>& shape_list, const std::optional<IntList>& start_list)
       : features_(dense(kOp, features)),
         locations_(dense(kOp, locations)),
-        weights_(dense(kOp, weights)),
+        weights_(core::can_read_weights(view_of(kOp, "weights", weights)) ? weights
+                                                                          : dense(kOp, weights)),
         shape_tensor_(dense(kOp, spatial_shapes)),
         start_tensor_(dense(kOp, start_index)),
         shapes_(kOp, "spatial_shapes", shape_tensor_, shape_list, {cameras(), kRest, 2}),

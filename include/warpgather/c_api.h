@@ -136,7 +136,9 @@ typedef struct warpgather_ms_deform_attn_args {
 
   /// Optional [batch, queries, levels or 1, 2 or 4]; dense; float32, or float64 beside a float64
   /// value. The locations are then offsets from these points (x, y) or boxes (x, y, width, height),
-  /// as in Deformable DETR. Only for bilinear samples, as many on each level.
+  /// as in Deformable DETR. Only for bilinear samples, as many on each level. Offsets and weights
+  /// may then also be packed: views of one dense tensor, in which each query's weights follow its
+  /// offsets. Their gradients are packed likewise, and are computed together or not at all.
   warpgather_tensor reference_points;
   void* grad_reference_points;
 } warpgather_ms_deform_attn_args;
@@ -211,7 +213,7 @@ warpgather_status warpgather_dcn_forward(const warpgather_dcn_args* args,
 warpgather_status warpgather_dcn_backward(const warpgather_dcn_args* args,
                                           const warpgather_context* context, size_t* needed_bytes);
 
-// Deformable aggregation. All tensors are dense.
+// Deformable aggregation. All tensors are dense, and all but the weights are row-major.
 
 typedef struct warpgather_deformable_aggregation_args {
   size_t struct_size;
@@ -223,7 +225,8 @@ typedef struct warpgather_deformable_aggregation_args {
   warpgather_tensor start_index;
   /// [batch, anchors, points, cameras, 2] as (x, y).
   warpgather_tensor locations;
-  /// [batch, anchors, points, cameras, scales, groups].
+  /// [batch, anchors, points, cameras, scales, groups]. Their order in memory may also be
+  /// Sparse4D's, [batch, anchors, cameras, scales, points, groups].
   warpgather_tensor weights;
 
   /// Forward: [batch, anchors, channels], in the features' dtype.
@@ -234,6 +237,9 @@ typedef struct warpgather_deformable_aggregation_args {
   void* grad_features;
   void* grad_locations;
   void* grad_weights;
+
+  /// Unless 0, the features' gradient is added to what `grad_features` holds.
+  int32_t adds_to_grad_features;
 } warpgather_deformable_aggregation_args;
 
 warpgather_status warpgather_deformable_aggregation_forward(

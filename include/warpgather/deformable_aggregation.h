@@ -15,7 +15,7 @@
 
 namespace warpgather::deformable_aggregation {
 
-/// All are dense.
+/// All are dense, and all but the weights are row-major.
 struct Inputs {
   /// [batch, pixels, channels].
   TensorView features;
@@ -25,7 +25,8 @@ struct Inputs {
   std::optional<TensorView> start_index;
   /// [batch, anchors, points, cameras, 2] as (x, y).
   TensorView locations;
-  /// [batch, anchors, points, cameras, scales, groups].
+  /// [batch, anchors, points, cameras, scales, groups]. Their order in memory may also be
+  /// Sparse4D's, [batch, anchors, cameras, scales, points, groups].
   TensorView weights;
 };
 
@@ -34,7 +35,12 @@ struct Gradients {
   void* features = nullptr;
   void* locations = nullptr;
   void* weights = nullptr;
+  /// The features' gradient is added to what is there, so that several calls can share it.
+  bool adds_to_features = false;
 };
+
+/// Whether the weights' strides are one of the two orders.
+bool can_read_weights(const TensorView& weights);
 
 /// [batch, anchors, channels]. The output has the features' dtype.
 std::array<int64_t, 3> output_shape(const Inputs& inputs);

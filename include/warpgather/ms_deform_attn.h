@@ -36,7 +36,9 @@ struct Inputs {
   bool softmax = false;  ///< The weights are logits, normalised over the samples of a head.
   /// [batch, queries, levels or 1, 2 or 4]; dense; float32, or float64 beside a float64 value. The
   /// locations are then offsets from these points (x, y) or boxes (x, y, width, height), as in
-  /// Deformable DETR. Only for bilinear samples, as many on each level.
+  /// Deformable DETR. Only for bilinear samples, as many on each level. Offsets and weights may
+  /// then also be packed: views of one dense tensor, in which each query's weights follow its
+  /// offsets. Their gradients are packed likewise, and are computed together or not at all.
   std::optional<TensorView> reference_points = std::nullopt;
 };
 

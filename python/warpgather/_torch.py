@@ -282,6 +282,33 @@ def is_wrapped(tensor: Tensor) -> bool:
     return False
 
 
+def has_own_memory(tensor: Tensor) -> bool:
+    """Whether it has numbers, and they are at its address."""
+    try:
+        return (
+            tensor.data_ptr() != 0
+            and tensor.numel() > 0
+            and is_strided(tensor)
+            and not is_negated(tensor)
+        )
+    except RuntimeError:
+        return False
+
+
+def version_of(tensor: Tensor) -> int:
+    """It grows with each change in place."""
+    return tensor._version
+
+
+def copy_each(targets: Any, sources: Any) -> None:
+    """With casts; in one launch on a GPU, where PyTorch can."""
+    if HAS_STABLE_ABI:
+        torch._foreach_copy_(targets, sources)
+        return
+    for target, source in zip(targets, sources):
+        target.copy_(source)
+
+
 def has_names(tensor: Tensor) -> bool:
     return _HAS_NAMED_TENSORS and not is_compiling() and tensor.has_names()  # type: ignore[attr-defined, unused-ignore]
 
@@ -333,6 +360,16 @@ def is_autocast_enabled(kind: str) -> bool:
     if kind == "cpu":
         return getattr(torch, "is_autocast_cpu_enabled", _never)()
     return kind == "cuda" and torch.is_autocast_enabled()
+
+
+def autocast_dtype(kind: str) -> torch.dtype | None:
+    """None unless it is enabled."""
+    if not is_autocast_enabled(kind):
+        return None
+    if HAS_CUSTOM_OPERATORS:
+        return torch.get_autocast_dtype(kind)
+    name = "get_autocast_cpu_dtype" if kind == "cpu" else "get_autocast_gpu_dtype"
+    return getattr(torch, name, lambda: torch.float16)()
 
 
 def without_autocast(kind: str) -> Any:

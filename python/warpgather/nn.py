@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from warpgather import _torch
 from warpgather._ops import checks
 from warpgather._ops.geometry import Shapes, Starts
+from warpgather._ops.layer import Setting, attend
 from warpgather._ops.max_pool2d import max_pool2d
-from warpgather._ops.ms_deform_attn import around_reference_points
+from warpgather._ops.projections import Projected, project
 
 __all__ = ["MSDeformAttn", "MaxPool2d"]
 
@@ -100,16 +100,13 @@ class MSDeformAttn(nn.Module):
         """
         if type(query) is Tensor or not checks.has_proxy(query):
             self._check(query, reference_points, input_flatten, input_padding_mask)
-        attended = _attend(
-            self.value_proj(input_flatten),
-            self.sampling_offsets(query),
-            self.attention_weights(query),
-            reference_points,
-            input_spatial_shapes,
-            input_level_start_index,
-            input_padding_mask,
-            (self.n_heads, self.n_levels, self.n_points),
-        )
+        projected = project(self, query, input_flatten)
+        geometry = input_spatial_shapes, input_level_start_index, input_padding_mask
+        samples = self.n_heads, self.n_levels, self.n_points
+        if type(projected.value) is not Tensor and checks.has_proxy(projected.value):
+            attended = _attend(*projected[:3], reference_points, *geometry, samples)
+        else:
+            attended = attend(projected, reference_points, Setting(samples, *geometry))
         return self.output_proj(attended)
 
     def _check(self, query: Tensor, points: Tensor, pixels: Tensor, mask: Tensor | None) -> None:
@@ -156,11 +153,4 @@ def _attend(
         return checks.as_node(
             _attend, value, offsets, logits, points, shapes, starts, mask, samples
         )
-    if mask is not None:
-        value = _torch.where(mask[..., None], 0, value)
-    offsets, logits = (
-        _torch.unflatten(offsets, 2, (*samples, 2)),
-        _torch.unflatten(logits, 2, samples),
-    )
-    value = _torch.unflatten(value, 2, (samples[0], -1))
-    return around_reference_points(value, shapes, points, offsets, logits, starts)
+    return attend(Projected(value, offsets, logits), points, Setting(samples, shapes, starts, mask))

@@ -7,23 +7,35 @@
 
 namespace warpgather::WARPGATHER_ISA {
 
-// For x <= 0, or NaN. Within 3e-7 of the true value, in arithmetic that vectorises.
-WARPGATHER_INLINE float exponential(float x) {
+// For x <= 0, or NaN. Within 3e-7 of the true value, in arithmetic that vectorises. `Floats` is
+// float or a vector of them, and `Bits` as many integers.
+template <class Bits = uint32_t, class Floats>
+WARPGATHER_INLINE Floats exponential(Floats x) {
   constexpr float kRounder = 0x1.8p23F;  // Adding it leaves a whole number in the low bits.
   constexpr float kLog2High = 0x1.62e4p-1F;
   constexpr float kLog2Low = 0x1.7f7d1cp-20F;
-  const float shifted = x * 0x1.715476p0F + kRounder;
-  const float twos = shifted - kRounder;
-  const float rest = x - twos * kLog2High - twos * kLog2Low;
+  const Floats shifted = x * 0x1.715476p0F + kRounder;
+  const Floats twos = shifted - kRounder;
+  const Floats rest = x - twos * kLog2High - twos * kLog2Low;
   constexpr float kTaylor[] = {1.F / 120, 1.F / 24, 1.F / 6, 1.F / 2, 1, 1};
-  float series = 1.F / 720;
+  Floats series = Floats{} + 1.F / 720;
   for (const float coefficient : kTaylor) series = series * rest + coefficient;
-  const auto power = same_bits<float>((same_bits<uint32_t>(shifted) + 127) << 23);
-  return x < -87 ? 0 : series * power;
+  const auto power = same_bits<Floats>((same_bits<Bits>(shifted) + 127) << 23);
+  return x < -87 ? Floats{} : series * power;
 }
 
 WARPGATHER_INLINE double exponential(double x) {
   return __builtin_exp(x);
+}
+
+template <int kLanes, class Real>
+WARPGATHER_INLINE Vector<Real, kLanes> exponentials(Vector<Real, kLanes> x) {
+  if constexpr (std::is_same_v<Real, float>) {
+    return exponential<Vector<uint32_t, kLanes>>(x);
+  } else {
+    for (int lane = 0; lane < kLanes; ++lane) x[lane] = exponential(double{x[lane]});
+    return x;
+  }
 }
 
 // Folds a vector at a time, in an order that is the same on every instruction set.

@@ -81,7 +81,10 @@ def test_no_float32_samples_are_kept_under_autocast(device):
     watching = torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None)
     with torch.autocast(device.type, torch.bfloat16), watching:
         layer(*make_inputs(device))
-    assert [tensor.dtype for tensor in saved if tensor.dim() > 4] == [torch.bfloat16] * 2
+    samples = [
+        tensor.dtype for tensor in saved if tensor.shape[:2] == (2, 11) and tensor.dim() != 4
+    ]
+    assert set(samples) == {torch.bfloat16}
 
 
 def test_starts_and_mask_are_optional_and_shapes_may_be_a_list(device):
@@ -150,7 +153,8 @@ def test_a_device_without_a_kernel_uses_the_reference(monkeypatch):
     layer, inputs = make_layer("cpu"), make_inputs("cpu", numbers=4)
     expected = layer(*inputs)
     monkeypatch.setattr("warpgather._ops.checks._warned_devices", set())
-    monkeypatch.setattr("warpgather._backend.has_kernels", lambda _: False)
+    for module in ("_backend", "_backend.devices"):
+        monkeypatch.setattr(f"warpgather.{module}.has_kernels", lambda _: False)
     with pytest.warns(UserWarning, match="no ms_deform_attn kernel for cpu tensors"):
         torch.testing.assert_close(layer(*inputs), expected)
 

@@ -1,6 +1,6 @@
 """Random inputs for deformable aggregation, and their comparison with the float64 reference."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from tensors import assert_within_tolerance
@@ -23,6 +23,7 @@ class Case:
     grad_output: Tensor
     shapes: object
     starts: object = None
+    options: dict = field(default_factory=dict)
 
     but = replace
 
@@ -32,7 +33,7 @@ class Case:
 
     def aggregate(self, features, locations, weights, package=wg):
         return package.deformable_aggregation(
-            features, self.shapes, locations, weights, start_index=self.starts
+            features, self.shapes, locations, weights, start_index=self.starts, **self.options
         )
 
     def forward(self):

@@ -1,10 +1,12 @@
 """Shows whose kernels ran."""
 
+import contextlib
 from collections import Counter
 
 import pytest
 import torch
 
+from warpgather._backend.c_interface import sampling
 from warpgather._backend.c_interface.call import Call
 from warpgather._torch import HAS_CUSTOM_OPERATORS
 
@@ -76,3 +78,22 @@ def graph_recorder():
         return graph
 
     return backend, targets
+
+
+@contextlib.contextmanager
+def eager_kernels():
+    """Counts those that only plain eager calls reach, and that a dispatch mode would turn off."""
+    counts, run_glue = Counter(), Call.run_glue
+
+    def glue(call, function, *arguments):
+        counts[function.__name__.partition("_host_")[2]] += 1
+        run_glue(call, function, *arguments)
+
+    def counted(name, function):
+        return lambda *arguments: counts.update([name]) or function(*arguments)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Call, "run_glue", glue)
+        for name in ("packed_attention", "packed_attention_gradients", "write_feature_gradient"):
+            patch.setattr(sampling, name, counted(name, getattr(sampling, name)))
+        yield counts

@@ -4,7 +4,7 @@ An operator describes itself with an `Operator`, and `register` returns the func
 """
 
 from warpgather import _torch
-from warpgather._backend.devices import cuda_problem_on, has_kernels
+from warpgather._backend.devices import cuda_problem_on, has_kernels, in_memory
 from warpgather._backend.libraries import (
     CUDA_PROBLEM,
     REINSTALL,
@@ -31,5 +31,6 @@ __all__ = [
     "exporters",
     "find",
     "has_kernels",
+    "in_memory",
     "register",
 ]

@@ -7,9 +7,17 @@ from typing import Any, Collection, NamedTuple
 
 from torch import Tensor
 
-from warpgather import _backend, reference
+from warpgather import _backend, _torch, reference
 from warpgather._backend.operator import ByName, Operator
-from warpgather._ops import attention_derivatives, checks, ms_deform_attn, sampling, sharding
+from warpgather._ops import (
+    attention_derivatives,
+    checks,
+    ms_deform_attn,
+    sampling,
+    sharding,
+    shared_gradient,
+)
+from warpgather._ops.anchor_softmax import weights_of
 from warpgather._ops.geometry import (
     CameraShapes,
     CameraStarts,
@@ -17,10 +25,11 @@ from warpgather._ops.geometry import (
     split_camera_starts,
 )
 from warpgather._ops.gradients import register_passes
-from warpgather.reference._sampling import by_group, in_view_or_nan
+from warpgather.reference._sampling import anchor_weights, by_group, in_view_or_nan
 
 _OP = "deformable_aggregation"
 _GEOMETRY = ("spatial_shapes", "start_index")
+_MOST_SAMPLES = 2**28 - 1  # Of an image.
 
 
 class Call(NamedTuple):
@@ -41,6 +50,8 @@ def deformable_aggregation(
     weights: Tensor,
     *,
     start_index: CameraStarts | None = None,
+    softmax: bool = False,
+    factors: Tensor | None = None,
 ) -> Tensor:
     """Samples the cameras that see an anchor's points, and returns a weighted sum for each anchor.
 
@@ -58,9 +69,13 @@ def deformable_aggregation(
             sequences, or an int32 or int64 tensor on the CPU or on the features' device.
         locations: `[B, A, P, N, 2]`: where each anchor's points are in each camera, as `(x, y)`.
             It counts only if both are strictly between 0 and 1, an image's outer edges.
-        weights: `[B, A, P, N, L, G]`, for G equal groups of adjacent channels. Used as given.
+        weights: `[B, A, P, N, L, G]`, for G equal groups of adjacent channels.
         start_index: `[N, L]`: each map's first pixel in `features`, in the same forms as the
             shapes. By default each map follows the one before.
+        softmax: the weights are logits, normalised over all samples of an anchor and group,
+            whether they are in view or not.
+        factors: `[B, A, P, N]`: multiplies the weights of each pair of point and camera, after any
+            softmax, as Sparse4D's `attn_drop` does. It may require a gradient.
 
     Returns:
         `[B, A, C]`, contiguous, in the features' dtype.
@@ -68,11 +83,21 @@ def deformable_aggregation(
     if not (type(features) is Tensor and type(locations) is Tensor and type(weights) is Tensor):
         if checks.has_proxy(features, locations, weights):
             inputs = (features, spatial_shapes, locations, weights)
-            return checks.as_node(deformable_aggregation, *inputs, start_index=start_index)
+            options: Any = {"start_index": start_index, "softmax": softmax, "factors": factors}
+            return checks.as_node(deformable_aggregation, *inputs, **options)
         tensors = {"features": features, "locations": locations, "weights": weights}
         checks.reject_non_tensors(_OP, **tensors)
         if sharding.has_dtensor(features, locations, weights):
-            return _sharded(tensors, sharding.whole(spatial_shapes), sharding.whole(start_index))
+            geometry = sharding.whole(spatial_shapes), sharding.whole(start_index)
+            if factors is not None:
+                checks.reject_non_tensors(_OP, factors=factors)
+                tensors["factors"] = factors
+            return _sharded(tensors, *geometry, softmax)
+    if softmax is not False or factors is not None:
+        _check_options(weights, softmax, factors)
+        weights = (
+            weights_of(weights, factors) if softmax else anchor_weights(weights, False, factors)
+        )
     if not _backend.has_kernels(features):
         checks.warn_once_of_reference(_OP, features.device)
         return reference.deformable_aggregation(
@@ -81,17 +106,57 @@ def deformable_aggregation(
 
     shapes, shape_list = split_camera_shapes(_OP, spatial_shapes, locations)
     starts, start_list = split_camera_starts(_OP, start_index, locations)
-    return passes.forward(features, locations, weights, shapes, starts, shape_list, start_list)
+    call = (features, locations, weights, shapes, starts, shape_list, start_list)
+    is_shared = features.requires_grad and not _torch.is_compiling()
+    shared = shared_gradient.aggregate(passes, Call(*call)) if is_shared else None
+    return passes.forward(*call) if shared is None else shared
+
+
+def _check_options(weights: Tensor, softmax: Any, factors: Any) -> None:
+    if not isinstance(softmax, bool):
+        raise TypeError(f"{_OP}: softmax must be True or False, but got {softmax!r}")
+    given = {"weights": weights} if factors is None else {"weights": weights, "factors": factors}
+    checks.reject_non_tensors(_OP, **given)
+    checks.check_devices(_OP, **given)
+    for name, tensor in given.items():
+        if not tensor.is_floating_point():
+            raise RuntimeError(f"{_OP}: {name} must hold floats, but got {tensor.dtype}")
+    if weights.dim() != 6:
+        raise RuntimeError(
+            f"{_OP}: weights must have shape [batch, anchors, points, cameras, scales, groups], "
+            f"but got {[*weights.shape]}"
+        )
+    if not checks.can_read_sizes():
+        return
+    if factors is not None and factors.shape != weights.shape[:4]:
+        raise RuntimeError(
+            f"{_OP}: factors must have the batch, anchors, points and cameras of weights, "
+            f"{[*weights.shape[:4]]}, but got {[*factors.shape]}"
+        )
+    if not _torch.is_compiling() and math.prod(weights.shape[1:5]) > _MOST_SAMPLES:
+        raise RuntimeError(
+            f"{_OP}: weights must have at most {_MOST_SAMPLES} anchors * points * cameras * "
+            f"scales, but has {[*weights.shape[1:5]]}"
+        )
 
 
 def _sharded(
-    tensors: dict[str, Tensor], shapes: CameraShapes, starts: CameraStarts | None
+    tensors: dict[str, Tensor], shapes: CameraShapes, starts: CameraStarts | None, softmax: bool
 ) -> Tensor:
-    def local(features: Tensor, locations: Tensor, weights: Tensor) -> Tensor:
-        return deformable_aggregation(features, shapes, locations, weights, start_index=starts)
+    def local(features: Tensor, locations: Tensor, weights: Tensor, factors: Any = None) -> Tensor:
+        return deformable_aggregation(
+            features,
+            shapes,
+            locations,
+            weights,
+            start_index=starts,
+            softmax=softmax,
+            factors=factors,
+        )
 
-    batch, anchors = sharding.Split((0, 0, 0), 0), sharding.Split((None, 1, 1), 1)
-    groups = sharding.Split((2, None, 5), 2, sharding.size(tensors["weights"], 5))
+    count = len(tensors)
+    batch, anchors = sharding.Split((0,) * count, 0), sharding.Split((None, 1, 1, 1)[:count], 1)
+    groups = sharding.Split((2, None, 5, None)[:count], 2, sharding.size(tensors["weights"], 5))
     return sharding.run(_OP, local, [batch, groups, anchors], tensors)
 
 

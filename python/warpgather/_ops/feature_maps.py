@@ -8,8 +8,9 @@ from typing import Any, Sequence
 import torch
 from torch import Tensor
 
-from warpgather import _torch
-from warpgather._ops import checks
+from warpgather import _backend, _torch
+from warpgather._backend.c_interface import glue
+from warpgather._ops import checks, shared_gradient
 from warpgather._ops.geometry import integers
 
 _OP = "feature_maps_format"
@@ -43,17 +44,68 @@ def feature_maps_format(feature_maps: Sequence[Any], inverse: bool = False) -> l
     is_nested = isinstance(feature_maps[0], (list, tuple))
     groups = feature_maps if is_nested else [feature_maps]
     _check_groups(groups, is_nested)
+    every = [maps for group in groups for maps in group]
+    if _backend.in_memory(*every) and all(maps.dtype == every[0].dtype for maps in every):
+        features = _Table.apply(len(groups[0]), *every)
+        shared_gradient.offer(features)
+    else:
+        features = _concatenated(groups)
+    shapes = torch.cat([_shapes_of(group) for group in groups])
+    areas = shapes[..., 0] * shapes[..., 1]
+    starts = areas.flatten().cumsum(0).view_as(areas) - areas
+    return [features, shapes, starts]
+
+
+def _concatenated(groups: Sequence[Sequence[Tensor]]) -> Tensor:
+    """For tracers and transforms, and for what is no map of floats in one dtype."""
     # On the CPU, autocast would refuse to join tensors of the other 16-bit dtype.
     with _torch.without_autocast("cpu"):
         tables = [
             torch.cat([maps.flatten(3).transpose(2, 3) for maps in group], 2).flatten(1, 2)
             for group in groups
         ]
-        features = tables[0] if len(tables) == 1 else torch.cat(tables, 1)
-    shapes = torch.cat([_shapes_of(group) for group in groups])
-    areas = shapes[..., 0] * shapes[..., 1]
-    starts = areas.flatten().cumsum(0).view_as(areas) - areas
-    return [features.contiguous(), shapes, starts]
+        return (tables[0] if len(tables) == 1 else torch.cat(tables, 1)).contiguous()
+
+
+def _places(table: Tensor, shapes: Sequence[Sequence[int]], scales: int) -> list[Tensor]:
+    """The part of the table for each tensor of maps, as `[B, N, C, pixels]`."""
+    (batch, _, channels), first, places = table.shape, 0, []
+    for index in range(0, len(shapes), scales):
+        cameras, areas = shapes[index][1], [h * w for *_, h, w in shapes[index : index + scales]]
+        group = table.narrow(1, first, cameras * sum(areas)).view(batch, cameras, -1, channels)
+        places += group.transpose(2, 3).split_with_sizes(areas, 3)
+        first += cameras * sum(areas)
+    return places
+
+
+class _Table(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, scales: int, *every: Tensor) -> Tensor:
+        ctx.scales, ctx.shapes = scales, [maps.shape for maps in every]
+        ctx.are_channels_last = [maps.stride(2) == 1 for maps in every]
+        batch, _, channels = every[0].shape[:3]
+        pixels = sum(maps.numel() for maps in every) // (batch * channels)
+        table = glue.on_huge_pages(every[0].new_empty(batch, pixels, channels))
+        sources = [maps.flatten(3) for maps in every]
+        glue.copy_maps(table, sources, _places(table, ctx.shapes, scales))
+        return table
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        places = _places(gradient, ctx.shapes, ctx.scales)
+        found = {index: one for index, one in enumerate(places) if ctx.needs_input_grad[1 + index]}
+        if not torch.is_grad_enabled() and _backend.in_memory(gradient):
+            sources = list(found.values())
+            found = {i: _empty_maps(one, ctx.are_channels_last[i]) for i, one in found.items()}
+            glue.copy_maps(gradient, sources, list(found.values()))
+        return None, *(found[i].view(s) if i in found else None for i, s in enumerate(ctx.shapes))
+
+
+def _empty_maps(like: Tensor, is_channels_last: bool) -> Tensor:
+    """In the layout of the maps themselves, which is what the layer before them wants."""
+    if not is_channels_last:
+        return glue.on_huge_pages(like.new_empty(like.shape))
+    return glue.on_huge_pages(like.new_empty(like.transpose(2, 3).shape)).transpose(2, 3)
 
 
 def _shapes_of(group: Sequence[Tensor]) -> Tensor:

@@ -53,6 +53,9 @@ def replacement(kind: type, name: str) -> Method | str | None:
     inner = inspect.unwrap(function)
     if type(inner) is not FunctionType or reading.is_trusted(inner.__globals__.get("__name__")):
         return None
+    for recognise in libraries.collect("METHODS"):
+        if method := recognise(function):
+            return method
     found = sampler.recognise(function)
     if isinstance(found, Sampler):
         return Method(kind_of(found), partial(_sample, found))
@@ -99,7 +102,7 @@ def calling_samplers(function: Any) -> Method | str | None:
             return original(*arguments, **keywords)
         return copy(*arguments, **keywords)
 
-    _known[function] = Method(kinds[0], run), bindings
+    _known[function] = Method(min(kinds, key=FUSED.__eq__), run), bindings
     return _known[function][0]
 
 
@@ -124,6 +127,10 @@ def _instead(fused: Any, original: Any, /, *arguments: Any, **keywords: Any) -> 
 
 def _substitute(kinds: list[str], item: Any) -> Any:
     """Adds its kind to the list."""
+    for recognise in libraries.collect("CALLEES"):
+        if ours := recognise(item):
+            kinds.append(FUSED)
+            return ours
     found: Method | Sampler | Wrapper | str | None
     if autograd_functions.is_function(item):
         found = autograd_functions.recognise(item, exports_ours=True)

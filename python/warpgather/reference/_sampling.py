@@ -100,6 +100,8 @@ def deformable_aggregation(
     weights: Tensor,
     *,
     start_index: CameraStarts | None = None,
+    softmax: bool = False,
+    factors: Tensor | None = None,
 ) -> Tensor:
     """What `warpgather.deformable_aggregation` computes, with the same arguments.
 
@@ -122,6 +124,8 @@ def deformable_aggregation(
         )
     if start_index is not None:
         start_index = torch.as_tensor(start_index, device=features.device).flatten()
+    if softmax or factors is not None:
+        weights = anchor_weights(weights, softmax, factors)
 
     value, *samples = by_group(weights.shape, features, in_view_or_nan(locations), weights)
     return ms_deform_attn(value, shapes.flatten(0, 1), *samples, level_start_index=start_index)
@@ -165,6 +169,14 @@ def locations_around(spatial_shapes: Shapes, reference_points: Tensor, offsets: 
         return centres + offsets / offsets.shape[-2] * sides / 2
     shapes = torch.as_tensor(spatial_shapes, device=offsets.device)
     return reference_points + offsets / shapes.flip(-1)[:, None]
+
+
+def anchor_weights(weights: Tensor, softmax: bool, factors: Tensor | None) -> Tensor:
+    """Those that deformable aggregation sums with, in 32 bits or more."""
+    weights = weights.to(torch.promote_types(weights.dtype, torch.float32))
+    if softmax:
+        weights = flattened(weights, 2, 4).softmax(2).reshape(weights.shape)
+    return weights if factors is None else weights * factors[..., None, None].to(weights.dtype)
 
 
 class _Levels(NamedTuple):

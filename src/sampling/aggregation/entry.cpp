@@ -34,8 +34,9 @@ void backward(const Inputs& inputs, const TensorView& grad_output,
   const Problem problem = checked_problem(inputs);
   check_grad_output(problem, grad_output);
   kCheck.runs_on(problem.device, context);
-  const Gradients gradients = allocator.results(inputs.features.sizes);
+  Gradients gradients = allocator.results(inputs.features.sizes);
   if (problem.is_empty()) {
+    if (gradients.adds_to_features) gradients.features = nullptr;
     for (const Result& result : gradient_results(problem, gradients))
       clear(problem, result, context);
     return;

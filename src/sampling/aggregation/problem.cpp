@@ -50,7 +50,28 @@ void check_sample_shapes(const Inputs& inputs) {
   }
 }
 
+// Whether it is dense with its axes in this order, the fastest-varying first.
+bool is_in_order(const TensorView& weights, std::array<size_t, 6> axes) {
+  if (weights.sizes.size() != axes.size() || weights.strides.size() != axes.size()) return false;
+  uint64_t stride = 1;
+  for (const size_t axis : axes) {
+    if (weights.sizes[axis] > 1 && weights.strides[axis] != static_cast<int64_t>(stride)) {
+      return false;
+    }
+    stride *= weights.sizes[axis];
+  }
+  return true;
+}
+
+bool has_points_last(const TensorView& weights) {
+  return is_in_order(weights, {5, 2, 4, 3, 1, 0});
+}
+
 }  // namespace
+
+bool can_read_weights(const TensorView& weights) {
+  return has_points_last(weights) || is_in_order(weights, {5, 4, 3, 2, 1, 0});
+}
 
 Problem checked_problem(const Inputs& inputs) {
   const Argument features{"features", inputs.features};
@@ -62,7 +83,11 @@ Problem checked_problem(const Inputs& inputs) {
       checked_camera_geometry(kCheck, inputs.spatial_shapes, inputs.start_index, features);
   check_sample_shapes(inputs);
   kCheck.samples({"locations", inputs.locations}, inputs.features);
-  kCheck.samples({"weights", inputs.weights}, inputs.features);
+  const Argument weights{"weights", inputs.weights};
+  kCheck.computed_with(weights, inputs.features.dtype);
+  kCheck.same_device(weights, inputs.features.device);
+  const bool are_points_last = has_points_last(inputs.weights);
+  if (!are_points_last) kCheck.dense(weights);
 
   const auto size = [](const TensorView& view, size_t axis) {
     return static_cast<int32_t>(view.sizes[axis]);
@@ -77,6 +102,8 @@ Problem checked_problem(const Inputs& inputs) {
           .scales = size(inputs.weights, 4),
           .groups = size(inputs.weights, 5),
           .group_channels = size(inputs.features, 2) / size(inputs.weights, 5),
+          .weight_point_stride = are_points_last ? 1 : static_cast<int32_t>(geometry.levels),
+          .weight_level_stride = are_points_last ? size(inputs.weights, 2) : 1,
           .features_dtype = inputs.features.dtype,
           .locations_dtype = inputs.locations.dtype,
           .weights_dtype = inputs.weights.dtype,

@@ -1,7 +1,7 @@
 // Checked inputs, as the plain numbers and pointers that kernels take.
 //
 // A pair is a point of an anchor in one camera. A level is one scale of one camera, and a sample a
-// pair on one scale. An anchor's pairs and samples are numbered in the order of the weights.
+// pair on one scale. An anchor's pairs and samples are numbered in the order of the weights' axes.
 #pragma once
 
 #include <array>
@@ -26,6 +26,8 @@ struct Problem {
   int32_t scales;
   int32_t groups;
   int32_t group_channels;
+  int32_t weight_point_stride;  // In samples, as is the next.
+  int32_t weight_level_stride;
 
   DType features_dtype;
   DType locations_dtype;
@@ -39,6 +41,10 @@ struct Problem {
   // Of one anchor, as is the next.
   [[nodiscard]] WARPGATHER_INLINE int32_t pairs() const { return points * cameras; }
   [[nodiscard]] WARPGATHER_INLINE int32_t samples() const { return pairs() * scales; }
+  // Where a sample's weights are in memory, among its anchor's.
+  [[nodiscard]] WARPGATHER_INLINE int32_t weight_row(int32_t point, int32_t level) const {
+    return point * weight_point_stride + level * weight_level_stride;
+  }
   [[nodiscard]] WARPGATHER_INLINE int64_t all_anchors() const { return int64_t{batch} * anchors; }
   [[nodiscard]] WARPGATHER_INLINE int64_t image_elements() const {
     return int64_t{pixels} * channels;

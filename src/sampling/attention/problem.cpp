@@ -16,6 +16,11 @@ SampleStrides dense_strides(int64_t heads, int64_t numbers) {
   return {.query = heads * numbers, .head = numbers};
 }
 
+bool follows(const void* second, const void* first, int64_t elements, DType dtype) {
+  return reinterpret_cast<uintptr_t>(second) - reinterpret_cast<uintptr_t>(first) ==
+         static_cast<uintptr_t>(elements * size_of(dtype));
+}
+
 void check_value(const Checker& check, Argument value) {
   check.shape(value, {{"batch"}, {"pixels"}, {"heads"}, {"channels"}});
   check.dtype(value, {DType::float16, DType::bfloat16, DType::float32, DType::float64});
@@ -71,6 +76,28 @@ SampleCounts checked_sample_shapes(const Checker& check, const Inputs& inputs, A
                levels.size * counts.points);
   }
   return counts;
+}
+
+// Whether they are dense, but for the stride of their queries.
+bool has_query_stride(const TensorView& samples, int64_t query_stride) {
+  int64_t stride = 1;
+  for (size_t axis = samples.sizes.size(); axis-- > 0; stride *= samples.sizes[axis]) {
+    if (axis == 1) stride = query_stride;
+    if (samples.sizes[axis] > 1 && samples.strides[axis] != stride) return false;
+  }
+  return true;
+}
+
+// See References. A single query is taken as dense, which is then the same.
+uint32_t packed_weights(const Inputs& inputs, int64_t count) {
+  const TensorView& offsets = inputs.locations;
+  const TensorView& weights = inputs.weights;
+  const bool is_packed =
+      inputs.reference_points && count <= kMaxSamples && !has_no_elements(weights) &&
+      weights.sizes[0] * weights.sizes[1] > 1 && offsets.dtype == weights.dtype &&
+      follows(weights.data, offsets.data, 2 * count, offsets.dtype) &&
+      has_query_stride(offsets, 3 * count) && has_query_stride(weights, 3 * count);
+  return is_packed ? static_cast<uint32_t>(count) : 0;
 }
 
 References checked_references(const Checker& check, const Inputs& inputs, int64_t levels,
@@ -141,8 +168,9 @@ Problem problem_of(const Checker& check, const TensorView& value, const Geometry
           .weight_bytes = static_cast<int32_t>(size_of(weights.view.dtype)),
           .has_integer_locations =
               locations.view.dtype == DType::int32 || locations.view.dtype == DType::int64,
-          .has_dense_samples = locations.strides == dense_strides(heads, 2 * count) &&
-                               weights.strides == dense_strides(heads, count),
+          .has_dense_samples = references.packed_weights > 0 ||
+                               (locations.strides == dense_strides(heads, 2 * count) &&
+                                weights.strides == dense_strides(heads, count)),
           .has_aligned_pairs = is_aligned(locations.view.data, location_bytes) &&
                                (locations.strides.query | locations.strides.head) % 2 == 0,
           .has_short_indices = false,
@@ -166,17 +194,26 @@ Problem checked_problem(const Checker& check, const Inputs& inputs, const AnySam
   check.elements("the output", {value.view.sizes[0], queries, heads, value.view.sizes[3]});
   geometry.point_list = inputs.points_per_level ? inputs.points_per_level->data() : nullptr;
   geometry.points = counts.points;
-  sampler.visit(
-      [&]<class S>(const S&) { check.samples(locations, value.view, S::kTakesIntegers); });
-  check.samples({"weights", inputs.weights}, value.view);
-  return problem_of(check, value.view, geometry,
-                    {.sampler = sampler,
-                     .queries = queries,
-                     .count = counts.samples,
-                     .softmax = inputs.softmax,
-                     .locations = {inputs.locations, dense_strides(heads, 2 * counts.samples)},
-                     .weights = {inputs.weights, dense_strides(heads, counts.samples)}},
-                    checked_references(check, inputs, geometry.levels, counts.points));
+  const uint32_t packed = packed_weights(inputs, heads * counts.samples);
+  const auto checked_samples = [&](Argument samples, int64_t numbers, bool may_be_integers) {
+    check.computed_with(samples, value.view.dtype, may_be_integers);
+    check.same_device(samples, value.view.device);
+    if (packed > 0) return SampleTensor{samples.view, {int64_t{3} * packed, numbers}};
+    check.dense(samples);
+    return SampleTensor{samples.view, dense_strides(heads, numbers)};
+  };
+  bool takes_integers = false;
+  sampler.visit([&]<class S>(const S&) { takes_integers = S::kTakesIntegers; });
+  const Samples samples{
+      .sampler = sampler,
+      .queries = queries,
+      .count = counts.samples,
+      .softmax = inputs.softmax,
+      .locations = checked_samples(locations, 2 * counts.samples, takes_integers),
+      .weights = checked_samples({"weights", inputs.weights}, counts.samples, false)};
+  References references = checked_references(check, inputs, geometry.levels, counts.points);
+  references.packed_weights = packed;
+  return problem_of(check, value.view, geometry, samples, references);
 }
 
 Problem checked_problem(const Inputs& inputs) {
@@ -200,6 +237,12 @@ void check_gradients(const Problem& problem, const Gradients& gradients) {
   if (gradients.reference_points != nullptr && !problem.references.exist) {
     problem.check.fail("there are no reference_points, but their gradient is asked for");
   }
+  const int64_t offsets = int64_t{2} * problem.references.packed_weights;
+  if (offsets > 0 && (gradients.locations != nullptr || gradients.weights != nullptr) &&
+      !follows(gradients.weights, gradients.locations, offsets, problem.weights_dtype)) {
+    problem.check.fail("offsets and weights are packed, so the gradient of weights must start ",
+                       offsets, " elements after that of offsets, but it does not");
+  }
 }
 
 Result checked_output(const Problem& problem, void* output) {
@@ -209,9 +252,10 @@ Result checked_output(const Problem& problem, void* output) {
 
 std::array<Result, 4> gradient_results(const Problem& problem, const Gradients& gradients) {
   const int64_t samples = problem.query_heads() * problem.samples;
+  const int64_t packed = problem.references.packed_weights > 0 ? samples : 0;
   return {optional_result(gradients.value, problem.value_elements(), problem.value_dtype),
-          optional_result(gradients.locations, 2 * samples, problem.locations_dtype),
-          optional_result(gradients.weights, samples, problem.weights_dtype),
+          optional_result(gradients.locations, 2 * samples + packed, problem.locations_dtype),
+          optional_result(gradients.weights, samples - packed, problem.weights_dtype),
           optional_result(gradients.reference_points, problem.reference_elements(),
                           real_dtype_for(problem.value_dtype))};
 }

@@ -38,6 +38,8 @@ struct References {
   int32_t numbers = 0;  // 2 for points, 4 for boxes.
   float narrow_box_step = 0;
   double wide_box_step = 0;
+  // If each query's offsets are followed by its weights, in one tensor, how many weights it has.
+  uint32_t packed_weights = 0;
 
   [[nodiscard]] WARPGATHER_INLINE bool are_boxes() const { return numbers == 4; }
 
@@ -76,7 +78,7 @@ struct Problem {
   int32_t location_bytes;  // Of one (x, y).
   int32_t weight_bytes;
   bool has_integer_locations;
-  bool has_dense_samples;  // Their gradients always are.
+  bool has_dense_samples;  // Or packed ones. Their gradients always are one of the two.
   bool has_aligned_pairs;  // Each (x, y) can be read at once.
   bool has_short_indices;  // Set by kernels that know that samples can be counted in 31 bits.
   const void* locations;

@@ -2,7 +2,9 @@ import itertools
 
 import pytest
 import torch
-from versions import zip_equal
+from kernel_calls import eager_kernels
+from tensors import DTYPES, assert_same_bits, in_memory_order, misaligned
+from versions import needs, zip_equal
 
 import warpgather as wg
 
@@ -26,6 +28,79 @@ def test_each_pixel_is_at_its_start_also_in_later_groups(device, layout):
             for y, x in itertools.product(range(height), range(width)):
                 pixel = features[:, starts[camera, scale] + y * width + x]
                 assert torch.equal(pixel, groups[group][scale][:, within, :, y, x])
+
+
+LAYOUTS = {
+    "dense": lambda maps: maps,
+    "channels last": lambda maps: in_memory_order(maps, [0, 1, 3, 4, 2]),
+    "misaligned": misaligned,
+    "padded": lambda maps: in_memory_order(maps, [1, 0, 2, 3, 4], padding=1),
+    "every other": lambda maps: torch.stack([maps, maps], -1)[..., 0],
+    "expanded": lambda maps: maps[:1, :, :1].expand(maps.shape),
+}
+
+
+def table_of(groups):
+    cameras = [[maps[:, i] for maps in group] for group in groups for i in range(group[0].shape[1])]
+    return torch.cat([maps.flatten(2) for scales in cameras for maps in scales], 2).transpose(1, 2)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("channels", [1, 67, 136])
+def test_one_kernel_moves_the_bits_each_way(device, dtype, layout, channels):
+    shapes = [(12, 22), (9, 15), (4, 6), (1, 3), (1, 1)]
+    groups = [
+        [torch.randn(2, cameras, channels, *shape).to(device, dtype) for shape in shapes]
+        for cameras in (3, 1)
+    ]
+    groups = [[LAYOUTS[layout](maps).requires_grad_() for maps in group] for group in groups]
+    leaves, want = [*groups[0], *groups[1]], table_of(groups)
+    gradient = torch.randn(want.shape).to(want)
+    with eager_kernels() as counts:
+        got = wg.feature_maps_format(groups)[0]
+        gradients = torch.autograd.grad(got, leaves, gradient)
+    assert counts == {"copy_maps": 2}
+    assert got.is_contiguous()
+    expected = [want, *torch.autograd.grad(want, leaves, gradient)]
+    assert_same_bits(
+        *([x.detach().contiguous() for x in xs] for xs in ([got, *gradients], expected))
+    )
+    if channels > 1:
+        assert (gradients[0].stride(2) == 1) == (layout == "channels last")
+
+
+def test_gradients_of_some_maps_from_one_with_any_strides(device):
+    scales = maps(2, [(4, 6), (2, 3), (1, 2)], device)
+    scales[1].requires_grad_()
+    table = wg.feature_maps_format(scales)[0]
+    for gradient in (
+        torch.ones((), device=device).expand(table.shape),
+        table_of([scales]).detach(),
+    ):
+        got = torch.autograd.grad(table, scales[1], gradient, retain_graph=True)
+        assert_same_bits(got, torch.autograd.grad(table_of([scales]), scales[1], gradient))
+
+
+def test_other_dtypes_and_empty_maps():
+    for scales in (
+        [one.long() for one in maps(2, [(4, 6), (2, 3)])],
+        [*maps(2, [(4, 6)]), *maps(2, [(2, 3)], dtype=torch.float64)],
+        maps(2, [(4, 6), (0, 3)]),
+    ):
+        torch.testing.assert_close(wg.feature_maps_format(scales)[0], table_of([scales]))
+
+
+@needs("2.4")
+def test_second_derivatives_forward_mode_and_batched_gradients():
+    scales = maps(1, [(2, 2), (1, 2)], dtype=torch.float64, requires_grad=True)
+
+    def table(*given):
+        return wg.feature_maps_format(given)[0].sin()
+
+    assert torch.autograd.gradcheck(table, scales, check_forward_ad=True, check_batched_grad=True)
+    assert torch.autograd.gradgradcheck(table, scales, fast_mode=True)
 
 
 def test_the_inverse_is_nested_even_for_one_group(device):

@@ -38,6 +38,18 @@ class NotInMemory(RuntimeError):
     """A tensor's numbers are not at its address, as for a meta tensor or one that `vmap` wraps."""
 
 
+def on_its_device(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """That of its first argument."""
+
+    def run(first: Tensor, *others: Any) -> Any:
+        if first.is_cuda and first.get_device() != torch.cuda.current_device():
+            with torch.cuda.device_of(first):
+                return kernel(first, *others)
+        return kernel(first, *others)
+
+    return run
+
+
 class Call:
     """It keeps alive all that its views point to."""
 
@@ -175,6 +187,11 @@ class Call:
             address = workspace.data_ptr()
         context = _CONTEXT.pack(_CONTEXT.size, address, size, *self._rest)
         if self._function(arguments, context, None):
+            raise libraries.last_error()
+
+    def run_glue(self, function: Any, *arguments: Any) -> None:
+        """One of bindings/torch/glue.cpp, which needs no plan."""
+        if function(*arguments, _CONTEXT.pack(_CONTEXT.size, 0, 0, *self._rest), self._code):
             raise libraries.last_error()
 
     def gradients(

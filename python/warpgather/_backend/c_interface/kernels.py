@@ -4,20 +4,8 @@ from __future__ import annotations
 
 from typing import Any, Callable
 
-import torch
-
 from warpgather._backend.c_interface import dcn, lsh, max_pool2d, sampling
-
-
-def _on_its_device(kernel: Callable[..., Any]) -> Callable[..., Any]:
-    def run(first: torch.Tensor, *others: Any) -> Any:
-        if first.is_cuda and first.get_device() != torch.cuda.current_device():
-            with torch.cuda.device_of(first):
-                return kernel(first, *others)
-        return kernel(first, *others)
-
-    return run
-
+from warpgather._backend.c_interface.call import on_its_device
 
 _KERNELS: dict[str, Callable[..., Any]] = {
     "ms_deform_attn": sampling.ms_deform_attn,
@@ -35,4 +23,4 @@ _KERNELS: dict[str, Callable[..., Any]] = {
     "max_pool2d": max_pool2d.forward,
     "_max_pool2d_gradient": max_pool2d.gradient,
 }
-KERNELS = {name: _on_its_device(kernel) for name, kernel in _KERNELS.items()}
+KERNELS = {name: on_its_device(kernel) for name, kernel in _KERNELS.items()}

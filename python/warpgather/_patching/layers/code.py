@@ -7,6 +7,7 @@ import inspect
 import re
 from typing import Any, Collection, Mapping, Sequence
 
+from warpgather._ops import projections
 from warpgather._patching import functions
 from warpgather._patching.layers.formula import Given
 
@@ -22,7 +23,7 @@ _ALIASES = (
     ("identity",),
 )
 LISTS = ("input_spatial_shapes_hw", "value_shapes")
-PROJECTIONS = ("value_proj", "sampling_offsets", "attention_weights")
+PROJECTIONS = projections.NAMES
 PARTS = (*PROJECTIONS, "output_proj", "dropout")
 CASTS = {"to", "type_as", "dtype", "float", "half", "float16", "float32", "bfloat16"}
 EXPORT_MODE = "_export"  # rfdetr's, in which a layer runs unfused.
@@ -89,15 +90,21 @@ def is_plain(function: Any, parameters: Parameters, more_names: Collection[str])
         return False
     for code in functions.codes_in(function.__code__):
         steps = list(dis.get_instructions(code))
-        constants = tuple(step.argval for step in steps if step.opname in _CONSTANTS)
-        if any(abs(number) > _LAST_AXIS for number in _integers(constants)):
-            return False
         for before, step in zip(steps, steps[1:]):
-            if _EFFECTS.fullmatch(step.opname) or _variables(step) & parameters.others:
+            if _variables(step) & parameters.others:
                 return False
             if step.opname in _COMPARISONS and not _is_tried(before, step):
                 return False
-    return True
+    return has_no_effect_or_bound(function)
+
+
+def has_no_effect_or_bound(function: Any) -> bool:
+    codes = functions.codes_in(function.__code__)
+    steps = [step for code in codes for step in dis.get_instructions(code)]
+    constants = tuple(step.argval for step in steps if step.opname in _CONSTANTS)
+    return all(abs(number) <= _LAST_AXIS for number in _integers(constants)) and not any(
+        _EFFECTS.fullmatch(step.opname) for step in steps
+    )
 
 
 def _integers(constant: Any) -> list[int]:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, Collection, Mapping, NamedTuple, Sequence
+from typing import Any, Collection, NamedTuple, Sequence
 
 from torch import Tensor
 
-from warpgather import _torch
-from warpgather._ops.ms_deform_attn import around_reference_points
+from warpgather._ops.layer import Setting, attend
+from warpgather._ops.projections import Projected, project
 
 
 class Given(NamedTuple):
@@ -32,6 +32,8 @@ class Formula:
     """The maps that each image has."""
     has_query_per_pixel = False
     serves_16_bits = True
+    packs = True
+    """Whether the kernel gets offsets and logits as they are projected."""
 
     def __init__(self, names: Collection[str], projections: Sequence[str]) -> None:
         """`names` are those in the layer's code. `projections` are in the order of its calls."""
@@ -66,41 +68,31 @@ class Formula:
             return batch, queries, batch, queries
         return batch, queries, given.pixels.shape[axis], given.pixels.shape[1 - axis]
 
-    def project(self, layer: Any, given: Given) -> dict[str, Any]:
-        """The results of the projections that come before the sampling, by their names."""
+    def project(self, layer: Any, given: Given) -> Projected:
         queries = given.queries if given.positions is None else given.queries + given.positions
         pixels = self.own_pixels(given.queries) if given.pixels is None else given.pixels
         if not self.is_batch_first(layer):
             queries, pixels = queries.transpose(0, 1), pixels.transpose(0, 1)
-        queries, projected = self.extended(queries, pixels), {}
-        # In the layer's order, since a wrapped projection may draw random numbers.
-        for name in self._projections:
-            projected[name] = getattr(layer, name)(pixels if name == "value_proj" else queries)
-        return projected
+        return project(layer, self.extended(queries, pixels), pixels, self._projections, self.packs)
 
-    def fits(self, layer: Any, given: Given, projected: Mapping[str, Tensor]) -> bool:
+    def fits(self, layer: Any, given: Given, projected: Projected) -> bool:
         batch, queries, maps, pixels = self.rows(layer, given)
         heads, levels, points = self.sizes(layer)
         rows, samples = (batch // self.copies, queries), self.copies * heads * levels * points
-        value = projected["value_proj"]
+        value = projected.value
         return (
             value.dim() == 3
             and value.shape[:2] == (maps, pixels)
             and value.shape[2] % heads == 0
-            and projected["sampling_offsets"].shape == (*rows, 2 * samples)
-            and projected["attention_weights"].shape == (*rows, samples)
+            and projected.offsets.shape == (*rows, 2 * samples)
+            and projected.logits.shape == (*rows, samples)
         )
 
-    def finish(self, layer: Any, given: Given, projected: Mapping[str, Tensor]) -> Tensor:
-        value = projected["value_proj"]
-        if given.mask is not None:
-            value = _torch.where(given.mask[..., None], 0, value)
+    def finish(self, layer: Any, given: Given, projected: Projected) -> Tensor:
         heads, levels, points = self.sizes(layer)
         samples = (heads, self.copies * levels, points)
-        value = _torch.unflatten(value, 2, (heads, value.shape[2] // heads))
-        offsets = _torch.unflatten(projected["sampling_offsets"], 2, (*samples, 2))
-        logits = _torch.unflatten(projected["attention_weights"], 2, samples)
-        output = self.attend(layer, given, value, offsets, logits)
+        setting = Setting(samples, given.shapes, given.starts, given.mask)
+        output = self.attend(layer, projected, given.points, setting)
         output = output if self.is_batch_first(layer) else output.transpose(0, 1)
         if not self._has_residual:
             return output
@@ -113,12 +105,6 @@ class Formula:
         """What the offsets and logits are projected from."""
         return queries
 
-    def attend(
-        self, layer: Any, given: Given, value: Tensor, offsets: Tensor, logits: Tensor
-    ) -> Tensor:
-        return layer.output_proj(sample(given, value, offsets, logits))
-
-
-def sample(given: Given, value: Tensor, offsets: Tensor, logits: Tensor) -> Tensor:
-    points = given.points.expand(*offsets.shape[:2], -1, -1)
-    return around_reference_points(value, given.shapes, points, offsets, logits, given.starts)
+    def attend(self, layer: Any, projected: Projected, points: Tensor, setting: Setting) -> Tensor:
+        points = points.expand(*projected.offsets.shape[:2], -1, -1)
+        return layer.output_proj(attend(projected, points, setting))

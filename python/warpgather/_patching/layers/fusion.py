@@ -60,12 +60,12 @@ class Fusion:
             obstacles.hand_back(self.place, obstacles.UNFUSED)
             return unfused(layer, *arguments, **keywords)
         projected = self._formula.project(layer, served)
-        if obstacles.of_tensors(*projected.values()) or not self._formula.fits(
-            layer, served, projected
-        ):
+        if obstacles.of_tensors(*projected[:3]) or not self._formula.fits(layer, served, projected):
             obstacles.hand_back(self.place, obstacles.UNFUSED)
             # The projections may have hooks or a state, so they must not run again.
-            results = {name: partial(_constant, one) for name, one in projected.items()}
+            results = {
+                name: partial(_constant, one) for name, one in zip(code.PROJECTIONS, projected)
+            }
             return unfused(Overlay(layer, results), *arguments, **keywords)
         ledger.ran(self.place)
         return self._formula.finish(layer, served, projected)

@@ -6,6 +6,8 @@ SAMPLERS   subclasses of Sampler, for functions in PyTorch that are not deformab
 FORMULAS   subclasses of Formula, for attention layers that differ from Deformable DETR's
 FUNCTIONS  each gets every function that `install` finds, and replaces it if it knows it
 LAYERS     each gets a class and its `forward`, and returns a Method for `accelerate`, or None
+METHODS    likewise, for any other method, without its class
+CALLEES    each gets a global of a method, and returns what `accelerate` calls instead, or None
 """
 
 from __future__ import annotations

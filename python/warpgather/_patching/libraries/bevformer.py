@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from warpgather import _torch
-from warpgather._ops.ms_deform_attn import ms_deform_attn
-from warpgather._patching.layers.formula import Formula, Given, sample
+from warpgather._ops.layer import Setting, by_head
+from warpgather._ops.ms_deform_attn import around_reference_points, ms_deform_attn
+from warpgather._ops.projections import Projected
+from warpgather._patching.layers.formula import Formula
 
 
 class _Temporal(Formula):
@@ -19,6 +21,7 @@ class _Temporal(Formula):
     copies = 2
     has_query_per_pixel = True
     serves_16_bits = False  # Its mean is in float32 under autocast.
+    packs = False
 
     def takes(self, layer: Any, references: int) -> bool:
         return layer.num_bev_queue == self.copies and super().takes(layer, references)
@@ -33,10 +36,12 @@ class _Temporal(Formula):
         # Its first rows, which for a batch of several images are not their own.
         return torch.cat([pixels[: queries.shape[0]], queries], 2)
 
-    def attend(
-        self, layer: Any, given: Given, value: Tensor, offsets: Tensor, logits: Tensor
-    ) -> Tensor:
-        both = sample(given, value, _by_map(offsets), _by_map(logits))
+    def attend(self, layer: Any, projected: Projected, points: Tensor, setting: Setting) -> Tensor:
+        value, offsets, logits = by_head(projected, setting)
+        points = points.expand(value.shape[0], offsets.shape[1], -1, -1)
+        both = around_reference_points(
+            value, setting.shapes, points, _by_map(offsets), _by_map(logits), setting.starts
+        )
         return layer.output_proj(_torch.unflatten(both, 0, (offsets.shape[0], 2)).mean(1))
 
 
@@ -50,6 +55,7 @@ class _Spatial(Formula):
     among them. It has no projection of its result."""
 
     serves_16_bits = False  # Its result is in float32 under autocast.
+    packs = False
 
     def references(self, levels: int, points: int) -> int:
         return max(points // 2, min(points, 2))
@@ -57,18 +63,17 @@ class _Spatial(Formula):
     def takes(self, layer: Any, references: int) -> bool:
         return references > 0 and self.sizes(layer)[2] % references == 0
 
-    def attend(
-        self, layer: Any, given: Given, value: Tensor, offsets: Tensor, logits: Tensor
-    ) -> Tensor:
-        levels, points = offsets.shape[3:5]
+    def attend(self, layer: Any, projected: Projected, points: Tensor, setting: Setting) -> Tensor:
+        value, offsets, logits = by_head(projected, setting)
+        levels, count = offsets.shape[3:5]
         # With one long axis for a head's coordinates, since PyTorch is slow on an axis of two.
-        sides = torch.as_tensor(given.shapes, device=value.device).flip(1).repeat(1, points)
-        turns = levels * points // given.points.shape[2]
-        origins = given.points.flatten(2).repeat(1, 1, turns)[:, :, None].to(offsets.dtype)
+        sides = torch.as_tensor(setting.shapes, device=value.device).flip(1).repeat(1, count)
+        turns = levels * count // points.shape[2]
+        origins = points.flatten(2).repeat(1, 1, turns)[:, :, None].to(offsets.dtype)
         locations = torch.addcdiv(origins, offsets.flatten(3), sides.flatten().to(offsets.dtype))
-        locations = _torch.unflatten(locations, 3, (levels, points, 2))
+        locations = _torch.unflatten(locations, 3, (levels, count, 2))
         return ms_deform_attn(
-            value, given.shapes, locations, logits, level_start_index=given.starts, softmax=True
+            value, setting.shapes, locations, logits, level_start_index=setting.starts, softmax=True
         )
 
 

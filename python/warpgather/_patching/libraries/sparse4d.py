@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from functools import partial
+from types import FunctionType
 from typing import Any, Sequence
 
 import torch
@@ -12,7 +14,7 @@ from torch import Tensor
 from warpgather._ops.deformable_aggregation import Call, deformable_aggregation, passes
 from warpgather._ops.feature_maps import feature_maps_format
 from warpgather._patching import extensions, functions, ledger, obstacles, probe
-from warpgather._patching.reading import Reading
+from warpgather._patching.reading import Reading, is_trusted
 from warpgather._patching.rules import Provide
 
 _NAMES = ("features", "locations", "weights")
@@ -89,26 +91,42 @@ def _trial(count: int) -> list[Tensor]:
     return [*feature_maps_format(_maps()), locations, probe.numbers(2, 5, 4, 3, 2, 2)]
 
 
-def _replace_format(theirs: Any) -> None:
-    """Theirs waits for the GPU twice."""
-    if theirs.__name__ != "feature_maps_format" or "." in theirs.__qualname__:
-        return
+def _is_named_format(item: Any) -> bool:
+    return type(item) is FunctionType and item.__qualname__ == "feature_maps_format"
 
+
+@functools.lru_cache(maxsize=None)
+def _obstacle_to_format(theirs: Any) -> str | None:
     def outcome(function: Any) -> Any:
         table = probe.outcome(lambda *maps: function(list(maps))[0], _maps())
         both_ways = [(_maps(), False), (feature_maps_format(_maps()), True)]
         return [table, *(probe.attempt(function, *arguments) for arguments in both_ways)]
 
-    place, reading = functions.name_of(theirs), Reading(theirs)
+    reading = Reading(theirs)
     is_alike = [*inspect.signature(theirs).parameters] == ["feature_maps", "inverse"]
     if is_alike and not theirs.__closure__ and not reading.obstacle:
         with probe.undisturbed():
-            is_alike = probe.agree(outcome(feature_maps_format), outcome(theirs))
-        if is_alike:
-            functions.redirect(theirs, lambda original: partial(_format, place, original))
-            ledger.replaced(place)
-            return
-    ledger.left_alone(place, reading.obstacle or "it differs from the one that is known")
+            if probe.agree(outcome(feature_maps_format), outcome(theirs)):
+                return None
+    return reading.obstacle or "it differs from the one that is known"
+
+
+def _replace_format(theirs: Any) -> None:
+    if not _is_named_format(theirs):
+        return
+    place = functions.name_of(theirs)
+    if reason := _obstacle_to_format(theirs):
+        ledger.left_alone(place, reason)
+    else:
+        functions.redirect(theirs, lambda original: partial(_format, place, original))
+        ledger.replaced(place)
+
+
+def _format_for(item: Any) -> Any:
+    is_theirs = _is_named_format(item) and not is_trusted(item.__module__)
+    if not is_theirs or functions.target_of(item) or _obstacle_to_format(item):
+        return None
+    return partial(_format, functions.name_of(item), item)
 
 
 def _format(place: str, original: Any, feature_maps: Any, inverse: bool = False) -> Any:
@@ -128,6 +146,7 @@ def _are_scales(maps: Sequence[Any]) -> bool:
 _FUNCTIONS = ("deformable_aggregation_forward", "deformable_aggregation_backward")
 KERNELS = [extensions.Kernel(*_FUNCTIONS, aggregate, _backward, _trial)]
 FUNCTIONS = [_replace_format]
+CALLEES = [_format_for]
 RULES = [
     Provide("*.deformable_aggregation_ext", KERNELS[0].exports()),
     # SparseDriveV2 imports this beside the other, and none of its configurations calls it.

@@ -16,7 +16,8 @@ from torch import Tensor, nn
 
 from warpgather import _torch, reference
 from warpgather._ops.geometry import miscounts
-from warpgather._ops.ms_deform_attn import around_reference_points
+from warpgather._ops.layer import Setting, attend
+from warpgather._ops.projections import project
 from warpgather._patching import functions, instance, ledger, methods, obstacles, probe, reading
 from warpgather._patching.methods import Method
 from warpgather._patching.samplers import sampler
@@ -83,24 +84,16 @@ class _Forward:
             queries = (
                 layer.with_pos_embed(queries, positions) if self.embeds else queries + positions
             )
-        value = layer.value_proj(pixels)
-        if mask is not None:
-            choices = (0, value) if self.mask_marks_padding else (value, 0)
-            value = _torch.where(mask[..., None], *choices)
-        samples = (layer.n_heads, layer.n_levels, layer.n_points)
-        offsets = _torch.unflatten(layer.sampling_offsets(queries), 2, (*samples, 2))
-        logits = _torch.unflatten(layer.attention_weights(queries), 2, samples)
-        weights = logits.flatten(3).softmax(-1).view_as(logits)
         # The caller gets the weights, and may ask for the output's gradient with respect to them.
+        projected = project(layer, queries, pixels, packs=not torch.is_grad_enabled())
+        samples = (layer.n_heads, layer.n_levels, layer.n_points)
+        logits = _torch.unflatten(projected.logits, 2, (samples[0], samples[1] * samples[2]))
+        weights = _torch.unflatten(logits.softmax(-1), 3, samples[1:])
         takes_logits = not (torch.is_grad_enabled() and weights.requires_grad)
-        attended = around_reference_points(
-            _torch.unflatten(value, 2, (layer.n_heads, layer.d_model // layer.n_heads)),
-            shapes,
-            points.expand(*queries.shape[:2], -1, -1),
-            offsets,
-            logits if takes_logits else weights,
-            softmax=takes_logits,
-        )
+        if not takes_logits:
+            projected = projected._replace(logits=weights.flatten(2))
+        setting = Setting(samples, shapes, None, mask, self.mask_marks_padding, takes_logits)
+        attended = attend(projected, points.expand(*queries.shape[:2], -1, -1), setting)
         return layer.output_proj(attended), weights
 
 

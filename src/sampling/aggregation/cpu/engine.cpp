@@ -113,7 +113,7 @@ void find_gradients(const Problem& problem, const void* grad_output, const Gradi
   };
   const auto sum = [&](const Share& share) {
     kernels.sum_terms(problem, scratch.task(share), share.job, scratch.sorted(share), grad_output,
-                      gradients.features);
+                      gradients);
   };
   if (wants_sample_gradients(gradients)) {
     run_jobs(context, scratch.workers, 1, {{problem.all_anchors(), gather}});

@@ -40,6 +40,17 @@ class RowSum {
                  image * problem.anchors * problem.samples() * problem.groups),
         sums_(static_cast<Real*>(task.scratch)) {}
 
+  // The next sum starts from this row, and not from zero.
+  void start_from(const T* row) {
+    const int64_t end = groups_ * group_channels_;
+    for (int64_t channel = 0; channel < end; channel += group_channels_) {
+      for_each_run(group_channels_, [&]<int kChannels>(int64_t first) {
+        Slab<T, kChannels>::read(row + channel + first).write_sums(sums_ + channel + first);
+      });
+    }
+    is_new_ = false;
+  }
+
   // With a `target` the sum ends there, and the next call starts another.
   void add(const Term<Real>* terms, int64_t count, T* target) {
     for (; count > kBatchTerms; terms += kBatchTerms, count -= kBatchTerms) {
@@ -103,7 +114,7 @@ void aggregate(const Problem& problem, const CpuTask& task, int64_t anchor, T* t
     int64_t count = 0;
     for (const VisibleSample<Real>& sample : samples) {
       for (int corner = 0; corner < kCorners; ++corner) {
-        terms[count] = {sample.rows[corner], first_sample + sample.number,
+        terms[count] = {sample.rows[corner], first_sample + sample.weight_row,
                         sample.shares.at[corner]};
         count += sample.rows[corner] >= 0 ? 1 : 0;
       }
@@ -169,8 +180,9 @@ class AnchorGradients {
     const int64_t groups = problem_.groups;
     const int64_t group_channels = problem_.group_channels;
     const int64_t first_weight = (anchor_ * problem_.samples() + sample.number) * groups;
-    const W* weights = static_cast<const W*>(problem_.weights) + first_weight;
-    __builtin_prefetch(weights + (later.number - sample.number) * groups);
+    const W* weights = static_cast<const W*>(problem_.weights) +
+                       (anchor_ * problem_.samples() + sample.weight_row) * groups;
+    __builtin_prefetch(weights + (later.weight_row - sample.weight_row) * groups);
     const CornerValues<Real> shares = sample.shares;
     Real weighted[kCorners] = {};
     for (int64_t group = 0; group < groups; ++group) {
@@ -228,7 +240,7 @@ void for_each_term(const Problem& problem, const Level* levels, int64_t image, c
         for (int corner = 0; corner < kCorners; ++corner) {
           if (sample.rows[corner] < 0) continue;
           body(int64_t{sample.rows[corner]},
-               Term<Real>{anchor, first_sample + sample.number, sample.shares.at[corner]});
+               Term<Real>{anchor, first_sample + sample.weight_row, sample.shares.at[corner]});
         }
       }
     }
@@ -274,16 +286,22 @@ void sort_terms(const Problem& problem, const Level* levels, int64_t image,
 }
 
 void sum_terms(const Problem& problem, const CpuTask& task, int64_t image,
-               const SortedTerms& sorted, const void* grad_output, void* grad_features) {
+               const SortedTerms& sorted, const void* grad_output, const Gradients& gradients) {
   dispatch_types(problem, [&]<class T, class W>() {
     const auto* terms = static_cast<const Term<RealFor<T>>*>(sorted.terms);
     RowSum<T, W> sum(
         problem, task, image,
         static_cast<const T*>(grad_output) + image * problem.anchors * problem.channels);
-    T* rows = static_cast<T*>(grad_features) + image * problem.image_elements();
+    T* rows = static_cast<T*>(gradients.features) + image * problem.image_elements();
     for (int64_t pixel = task.first; pixel < task.last; ++pixel) {
       const int32_t first = sorted.starts[pixel];
-      sum.add(terms + first, sorted.starts[pixel + 1] - first, rows + pixel * problem.channels);
+      const int32_t count = sorted.starts[pixel + 1] - first;
+      T* row = rows + pixel * problem.channels;
+      if (gradients.adds_to_features) {
+        if (count == 0) continue;
+        sum.start_from(row);
+      }
+      sum.add(terms + first, count, row);
     }
   });
 }

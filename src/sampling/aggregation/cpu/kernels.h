@@ -39,7 +39,7 @@ struct CpuKernels {
                            const Gradients&);
   void (*sort_terms)(const Problem&, const Level* levels, int64_t image, const SortedTerms&);
   void (*sum_terms)(const Problem&, const CpuTask&, int64_t image, const SortedTerms&,
-                    const void* grad_output, void* grad_features);
+                    const void* grad_output, const Gradients&);
 };
 
 template <Isa kIsa>

@@ -14,6 +14,7 @@ void VisibleSamples<Real>::fill(const T* locations) {
       if (pair_ + 1 == problem_.pairs()) return;
       ++pair_;
       camera_ = camera_ + 1 == problem_.cameras ? 0 : camera_ + 1;
+      point_ += camera_ == 0 ? 1 : 0;
       const auto location = load<2>(locations + 2 * int64_t{pair_});
       u_ = location[0];
       v_ = location[1];
@@ -29,6 +30,7 @@ void VisibleSamples<Real>::fill(const T* locations) {
     sample.shares = corner_coefficients(line_weights(cell.fx, cell.fy, Real{1}));
     sample.fx = cell.fx;
     sample.fy = cell.fy;
+    sample.weight_row = problem_.weight_row(point_, camera_ * scales + scale_);
     sample.number = pair_ * scales + scale_++;
     sample.pair = pair_;
     sample.level = &level;

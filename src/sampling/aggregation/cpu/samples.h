@@ -16,7 +16,8 @@ struct VisibleSample {
   CornerValues<Real> shares;
   Real fx;
   Real fy;
-  int32_t number;  // Within the anchor.
+  int32_t number;  // Within the anchor, as is the next.
+  int32_t weight_row;
   int32_t pair;
   const Level* level;
 };
@@ -44,6 +45,7 @@ class VisibleSamples {
   const Level* levels_;
   int64_t anchor_;
   int32_t pair_ = -1;
+  int32_t point_ = -1;
   int32_t camera_ = -1;
   int32_t scale_;  // The next of that pair.
   Real u_ = 0;

@@ -71,8 +71,7 @@ void find_gradients(const Problem& problem, const void* grad_output, const Gradi
     launch_sample_gradients(launch, grad_output, gradients, plan.has_value());
   };
   if (!plan) return sample_gradients();
-  launch_feature_gradient(launch, *plan, scratch.buffers, grad_output, gradients.features,
-                          sample_gradients);
+  launch_feature_gradient(launch, *plan, scratch.buffers, grad_output, gradients, sample_gradients);
 }
 
 }  // namespace warpgather::deformable_aggregation

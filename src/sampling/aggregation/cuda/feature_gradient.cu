@@ -7,6 +7,7 @@
 // Schedule: lanes look up the pixels' runs of records, and stage 32 terms at a time. For each, the
 //           warp loads the anchor's gradient and the weights. A pixel's last term writes it.
 // Limit:    memory latency; with many points, the warp of the most crowded pixel.
+#include "cuda/atomic.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/warp.cuh"
 #include "sampling/aggregation/cuda/pair_iterator.cuh"
@@ -60,6 +61,7 @@ struct SumParams {
   Partition partition;
   const void* grad_output;
   void* grad_features;
+  bool adds;
   int warp_pixels;  // At most 32.
   int skew;
   Divisor image_warps;
@@ -72,8 +74,8 @@ struct SumParams {
 
 template <class Real>
 struct alignas(16) StagedTerm {
-  int32_t anchor;  // Negative for padding, as is the next.
-  int32_t sample;  // Counted through the image.
+  int32_t anchor;      // Negative for padding, as is the next.
+  int32_t weight_row;  // Counted through the image.
   Real factor;
   int32_t pixel;
 };
@@ -139,10 +141,13 @@ class PixelTerms {
                                                  is_last && both_lines == 0 ? lane % 2 : 0);
       auto term = terms.at(lane);
       for (int place = 0; place < terms.size; place += kWarpSize) {
-        const int point = term.record.source;
-        const int sample = point * levels + __shfl_sync(kWholeWarp, level, term.run);
-        staging.stage({.anchor = term.is_padding ? -1 : params_.points.quotient(point),
-                       .sample = term.is_padding ? -1 : sample,
+        int anchor = term.record.source;
+        const int point = params_.points.take_remainder(anchor);
+        const int weight_row =
+            anchor * params_.problem.samples() +
+            params_.problem.weight_row(point, __shfl_sync(kWholeWarp, level, term.run));
+        staging.stage({.anchor = term.is_padding ? -1 : anchor,
+                       .weight_row = term.is_padding ? -1 : weight_row,
                        .factor = term.factor(),
                        .pixel = __shfl_sync(kWholeWarp, pixel, term.run)});
         const uint32_t ends =
@@ -161,6 +166,23 @@ class PixelTerms {
   int first_level_;
   int most_levels_ = 1;
 };
+
+// No other thread adds to it, so an atomic is repeatable. It spares the wait for a load.
+template <class T, int kWidth>
+__device__ __forceinline__ void add_to_row(T* target, RealFor<T> (&sums)[kWidth]) {
+  bool has_terms = false;
+#pragma unroll
+  for (const auto sum : sums) has_terms |= sum != 0;
+  if (!has_terms) return;
+  if constexpr (std::is_same_v<T, float> && kWidth == kVec4Size) {
+    atomic_add(target, {sums[0], sums[1], sums[2], sums[3]});
+  } else {
+    const auto before = Vec<T, kWidth>::read_now(target);
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) sums[i] += before[i];
+    Vec<T, kWidth>::write(target, sums);
+  }
+}
 
 // A lane has `kVecs` vecs of `kWidth` channels.
 template <class T, class W, int kWidth, int kVecs>
@@ -205,7 +227,7 @@ __device__ __forceinline__ void sum_pixels(const SumParams& params, int table, i
             for (int vec = 0; vec < kVecs; ++vec) {
               rows[nth][vec] = load_row<RowVec>(sources[vec], term.anchor, row_bytes);
               factors[nth][vec] =
-                  load_row<Vec<W, 1>>(weights[vec], term.sample, problem.groups * sizeof(W));
+                  load_row<Vec<W, 1>>(weights[vec], term.weight_row, problem.groups * sizeof(W));
             }
           }
           __syncwarp();
@@ -224,7 +246,8 @@ __device__ __forceinline__ void sum_pixels(const SumParams& params, int table, i
 #pragma unroll
             for (int vec = 0; vec < kVecs; ++vec) {
               if (channel_of(vec) < problem.channels) {
-                RowVec::write(row + vec * kWarpSize * kWidth, sums[vec]);
+                T* own = row + vec * kWarpSize * kWidth;
+                params.adds ? add_to_row(own, sums[vec]) : RowVec::write(own, sums[vec]);
               }
 #pragma unroll
               for (Real& sum : sums[vec]) sum = 0;
@@ -260,16 +283,16 @@ __global__ __launch_bounds__(kThreads, sum_blocks(kWidth, kVecs)) void sum_pixel
 
 template <class T, int kWidth, int kVecs>
 void launch_sums(const Launch& launch, const Partition& partition, const void* grad_output,
-                 void* grad_features) {
+                 const Gradients& gradients) {
   const Problem& problem = launch.problem;
   const int warp_pixels = sum_pixels_in_a_warp(problem);
   const int64_t image_blocks = ceil_div(problem.pixels, kWarps * warp_pixels);
   const SumParams params{.problem = problem,
                          .partition = partition,
                          .grad_output = grad_output,
-                         .grad_features = grad_features,
+                         .grad_features = gradients.features,
+                         .adds = gradients.adds_to_features,
                          .warp_pixels = warp_pixels,
-
                          .skew = static_cast<int>(image_blocks * 3 / 32 * kWarps),
                          .image_warps = Divisor(image_blocks * kWarps),
                          .image_blocks = Divisor(image_blocks),
@@ -287,14 +310,15 @@ void launch_sums(const Launch& launch, const Partition& partition, const void* g
 
 void launch_feature_gradient(const Launch& launch, const sorted_scatter::Plan& plan,
                              const sorted_scatter::Buffers& buffers, const void* grad_output,
-                             void* grad_features, const std::function<void()>& beside_the_sort) {
+                             const Gradients& gradients,
+                             const std::function<void()>& beside_the_sort) {
   const Problem& problem = launch.problem;
   dispatch_float(problem.features_dtype, [&]<class T>() {
     using Real = RealFor<T>;
     auto sum = launch_sums<T, 1, 1>;
     if constexpr (!std::is_same_v<T, double>) {
       constexpr int kWidth = kVecBytes / sizeof(T);
-      if (moves_vecs(problem, {grad_output, grad_features})) {
+      if (moves_vecs(problem, {grad_output, gradients.features})) {
         sum = launch_sums<T, kWidth, 1>;
         if constexpr (sizeof(T) == sizeof(float)) {
           if (problem.channels % (2 * kWarpSize * kWidth) == 0) sum = launch_sums<T, kWidth, 2>;
@@ -304,7 +328,7 @@ void launch_feature_gradient(const Launch& launch, const sorted_scatter::Plan& p
     sorted_scatter::launch<Real>(
         plan, buffers, launch.levels, CameraSampler<Real>{problem, Divisor(problem.scales)},
         launch.stream, beside_the_sort,
-        [&](const Partition& partition) { sum(launch, partition, grad_output, grad_features); });
+        [&](const Partition& partition) { sum(launch, partition, grad_output, gradients); });
   });
 }
 

@@ -52,7 +52,8 @@ __device__ __forceinline__ void sum_samples(const ForwardParams& params,
             corners[nth][corner] =
                 load_row<RowVec>(features, sample.rows[corner], problem.channels * sizeof(T));
           }
-          factors[nth] = load_row<Vec<W, 1>>(weights, sample.number, problem.groups * sizeof(W));
+          factors[nth] =
+              load_row<Vec<W, 1>>(weights, sample.weight_row, problem.groups * sizeof(W));
         }
         __syncwarp();
 #pragma unroll

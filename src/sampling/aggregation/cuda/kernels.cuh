@@ -24,6 +24,7 @@ void launch_sample_gradients(const Launch& launch, const void* grad_output,
 // `beside_the_sort` is called once, to queue work that needs nothing from the sort.
 void launch_feature_gradient(const Launch& launch, const sorted_scatter::Plan& plan,
                              const sorted_scatter::Buffers& buffers, const void* grad_output,
-                             void* grad_features, const std::function<void()>& beside_the_sort);
+                             const Gradients& gradients,
+                             const std::function<void()>& beside_the_sort);
 
 }  // namespace warpgather::deformable_aggregation

@@ -34,7 +34,7 @@ struct alignas(16) StagedSample {
   int32_t rows[kCorners];  // Negative off the map, and past the last sample.
   Real fx;
   Real fy;
-  int32_t number;  // Within the anchor; negative past the last sample.
+  int32_t weight_row;  // Negative past the last sample.
   int32_t level;
 };
 
@@ -84,20 +84,20 @@ class PairIterator {
     const int scale = params_.scales.take_remainder(nth);
     const int owner = lanes_.read(nth);
     int point = first_pair + owner;
-    const int number = point * problem.scales + scale;
     const int level_index = params_.cameras.take_remainder(point) * problem.scales + scale;
+    const int weight_row = problem.weight_row(point, level_index);
     const Level level = levels[level_index];
     Cell<Real> cell = BilinearSampler::locate(__shfl_sync(kWholeWarp, location_.x, owner),
                                               __shfl_sync(kWholeWarp, location_.y, owner), level);
     if (!exists) cell.inside = 0;
     StagedSample<Real> sample{
-        .fx = cell.fx, .fy = cell.fy, .number = exists ? number : -1, .level = level_index};
+        .fx = cell.fx, .fy = cell.fy, .weight_row = exists ? weight_row : -1, .level = level_index};
 #pragma unroll
     for (int corner = 0; corner < kCorners; ++corner) {
       sample.rows[corner] = corner_row_or_none(cell, level.width, corner);
     }
     prefetch(static_cast<const std::byte*>(problem.weights) +
-             (anchor_ * problem.samples() + number) * problem.groups *
+             (anchor_ * problem.samples() + weight_row) * problem.groups *
                  size_of(problem.weights_dtype));
     samples_.stage(sample);
     return min(round_samples - first, kWarpSize);
@@ -105,6 +105,14 @@ class PairIterator {
 
   __device__ __forceinline__ StagedSample<Real> staged(int place) const {
     return samples_.read(place);
+  }
+
+  // Within the anchor, which is where its weights' gradients go.
+  __device__ __forceinline__ int number_of(const StagedSample<Real>& sample) const {
+    const Problem& problem = params_.problem;
+    if (problem.weight_point_stride != 1) return sample.weight_row;
+    return (sample.weight_row - sample.level * problem.weight_level_stride) * problem.levels() +
+           sample.level;
   }
 
   // Those of this lane's pair, among the round's.

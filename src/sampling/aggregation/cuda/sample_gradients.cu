@@ -154,7 +154,7 @@ class WarpGradients {
       const int own = place + lane() % kUnroll;
       const auto weight =
           load_row<Vec<W, 1>>(static_cast<const W*>(problem_.weights) + group_weight,
-                              has_group ? iterator_.staged(own).number : -1, sample_bytes);
+                              has_group ? iterator_.staged(own).weight_row : -1, sample_bytes);
       Real dots[kCorners] = {};
       int first = 0;
 #pragma unroll 1
@@ -175,10 +175,10 @@ class WarpGradients {
 
       weight_gradient = warp_reduce(weight_gradient, group_lanes, kUnroll);
       W* target = offset_by(static_cast<W*>(params_.gradients.weights) + group_weight,
-                            sample.number, sample_bytes);
+                            iterator_.number_of(sample), sample_bytes);
       __builtin_assume(__isGlobal(target));
       if (params_.gradients.weights != nullptr && has_group && group_lane < kUnroll &&
-          sample.number >= 0) {
+          sample.weight_row >= 0) {
         *target = narrow<W>(weight_gradient);
       }
     }

@@ -48,7 +48,7 @@ SampleIterator<Real>::SampleIterator(const Problem& problem, const CpuTask& task
                                        (block.capacity - block.kPadding) / room >> heads_log2_);
   query_heads_ahead = ms_deform_attn::kCpuPrefetchBlocks * most_queries_ * problem.heads;
   const auto dense = [&](int64_t width) {
-    return Strides{.query = width * problem.samples * problem.heads,
+    return Strides{.query = width * problem.samples * problem.heads + gradient_gap(width),
                    .head = width * problem.samples};
   };
   add_field(problem.locations, problem.locations_dtype, 2, problem.location_strides);
@@ -138,10 +138,12 @@ template <class Real>
 void SampleIterator<Real>::write_reals(const Real* source, int64_t width, void* target,
                                        DType dtype) const {
   const int64_t count = samples_ * width;
+  const int64_t first_query = task_.image * problem_.queries + first_query_;
   dispatch_computed_in<Real>(dtype, [&]<class T>() {
     const int64_t run = slots == samples_ ? heads() : 1;
     for (int64_t entry = 0; entry < entries; entry += run) {
-      T* numbers = static_cast<T*>(target) + query_head(entry) * count;
+      T* numbers = static_cast<T*>(target) + query_head(entry) * count +
+                   (first_query + query_of(entry)) * gradient_gap(width);
       convert(source + entry * slots * width, numbers, run * count);
     }
   });

@@ -70,6 +70,11 @@ class SampleIterator {
            task_.first_head * strides.head;
   }
 
+  // Between the queries of a packed gradient, whose samples have `width` numbers.
+  [[nodiscard]] int64_t gradient_gap(int64_t width) const {
+    return (3 - width) * problem_.references.packed_weights;
+  }
+
   // A sample has `width` numbers.
   void add_field(const void* data, DType dtype, int64_t width, Strides strides,
                  bool takes_all_levels = false);

@@ -13,18 +13,28 @@ namespace warpgather::ms_deform_attn {
 struct SampleId {
   int64_t query;  // Counted through the whole batch.
   int64_t query_head;
-  int64_t index;  // In the gradients, which are dense.
-  // Where its numbers are in the inputs, in elements.
+  int64_t index;  // Among all samples.
+  // Where its numbers are in the inputs, and then in their gradients, in elements.
   int64_t location;
   int64_t weight;
+  int64_t location_gradient;
+  int64_t weight_gradient;
 
   __device__ __forceinline__ static SampleId of(const Problem& problem, int64_t query,
                                                 uint32_t head, uint32_t sample) {
     const auto in = [&]<class Index>() -> SampleId {
       const Index query_head =
           static_cast<Index>(query) * static_cast<uint32_t>(problem.heads) + head;
-      const int64_t index = query_head * static_cast<uint32_t>(problem.samples) + sample;
-      return {static_cast<Index>(query), query_head, index, 2 * index, index};
+      const Index index = query_head * static_cast<uint32_t>(problem.samples) + sample;
+      const auto own_query = static_cast<Index>(query);
+      if (!problem.references.exist) {
+        const int64_t location = 2 * int64_t{index};
+        return {own_query, query_head, index, location, index, location, index};
+      }
+      const Index packed = own_query * problem.references.packed_weights;
+      const Index location = 2 * index + packed;
+      const Index weight = index + 2 * packed;
+      return {own_query, query_head, index, location, weight, location, weight};
     };
     SampleId id = problem.has_short_indices ? in.operator()<uint32_t>() : in.operator()<int64_t>();
     if (!problem.has_dense_samples) {
@@ -262,9 +272,9 @@ __device__ __forceinline__ void prefetch_samples(const Problem& problem, int64_t
 
 template <class Real>
 __device__ __forceinline__ void write_weight_gradient(const Problem& problem, void* gradients,
-                                                      int64_t index, Real gradient) {
+                                                      const SampleId& id, Real gradient) {
   with_stored_type<Real>(problem.weights_dtype, [&]<class T>() {
-    static_cast<T*>(gradients)[index] = narrow<T>(gradient);
+    static_cast<T*>(gradients)[id.weight_gradient] = narrow<T>(gradient);
   });
 }
 
@@ -287,7 +297,7 @@ __device__ __forceinline__ void write_location_gradient(const Problem& problem,
   }
   if (gradients.locations == nullptr) return;
   with_stored_type<Real>(problem.locations_dtype, [&]<class T>() {
-    T* location = static_cast<T*>(gradients.locations) + 2 * id.index;
+    T* location = static_cast<T*>(gradients.locations) + id.location_gradient;
     if (problem.has_aligned_pairs) {
       Vec<T, 2>::write(location, {u, v});
     } else {

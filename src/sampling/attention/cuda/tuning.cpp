@@ -113,9 +113,11 @@ Specialization specialization_of(const Problem& problem) {
     return Specialization::general;
   }
   if (problem.references.exist) {
-    const bool is_layer = problem.softmax && !spills_weight_gradients(problem) &&
-                          problem.locations_dtype == problem.value_dtype &&
-                          problem.weights_dtype == problem.value_dtype;
+    // Packed samples have three numbers each, which are counted in 32 bits.
+    const bool is_layer =
+        problem.softmax && problem.query_heads() * problem.samples <= UINT32_MAX / 3 &&
+        !spills_weight_gradients(problem) && problem.locations_dtype == problem.value_dtype &&
+        problem.weights_dtype == problem.value_dtype;
     return is_layer ? Specialization::layer : Specialization::general;
   }
   bool is_plain = !problem.softmax && problem.weights_dtype == DType::float32;

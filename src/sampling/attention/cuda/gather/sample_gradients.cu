@@ -43,7 +43,7 @@ class LogitGradients {
         const int sample = i * subwarp_.size + subwarp_.lane;
         const Real weight =
             subwarp_.softmax.weight(read_element<T>(problem.weights, first.weight + sample));
-        static_cast<T*>(gradients)[first.index + sample] =
+        static_cast<T*>(gradients)[first.weight_gradient + sample] =
             narrow<T>(weight * (waiting_[i * step_] - mean));
       }
     });
@@ -124,7 +124,7 @@ __global__ __launch_bounds__(G::kMaxThreads, 1) void sample_gradients_kernel(
       if (problem.softmax) {
         logits.add(sample.weight, weight_gradient);
       } else {
-        write_weight_gradient(problem, gradients.weights, sample.id.index, weight_gradient);
+        write_weight_gradient(problem, gradients.weights, sample.id, weight_gradient);
       }
     }
     if (problem.softmax) logits.write(problem, gradients.weights);

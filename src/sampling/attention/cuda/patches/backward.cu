@@ -35,7 +35,7 @@ __device__ __forceinline__ void write_logit_gradients(const Tile& tile) {
     const int slot = tile.slot_in(own, round);
     const SampleId id = tile.id_of(tile.queries()[slot], own.number);
     const float weight = tile.weight_of(slot, read_weight<float>(problem, id));
-    write_weight_gradient(problem, tile.params.gradients.weights, id.index,
+    write_weight_gradient(problem, tile.params.gradients.weights, id,
                           tile.numbers()[tile.position_in(round)] - weight * tile.means()[slot]);
   }
 }
@@ -74,7 +74,7 @@ __device__ __forceinline__ void write_gradients(const Tile& tile) {
       if (problem.softmax) {
         tile.numbers()[position] = weight * gradient.weight;
       } else if (gradients.weights != nullptr) {
-        write_weight_gradient(problem, gradients.weights, id.index, gradient.weight);
+        write_weight_gradient(problem, gradients.weights, id, gradient.weight);
       }
     }
   }

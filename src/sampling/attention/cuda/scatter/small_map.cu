@@ -235,7 +235,7 @@ __device__ __forceinline__ void write_dots(const SmallMapParams& params, const P
     const TileSample sample = TileSample::of(params, problem, tile, i);
     const float dot =
         places.at[i] < 0 ? 0 : reinterpret_cast<const float*>(bundles.weights)[places.at[i]];
-    if (sample.exists) write_weight_gradient(problem, params.grad_weights, sample.id.index, dot);
+    if (sample.exists) write_weight_gradient(problem, params.grad_weights, sample.id, dot);
   }
 }
 
