@@ -82,8 +82,15 @@ lint: $(PACKAGE)
 	cmake -S . -B build/tidy -G Ninja -DCMAKE_EXPORT_COMPILE_COMMANDS=ON -DWARPGATHER_TORCH=ON \
 	  -DWARPGATHER_ONNXRUNTIME=AUTO \
 	  -DWARPGATHER_TESTS=ON -DPython_EXECUTABLE="$$($(RUN) -c 'import sys; print(sys.executable)')"
-	grep -o '"file": ".*\.cpp"' build/tidy/compile_commands.json | cut -d '"' -f 4 | sort -u | \
-	  xargs -d '\n' -n 1 -P "$$(nproc)" clang-tidy -p build/tidy --quiet
+	$(RUN) -c '$(ONE_COMMAND_EACH)' build/tidy | \
+	  xargs -d '\n' -n 1 -P "$$(nproc)" clang-tidy -p build/tidy/once --quiet
+
+# A kernel is compiled for each instruction set. The last one has the most code.
+ONE_COMMAND_EACH = import json, pathlib, sys; folder = pathlib.Path(sys.argv[1]); \
+  name = "compile_commands.json"; commands = json.loads((folder / name).read_text()); \
+  last = {one["file"]: one for one in commands if one["file"].endswith(".cpp")}; \
+  (folder / "once").mkdir(exist_ok=True); \
+  (folder / "once" / name).write_text(json.dumps([*last.values()])); print(*last, sep="\n")
 
 format: $(TOOLS)
 	ruff format

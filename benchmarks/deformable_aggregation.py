@@ -14,6 +14,7 @@ from benchmarks import peer_calls, reference_results, workloads
 from benchmarks.interface import OURS, Call, Case, Operator, Peer, Prepare, Truth
 from warpgather._accuracy import away_from_camera_borders
 
+ORIGINAL = "deformable_aggregation_ext"
 _POINTS_AT_ONCE = 1500  # The reference keeps every corner of every sample, in view or not.
 
 
@@ -59,7 +60,7 @@ def _prepare_ours(case: Case) -> list[Call]:
     return [Call(run, case.inputs)]
 
 
-def _extension(module: ModuleType, case: Case) -> Callable[..., Tensor]:
+def extension(module: ModuleType, case: Case) -> Callable[..., Tensor]:
     def backward(features: Tensor, *rest: Tensor) -> list[Tensor]:
         gradients = [torch.zeros_like(tensor) for tensor in (features, *rest[2:4])]
         module.deformable_aggregation_backward(features, *rest, *gradients)
@@ -69,10 +70,10 @@ def _extension(module: ModuleType, case: Case) -> Callable[..., Tensor]:
 
 
 def _load_original() -> Prepare:
-    module = import_module("deformable_aggregation_ext")
+    module = import_module(ORIGINAL)
 
     def prepare(case: Case) -> list[Call]:
-        run = _extension(module, case)
+        run = extension(module, case)
         form = peer_calls.form(case, "computes in float32")
         return [Call(lambda features, *rest: run(features.float(), *rest), case.inputs, form)]
 
@@ -85,7 +86,7 @@ def _load_sparse_drive_v2() -> Prepare:
     def prepare(case: Case) -> list[Call]:
         # It takes the scales of one camera for all, and gives a row for each point.
         one_camera = {name: tensor[0] for name, tensor in case.constants.items()}
-        sample = _extension(module, replace(case, constants=one_camera))
+        sample = extension(module, replace(case, constants=one_camera))
 
         def run(features: Tensor, locations: Tensor, weights: Tensor) -> Tensor:
             _, anchors, points, cameras, _ = locations.shape
@@ -106,7 +107,7 @@ def grid_sample_form(
     It samples every camera, and gives the points that one does not see a weight of 0.
     """
     batch, anchors, points, cameras, _, groups = weights.shape
-    images = features.view(batch * cameras, -1, features.shape[2]).transpose(1, 2)
+    images = features.reshape(batch * cameras, -1, features.shape[2]).transpose(1, 2)
     grid = (2 * locations - 1).permute(0, 3, 1, 2, 4).flatten(0, 1)
     factors = (weights * _in_view(locations)[..., None, None]).permute(4, 0, 3, 5, 1, 2)
     sums = []

@@ -3,35 +3,43 @@
 from benchmarks.tables import Record, distinct, markdown, select
 
 
+def _milliseconds(time: float) -> str:
+    return f"{time:.0f}" if time >= 20 else f"{time:.1f}"
+
+
 def table(results: Record) -> str:
-    lines = [
-        f"{results['hardware']}; {results['software']}.",
-        "",
-        "| model, images | step | ms before | after | speed-up | peak GB before | after |",
-        "| --- | --- | ---: | ---: | ---: | ---: | ---: |",
-    ]
-    previous = None
+    has_extension = any(len(row["milliseconds"]) > 2 for row in results["models"])
+    lines, previous = [], None
     for row in results["models"]:
         name = f"{row['model']}, {'x'.join(map(str, row['images']))}"
-        (before, after), peaks = row["milliseconds"], row["bytes"]
-        cells = ["" if name == previous else name, row["step"], f"{before:.0f}", f"{after:.0f}"]
-        cells += [f"{before / after:.2f}x", *(f"{peak / 1e9:.2f}" for peak in peaks)]
-        lines.append(f"| {' | '.join(cells)} |")
+        before, after, *extension = row["milliseconds"]
+        cells = [
+            "" if name == previous else name,
+            row["step"],
+            *map(_milliseconds, (before, after)),
+        ]
+        cells.append(f"{before / after:.2f}x")
+        if has_extension:
+            cells += [f"{_milliseconds(t)} ({t / after:.2f}x)" for t in extension] or ["-"]
+        lines.append(
+            cells + ([f"{peak / 1e9:.2f}" for peak in row.get("bytes", [])[:2]] or ["-"] * 2)
+        )
         previous = name
-    return "\n".join(lines) + "\n"
+    header = ["model, images", "step", "ms before", "after", "speed-up"]
+    header += ["on the extension"] * has_extension + ["peak GB before", "after"]
+    return f"{results['hardware']}; {results['software']}.\n\n{markdown(header, lines)}"
 
 
 def summary(gpu: Record, cpu: Record) -> str:
     """A row for each model: its speed-ups, and the memory that a training step saves on the GPU."""
 
     def speedup(results: Record, model: str, step: str) -> str:
-        [row] = select(results["models"], model=model, step=step)
-        before, after = row["milliseconds"]
-        return f"{before / after:.1f}x"
+        times = [row["milliseconds"] for row in select(results["models"], model=model, step=step)]
+        return f"{times[0][0] / times[0][1]:.1f}x" if times else "-"
 
     def saving(model: str) -> str:
         [row] = select(gpu["models"], model=model, step="training, bfloat16")
-        before, after = row["bytes"]
+        before, after = row["bytes"][:2]
         return f"{1 - after / before:.0%} less"
 
     header = ["model", "GPU inference", "GPU training", "GPU training memory"]

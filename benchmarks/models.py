@@ -1,11 +1,11 @@
-"""Time and peak memory of whole transformers models, before and after `wg.accelerate`."""
+"""Time and peak memory of whole models: as they are, on warpgather, and on the old extension."""
 
 import argparse
 import copy
 import json
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ import torch
 import transformers
 
 import warpgather as wg
-from benchmarks import machine, memory, model_table
+from benchmarks import machine, memory, model_extension, model_table, sparse4d
 from benchmarks.tables import Record
 
 sys.path.append(str(Path(__file__).parent.parent / "examples"))
@@ -22,11 +22,12 @@ import steps
 
 
 class _Model(NamedTuple):
-    """transformers' default configuration, on the images that it is trained on for COCO."""
+    """In its default configuration, on the images that it is usually trained on."""
 
     family: str
     size: tuple[int, int]
     task: str = "ObjectDetection"
+    batches: tuple[int, int] = (2, 2)  # On a GPU, in inference and in training.
 
 
 MODELS = {
@@ -35,11 +36,28 @@ MODELS = {
     "Mask2Former": _Model("Mask2Former", (1024, 1024), "UniversalSegmentation"),
     "RT-DETR": _Model("RTDetr", (640, 640)),
     "D-FINE": _Model("DFine", (640, 640)),
+    "Sparse4D": _Model("Sparse4D", (256, 704), "Driving", (1, 6)),
 }
-# The step, and whether it runs under bfloat16 autocast.
+
+
+class _Step(NamedTuple):
+    make: Callable[..., steps.Step]
+    in_bfloat16: bool  # Under autocast.
+    is_compiled: bool = False
+
+    @property
+    def name(self) -> str:
+        precision = "bfloat16" if self.in_bfloat16 else "float32"
+        return f"{self.make.__name__}, {precision}" + ", compiled" * self.is_compiled
+
+
 _STEPS = {
-    "cuda": [(steps.inference, False), (steps.inference, True), (steps.training, True)],
-    "cpu": [(steps.inference, False), (steps.training, False)],
+    "cuda": [
+        _Step(steps.inference, False),
+        _Step(steps.inference, True),
+        _Step(steps.training, True),
+    ],
+    "cpu": [_Step(steps.inference, False), _Step(steps.training, False)],
 }
 _CLASSES = 80
 _PROMPT = [101, 1037, 4937, 1012, 1037, 3899, 1012, 102]  # "a cat. a dog." for BERT
@@ -49,6 +67,8 @@ _TOLERANCE = 0.02  # These models choose their queries by rank, which rounding c
 
 def _built(model: _Model) -> Any:
     torch.manual_seed(0)
+    if model.task == "Driving":
+        return sparse4d.Sparse4D()
     config = getattr(transformers, f"{model.family}Config")(num_labels=_CLASSES)
     built = getattr(transformers, f"{model.family}For{model.task}")(config)
     detectors.randomise(built)
@@ -56,6 +76,9 @@ def _built(model: _Model) -> Any:
 
 
 def _inputs(model: _Model, images: torch.Tensor) -> steps.Inputs:
+    if model.task == "Driving":
+        cameras = torch.stack([images.roll(17 * i, 3) for i in range(sparse4d.CAMERAS)], 1)
+        return {"pixel_values": cameras, "labels": torch.ones((), device=images.device)}
     inputs: steps.Inputs = {"pixel_values": images}
     if model.task != "ObjectDetection":
         masks = torch.rand(len(images), 7, *images.shape[2:], device=images.device).round()
@@ -67,38 +90,69 @@ def _inputs(model: _Model, images: torch.Tensor) -> steps.Inputs:
     return inputs | {"labels": steps.box_labels(images, _CLASSES)}
 
 
-def _compare(pair: list[steps.Step], device: torch.device, seconds: float) -> Record:
+def _versions(original: Any, device: torch.device) -> list[Any]:
+    """As it is; on warpgather; and on the original extension, if there is one for it."""
+    before, ours, theirs = (copy.deepcopy(original).to(device) for _ in range(3))
+    is_sparse4d = isinstance(original, sparse4d.Sparse4D)
+    if is_sparse4d:
+        ours.how = sparse4d.OnWarpgather()
+    elif not wg.accelerate(ours).replaced:
+        raise RuntimeError(f"accelerate replaced no attention layer of {type(original).__name__}")
+    try:
+        if device.type == "cuda" and is_sparse4d:
+            theirs.how = sparse4d.OnExtension()
+        elif device.type != "cuda" or not model_extension.move(theirs):
+            return [before, ours]
+    except ImportError as error:
+        print(f"The extension is absent: {error}", flush=True)
+        return [before, ours]
+    return [before, ours, theirs]
+
+
+def _tasks(step: _Step, models: list[Any], inputs: steps.Inputs) -> list[steps.Step]:
+    torch.compiler.reset()
+    for model in models if step.is_compiled else ():
+        # The loss of transformers' models matches boxes on the host, so it stays outside.
+        inner = getattr(model, "model", model) if step.make is steps.training else model
+        inner.compile(mode="reduce-overhead")
+    return [step.make(model, inputs, step.in_bfloat16) for model in models]
+
+
+def _compare(step: _Step, tasks: list[steps.Step], device: torch.device, seconds: float) -> Record:
     results = []
-    for step in pair:
+    for task in tasks:
         torch.manual_seed(1)
-        results.append(float(step()))
-    if not math.isclose(*results, rel_tol=_TOLERANCE):
+        results.append(float(task()))
+    if not all(math.isclose(result, results[0], rel_tol=_TOLERANCE) for result in results):
         raise RuntimeError(f"the results before and after differ: {results}")
-    peaks = [memory.peak_bytes(step, device) for step in pair]
-    rounds = [detectors.median_milliseconds(pair, device, 1)]
+    row: Record = {"results": results}
+    if step.is_compiled:  # These runs record the CUDA graphs, which keep their memory.
+        detectors.median_milliseconds(tasks, device, 2)
+    else:
+        row["bytes"] = [memory.peak_bytes(task, device) for task in tasks]
+    rounds = [detectors.median_milliseconds(tasks, device, 1)]
     while len(rounds) < _FEWEST_RUNS or (
         len(rounds) < _MOST_RUNS and sum(map(sum, rounds)) < seconds * 1e3
     ):
-        rounds.append(detectors.median_milliseconds(pair, device, 1))
+        rounds.append(detectors.median_milliseconds(tasks, device, 1))
     times = torch.tensor(rounds, dtype=torch.float64).quantile(0.5, 0).round(decimals=2).tolist()
-    return {"milliseconds": times, "bytes": peaks, "runs": len(rounds), "results": results}
+    return {"milliseconds": times, "runs": len(rounds), **row}
 
 
 def _rows(name: str, device: torch.device, options: argparse.Namespace) -> Iterator[Record]:
-    original = _built(MODELS[name])
-    images = torch.randn(options.batch, 3, *(options.size or MODELS[name].size), device=device)
-    inputs = _inputs(MODELS[name], images)
-    for step, in_bfloat16 in _STEPS[device.type]:
-        models = [copy.deepcopy(original).to(device) for _ in range(2)]
-        if not wg.accelerate(models[1]).replaced:
-            raise RuntimeError(f"accelerate replaced no attention layer of {name}")
-        pair = [step(model, inputs, in_bfloat16) for model in models]
-        row = {
-            "model": name,
-            "images": [len(images), *images.shape[2:]],
-            "step": f"{step.__name__}, {'bfloat16' if in_bfloat16 else 'float32'}",
-            **_compare(pair, device, options.seconds),
-        }
+    model, chosen = MODELS[name], _STEPS[device.type]
+    if options.compiled:
+        chosen = chosen + [step._replace(is_compiled=True) for step in chosen[-2:]]
+    original = _built(model)
+    for step in chosen:
+        batch = options.batch or (
+            model.batches[step.make is steps.training] if device.type == "cuda" else 1
+        )
+        size = options.size or model.size
+        inputs = _inputs(model, torch.randn(batch, 3, *size, device=device))
+        tasks = _tasks(step, _versions(original, device), inputs)
+        row = {"model": name, "images": [batch, *size], "step": step.name}
+        row |= _compare(step, tasks, device, options.seconds)
         print(row, flush=True)
         yield row
 
@@ -106,14 +160,14 @@ def _rows(name: str, device: torch.device, options: argparse.Namespace) -> Itera
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.models", description=__doc__)
     parser.add_argument("--models", nargs="+", choices=list(MODELS), default=list(MODELS))
-    parser.add_argument("--batch", type=int, help="by default 2 on a GPU, and 1 on the CPU")
+    parser.add_argument("--batch", type=int, help="by default 1 on the CPU, and on a GPU mostly 2")
     parser.add_argument("--size", type=int, nargs=2, metavar=("H", "W"), help="for all models")
+    parser.add_argument("--compiled", action="store_true", help="add rows under torch.compile")
     parser.add_argument("--seconds", type=float, default=60, help="of timing for each row")
     parser.add_argument("--out", type=Path, default=Path("out"), help="folder for the JSON")
     options = machine.parse_with_device(parser, arguments)
 
     device = torch.device(options.device)
-    options.batch = options.batch or (2 if device.type == "cuda" else 1)
     options.out.mkdir(parents=True, exist_ok=True)
     results: Record = {**machine.describe(device)}
     results["software"] += f", transformers {transformers.__version__}"

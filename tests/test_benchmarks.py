@@ -6,12 +6,13 @@ import time
 import pytest
 import torch
 from PIL import Image
-from small_models import small_model
+from small_models import resnet, small_model
 
 import warpgather as wg
 from benchmarks import (
     chart,
     dcn,
+    layers,
     lsh_scaling,
     lsh_scaling_chart,
     max_pool2d_variations,
@@ -19,6 +20,7 @@ from benchmarks import (
     models,
     ms_deform_attn,
     peer_calls,
+    sparse4d,
     sweep,
     timing,
     workloads,
@@ -306,22 +308,49 @@ def test_on_the_cpu_a_peer_that_is_mostly_delayed_gets_its_fastest_run(run):
 @pytest.fixture
 def run_models(monkeypatch, tmp_path):
     """On a small model of the same family."""
-    monkeypatch.setattr(models, "_built", lambda model: small_model(model.family, num_labels=80)[0])
 
-    def run_on(name, device):
+    def small(model):
+        if model.family == "Sparse4D":
+            return sparse4d.Sparse4D(resnet([1, 2, 3, 4]), anchors=20, layers=2)
+        return small_model(model.family, num_labels=80)[0]
+
+    monkeypatch.setattr(models, "_built", small)
+
+    def run_on(name, device, *more):
         options = ["--device", device, "--size", "96", "96", "--seconds", "0", "--batch", "2"]
-        models.main([*options, "--models", name, "--out", str(tmp_path)])
+        models.main([*options, *more, "--models", name, "--out", str(tmp_path)])
         return json.loads((tmp_path / f"models_{device}.json").read_text())["models"]
 
     return run_on
 
 
-@pytest.mark.parametrize("name", ["Deformable DETR", "Grounding DINO", "Mask2Former"])
+@pytest.mark.parametrize("name", ["Grounding DINO", "Mask2Former", "Sparse4D"])
 def test_whole_models(run_models, device, name, capsys):
     rows = run_models(name, device.type)
     assert {row["step"].split(",")[0] for row in rows} == {"inference", "training"}
     assert all(min(*row["milliseconds"], *row["bytes"]) > 0 for row in rows)
     assert f"| {name}, 2x96x96 | inference, float32 |" in capsys.readouterr().out
+
+
+def test_compiled_rows(run_models, monkeypatch, capsys):
+    modes = []
+    monkeypatch.setattr(torch, "compile", lambda function, mode: modes.append(mode) or function)
+    rows = run_models("Deformable DETR", "cpu", "--compiled")
+    assert [row["step"].endswith("compiled") for row in rows] == [False, False, True, True]
+    assert modes == ["reduce-overhead"] * 4
+    assert "| training, float32, compiled |" in capsys.readouterr().out
+
+
+def test_the_layers(device, monkeypatch, tmp_path, capsys):
+    monkeypatch.setitem(workloads.MSDA, "dino_decoder", (2, [(9, 12)] * 4, 30, 4, "boxes"))
+    monkeypatch.setitem(workloads.AGGREGATION, "sparse4d_train", (1, 9, 3))
+    monkeypatch.setattr(workloads, "CAMERA", [(8, 22), (4, 11), (2, 6), (1, 3)])
+    chosen = ["--workloads", "dino_decoder", "sparse4d_train", "--runs", "1"]
+    layers.main(["--device", device.type, *chosen, "--out", str(tmp_path)])
+    rows = json.loads((tmp_path / f"layers_{device.type}.json").read_text())["layers"]
+    assert [min(row["times"]) > 0 for row in rows] == [True] * 4
+    assert all(row["launches"][0] > row["launches"][1] for row in rows if device.type == "cuda")
+    assert "| Sparse4D's head, `sparse4d_train`, with backward |" in capsys.readouterr().out
 
 
 def test_a_whole_model_with_another_result_is_not_timed(run_models, monkeypatch):

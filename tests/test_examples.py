@@ -69,7 +69,10 @@ def test_detect_refuses_bad_options(run, options, message):
         run(detect, *options)
 
 
-def test_train_step_gives_the_same_results_before_and_after(device, run):
+def test_train_step_gives_the_same_results_before_and_after(device, run, monkeypatch):
+    monkeypatch.setattr(
+        train_step, "seeded_detector", lambda _: small_model("DeformableDetr", num_labels=91)
+    )
     output = run(train_step, "--device", device, "--size", 64, 96, "--batch", 1)
     results = [float(text) for text in re.findall(r" ms .* (\S+)$", output, re.MULTILINE)]
     assert len(results) == 6

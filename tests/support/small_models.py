@@ -5,7 +5,7 @@ import transformers
 from detectors import randomise
 
 
-def _resnet(stages):
+def resnet(stages):
     return transformers.ResNetConfig(
         embedding_size=8, hidden_sizes=[8, 16, 32, 64], depths=[1] * 4, out_indices=stages
     )
@@ -51,7 +51,7 @@ def _grounding():
 def _real_time():
     return {
         **_DECODER,
-        "backbone_config": _resnet([2, 3, 4]),
+        "backbone_config": resnet([2, 3, 4]),
         "encoder_in_channels": [16, 32, 64],
         "encoder_hidden_dim": 64,
         "encoder_ffn_dim": 32,
@@ -87,7 +87,7 @@ def _omdet_inputs():
 
 # The prefix of the classes' names: the configuration, and any inputs beside the images.
 FAMILIES = {
-    "DeformableDetr": lambda: ({**_DETR, "backbone_config": _resnet([2, 3, 4])}, {}),
+    "DeformableDetr": lambda: ({**_DETR, "backbone_config": resnet([2, 3, 4])}, {}),
     "RTDetr": lambda: (_real_time(), {}),
     "GroundingDino": lambda: (_grounding(), {"input_ids": _tokens(101, 4937, 1012, 102)}),
     "MMGroundingDino": lambda: (_grounding(), {"input_ids": _tokens(101, 4937, 1012, 102)}),

@@ -69,7 +69,8 @@ def _concatenated(groups: Sequence[Sequence[Tensor]]) -> Tensor:
 
 def _places(table: Tensor, shapes: Sequence[Sequence[int]], scales: int) -> list[Tensor]:
     """The part of the table for each tensor of maps, as `[B, N, C, pixels]`."""
-    (batch, _, channels), first, places = table.shape, 0, []
+    (batch, _, channels), first = table.shape, 0
+    places: list[Tensor] = []
     for index in range(0, len(shapes), scales):
         cameras, areas = shapes[index][1], [h * w for *_, h, w in shapes[index : index + scales]]
         group = table.narrow(1, first, cameras * sum(areas)).view(batch, cameras, -1, channels)

@@ -50,10 +50,11 @@ def attend(projected: Projected, points: Tensor, setting: Setting) -> Tensor:
     if setting.mask is not None and not (owns_value and _can_mask_rows(value, setting.mask)):
         value, setting = _masked(value, setting), setting._replace(mask=None)
     points = points.to(torch.promote_types(value.dtype, torch.float32))
-    inputs = (value, offsets, logits, points) if packed is None else (value, packed, None, points)
+    samples = (offsets, logits) if packed is None else (packed, None)
+    inputs = (value, *samples, points)
     if torch.is_grad_enabled() and any(one is not None and one.requires_grad for one in inputs):
         return _Attention.apply(*inputs, setting)
-    return _forward(*inputs, setting)
+    return _forward(value, samples[0], samples[1], points, setting)
 
 
 def _masked(value: Tensor, setting: Setting) -> Tensor:

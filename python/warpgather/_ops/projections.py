@@ -39,7 +39,8 @@ def project(
     parts = {name: getattr(layer, name) for name in NAMES}
     of_value, of_offsets, of_logits = parts.values()
     is_direct = _backend.in_memory(queries, pixels) and (nn.Linear.forward, F.linear) == _LINEAR
-    owns_value, found, packed = is_direct and _is_plain(of_value), {}, None
+    owns_value, packed = is_direct and _is_plain(of_value), None
+    found: dict[str, Any] = {}
     dtype = _torch.autocast_dtype(queries.device.type) if is_direct else None
     if (
         packs

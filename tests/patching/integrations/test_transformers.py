@@ -6,6 +6,7 @@ import transformers
 from kernel_calls import KernelCalls
 from small_models import FAMILIES, SEGMENTERS, logits, scores, small_model
 from swapping import check_accelerate, check_compile, check_install
+from torch._dynamo.utils import counters
 from transformers.models.oneformer import modeling_oneformer
 from transformers.models.yoso import modeling_yoso
 
@@ -55,6 +56,32 @@ def test_a_whole_model_is_one_graph_that_compiles_once(device, install, family, 
     model, inputs = small_model(family, device, torch.float64)
     wg.accelerate(model) if how == "accelerate" else install()
     check_compile(model, lambda model: logits(model(**inputs)))
+
+
+@pytest.mark.parametrize("family", ["DeformableDetr", "Mask2Former", "RTDetr", "DFine"])
+def test_a_whole_model_replays_as_a_cuda_graph(gpu, family):
+    model, inputs = small_model(family, gpu)
+    with torch.no_grad():
+        want = logits(model(**inputs))
+        wg.accelerate(model)
+        torch.compiler.reset()
+        counters.clear()
+        compiled = torch.compile(model, mode="reduce-overhead", fullgraph=True)
+        for _ in range(3):
+            compiled(**inputs)
+        with torch.compiler.set_stance("fail_on_recompile"):
+            launched = launches_from_the_host(lambda: compiled(**inputs))
+            got = logits(compiled(**inputs))
+    assert counters["inductor"]["cudagraph_skips"] == 0
+    assert ("cudaGraphLaunch" in launched, "cudaLaunchKernelExC" in launched) == (True, False)
+    torch.testing.assert_close(got.flatten().sort()[0], want.flatten().sort()[0], rtol=0, atol=0.05)
+
+
+def launches_from_the_host(task):
+    """Our own kernels come through cudaLaunchKernelExC."""
+    with torch.profiler.profile() as profile:
+        task()
+    return {event.name for event in profile.events() if "Launch" in event.name}
 
 
 @pytest.mark.parametrize("family", ["Mask2Former", "RTDetrV2", "DFine"])

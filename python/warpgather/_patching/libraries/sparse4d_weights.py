@@ -82,7 +82,8 @@ def _gives_wide_weights(logits: Tensor) -> bool:
 
 
 def _takes_any_strides(layer: Any) -> bool:
-    return bool(getattr(layer, "use_deformable_func", False)) and _has_no_views(type(layer))
+    kind: Any = type(layer)
+    return bool(getattr(layer, "use_deformable_func", False)) and _has_no_views(kind)
 
 
 @functools.lru_cache(maxsize=None)
@@ -111,20 +112,16 @@ def _is_plain(function: Any) -> bool:
 
 def _outcome(function: Any, has_cameras: bool, training: bool, share: float) -> Any:
     sizes = {"num_cams": 3, "num_levels": 2, "num_pts": 5, "num_groups": 4}
-    layer = _Trial(**sizes, training=training, attn_drop=share, use_deformable_func=True)
+    layer = SimpleNamespace(**sizes, training=training, attn_drop=share, use_deformable_func=True)
     layer.camera_encoder = partial(F.linear, weight=probe.numbers(6, 12)) if has_cameras else None
     layer.weights_fc = partial(F.linear, weight=probe.numbers(40 if has_cameras else 120, 6))
 
     def weights(features: Tensor, embedding: Tensor, matrices: Tensor) -> Tensor:
-        torch.random.default_generator.manual_seed(0)
+        torch.default_generator.manual_seed(0)
         found = function(layer, features, embedding, {"projection_mat": matrices})
         return found * (1 + torch.rand(())) + 0 * matrices.sum()  # With the next number drawn.
 
     return probe.outcome(weights, (*probe.numbers(2, 2, 7, 6), probe.numbers(2, 3, 4, 4)))
-
-
-class _Trial(SimpleNamespace):
-    pass
 
 
 @functools.lru_cache(maxsize=None)
