@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 from msda_cases import LEVELS
-from versions import later
+from versions import later, skip_before
 
 import warpgather as wg
 from warpgather._accuracy import relative_error
@@ -67,6 +67,7 @@ def test_16_bits(device, how):
     layer, inputs = make_layer(device), make_inputs(device)
     expected = layer(*inputs).detach().double()
     if how == "half":
+        skip_before("2.4")  # For matrix products on the CPU.
         layer.half()
         inputs = (*(tensor.detach().half().requires_grad_() for tensor in inputs[:3]), *inputs[3:])
     with torch.autocast(device.type, torch.bfloat16, enabled=how == "autocast"):

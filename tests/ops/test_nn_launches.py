@@ -136,7 +136,7 @@ def test_a_value_that_a_hook_has_seen_is_not_overwritten(always_packs):
     layer, seen = make_layer("cpu"), []
     layer.value_proj.register_forward_hook(lambda _, inputs, output: seen.append(output))
     layer(*make_inputs("cpu"))
-    assert seen[0].all()
+    assert (seen[0] != 0).all()
 
 
 def test_projections_without_a_bias(always_packs):

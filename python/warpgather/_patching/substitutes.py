@@ -21,6 +21,15 @@ class Overlay:
         return getattr(self._module, name)
 
 
+def with_results(layer: Any, results: Mapping[str, Any]) -> Overlay:
+    """A layer whose parts of these names have run, and give those results again."""
+    return Overlay(layer, {name: partial(_constant, one) for name, one in results.items()})
+
+
+def _constant(result: Any, *_: Any) -> Any:
+    return result
+
+
 def samplers_in(function: Any, exports_ours: bool) -> dict[str, Any] | str:
     def substitute(item: Any) -> Any:
         found = sampler.recognise(item)

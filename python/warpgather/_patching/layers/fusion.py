@@ -26,7 +26,7 @@ from warpgather._patching.layers.formula import Formula, Given
 from warpgather._patching.layers.trials import Case, Finding, Trials
 from warpgather._patching.samplers import sampler
 from warpgather._patching.samplers.sampler import Sampler
-from warpgather._patching.substitutes import Overlay
+from warpgather._patching.substitutes import with_results
 from warpgather._patching.wrapper import Wrapper
 
 # With those that failed their trials, which each copy of a layer would otherwise repeat.
@@ -63,10 +63,8 @@ class Fusion:
         if obstacles.of_tensors(*projected[:3]) or not self._formula.fits(layer, served, projected):
             obstacles.hand_back(self.place, obstacles.UNFUSED)
             # The projections may have hooks or a state, so they must not run again.
-            results = {
-                name: partial(_constant, one) for name, one in zip(code.PROJECTIONS, projected)
-            }
-            return unfused(Overlay(layer, results), *arguments, **keywords)
+            ran = with_results(layer, dict(zip(code.PROJECTIONS, projected)))
+            return unfused(ran, *arguments, **keywords)
         ledger.ran(self.place)
         return self._formula.finish(layer, served, projected)
 
@@ -133,10 +131,6 @@ class Fusion:
         value = number.expand(batch, pixels, heads, channels // heads)
         weights = (number.expand(*rows, 2), number.expand(rows))
         return value, given.shapes, given.starts, *weights, getattr(layer, "im2col_step", 64)
-
-
-def _constant(result: Any, *_: Any) -> Any:
-    return result
 
 
 def _are_starts(starts: Any, levels: int) -> bool:

@@ -12,7 +12,7 @@ import inspect
 import itertools
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -23,7 +23,7 @@ from warpgather._ops.anchor_softmax import weights_of
 from warpgather._patching import functions, ledger, methods, obstacles, probe
 from warpgather._patching.layers import code
 from warpgather._patching.methods import Method
-from warpgather._patching.substitutes import Overlay
+from warpgather._patching.substitutes import with_results
 
 _NAME = "_get_weights"
 _PARAMETERS = "(self, instance_feature, anchor_embed, metas=None)"
@@ -47,33 +47,35 @@ def _answer(
     if not (_takes_any_strides(layer) and _backend.in_memory(instance_feature)):
         obstacles.hand_back(place, obstacles.UNFUSED)
         return original(layer, instance_feature, anchor_embed, metas)
-    batch, anchors = instance_feature.shape[:2]
-    features, results = instance_feature + anchor_embed, {}
-    if layer.camera_encoder is not None:
-        matrices = metas["projection_mat"][:, :, :3].reshape(batch, layer.num_cams, -1)
-        results["camera_encoder"] = layer.camera_encoder(matrices)
-        features = features[:, :, None] + results["camera_encoder"][:, None]
-    logits = results["weights_fc"] = layer.weights_fc(features)
-    sizes = (batch, anchors, layer.num_cams, layer.num_levels, layer.num_pts, layer.num_groups)
+    projected = _project(layer, instance_feature, anchor_embed, metas)
+    logits = projected["weights_fc"]
     if not _backend.in_memory(logits) or not _gives_wide_weights(logits):
         obstacles.hand_back(place, obstacles.UNFUSED)
         # The projections may have hooks or a state, so they must not run again.
-        ran = Overlay(layer, {name: partial(_constant, one) for name, one in results.items()})
-        return original(ran, instance_feature, anchor_embed, metas)
+        return original(with_results(layer, projected), instance_feature, anchor_embed, metas)
     ledger.ran(place)
+    return _weights(layer, logits, instance_feature.shape[:2])
+
+
+def _project(layer: Any, features: Tensor, embedding: Tensor, metas: Any) -> dict[str, Tensor]:
+    if layer.camera_encoder is None:
+        return {"weights_fc": layer.weights_fc(features + embedding)}
+    matrices = metas["projection_mat"][:, :, :3].reshape(len(features), layer.num_cams, -1)
+    cameras = layer.camera_encoder(matrices)
+    logits = layer.weights_fc((features + embedding)[:, :, None] + cameras[:, None])
+    return {"camera_encoder": cameras, "weights_fc": logits}
+
+
+def _weights(layer: Any, logits: Tensor, rows: Sequence[int]) -> Tensor:
+    logits = logits.reshape(
+        *rows, layer.num_cams, layer.num_levels, layer.num_pts, layer.num_groups
+    )
     factors = None
     if layer.training and layer.attn_drop > 0:
-        drawn = torch.rand(batch, anchors, layer.num_cams, layer.num_pts)
+        drawn = torch.rand(*rows, layer.num_cams, layer.num_pts)
         drawn = drawn.to(logits.device, torch.promote_types(logits.dtype, torch.float32))
-        factors = ((drawn > layer.attn_drop).to(drawn.dtype) / (1 - layer.attn_drop)).transpose(
-            2, 3
-        )
-    weights = weights_of(logits.reshape(sizes).permute(0, 1, 4, 2, 3, 5), factors)
-    return weights.permute(0, 1, 3, 4, 2, 5)
-
-
-def _constant(result: Any, *_: Any) -> Any:
-    return result
+        factors = (drawn > layer.attn_drop).to(drawn.dtype).transpose(2, 3) / (1 - layer.attn_drop)
+    return weights_of(logits.permute(0, 1, 4, 2, 3, 5), factors).permute(0, 1, 3, 4, 2, 5)
 
 
 def _gives_wide_weights(logits: Tensor) -> bool:
@@ -105,14 +107,14 @@ def _is_plain(function: Any) -> bool:
         and not function.__closure__
         and function.__globals__.get("torch") is torch
         and code.names_in(function) == set(_NAMES.split())
-        and comparisons == [(">", 0), (">", "attn_drop")]
+        and [one for one in comparisons if one[1] is not None] == [(">", 0), (">", "attn_drop")]
         and code.has_no_effect_or_bound(function)
     )
 
 
 def _outcome(function: Any, has_cameras: bool, training: bool, share: float) -> Any:
     sizes = {"num_cams": 3, "num_levels": 2, "num_pts": 5, "num_groups": 4}
-    layer = SimpleNamespace(**sizes, training=training, attn_drop=share, use_deformable_func=True)
+    layer = SimpleNamespace(**sizes, training=training, attn_drop=share)
     layer.camera_encoder = partial(F.linear, weight=probe.numbers(6, 12)) if has_cameras else None
     layer.weights_fc = partial(F.linear, weight=probe.numbers(40 if has_cameras else 120, 6))
 
@@ -128,7 +130,10 @@ def _outcome(function: Any, has_cameras: bool, training: bool, share: float) -> 
 def _is_known(function: Any) -> bool:
     if not _is_plain(function):
         return False
-    ours = partial(_answer, "", None)
+
+    def ours(layer: Any, features: Tensor, *others: Any) -> Tensor:
+        return _weights(layer, _project(layer, features, *others)["weights_fc"], features.shape[:2])
+
     cases = itertools.product((False, True), (False, True), (0.0, 0.15, 0.7))
     with probe.undisturbed():
         return all(probe.agree(_outcome(ours, *one), _outcome(function, *one)) for one in cases)
