@@ -65,6 +65,15 @@ struct Slab {
     }
   }
 
+  // Puts the pieces next to each other.
+  WARPGATHER_INLINE static void copy(const T* source, int64_t step, T* target) {
+    using Bytes = Vector<uint8_t, smaller<int>(kChannels * sizeof(T), kVectorBytes)>;
+    for (int channel = 0; channel < kPieces * kChannels; channel += sizeof(Bytes) / sizeof(T)) {
+      store_bytes(target + channel,
+                  load_bytes<Bytes>(source + channel / kChannels * step + channel % kChannels));
+    }
+  }
+
   // For running sums in memory: unrounded, and in the slab's own order.
   WARPGATHER_INLINE static Slab read_sums(const Real* sums) {
     Slab slab;
@@ -99,8 +108,8 @@ struct Slab {
 
   // The dot product, but for the last sum over lanes.
   [[nodiscard]] WARPGATHER_INLINE Part dot_by_lane(const Slab& other) const {
-    Part sum = parts[0] * other.parts[0];
-    for (int part = 1; part < kParts; ++part) sum += parts[part] * other.parts[part];
+    Part sum{};  // Of two products, the compiler could fuse either with the addition.
+    for (int part = 0; part < kParts; ++part) sum += parts[part] * other.parts[part];
     return sum;
   }
 

@@ -27,28 +27,48 @@ int64_t sample_block_bytes(const Problem& problem) {
   return static_cast<int64_t>(arena.bytes_needed());
 }
 
-// One pass over all heads. Each may get a table of its own: a dense row for each pixel.
+// What each head gets a table of, which has a padded row for each pixel.
+struct Tables {
+  bool values;
+  bool sums;
+};
+
+// One pass over all heads.
 class Pass {
  public:
-  Pass(const Problem& problem, const CpuContext& context, int64_t row_bytes, bool has_tables,
-       int64_t term_bytes, Workspace workspace)
+  Pass(const Problem& problem, const CpuContext& context, Tables tables, int64_t term_bytes,
+       Workspace workspace)
       : problem_(problem),
         context_(context),
-        row_bytes_(row_bytes),
-        has_tables_(has_tables),
-        workers_(cpu_workers(problem, context.threads, has_tables)),
+        has_tables_(tables.values || tables.sums),
+        is_fused_(tables.values && tables.sums),
+        sum_bytes_(padded_channels(problem.channels) *
+                   size_of(real_dtype_for(problem.value_dtype))),
+        row_bytes_(tables.sums && !tables.values
+                       ? sum_bytes_
+                       : padded_channels(problem.channels) * size_of(problem.value_dtype)),
+        workers_(cpu_workers(problem, context.threads, has_tables_)),
         heads_log2_(cpu_task_heads_log2(problem, workers_)),
         arena_(workspace.data()),
         levels_(arena_.take<Level>(problem.levels)),
         scratch_(arena_, workers_, sample_block_bytes(problem)),
+        reference_terms_(term_bytes == 0 ? nullptr : arena_.take<std::byte>(term_bytes)),
         outside_rows_(arena_, workers_, row_bytes_),
-        tables_(arena_, has_tables ? std::min<int64_t>(workers_, jobs()) : 0,
-                problem.pixels * row_bytes_ << heads_log2_),
-        reference_terms_(term_bytes == 0 ? nullptr : arena_.take<std::byte>(term_bytes)) {}
+        tables_(arena_, has_tables_ ? std::min<int64_t>(workers_, jobs()) : 0,
+                problem.pixels * row_bytes_ << heads_log2_) {
+    if (!is_fused_) return;
+    // The sums are laid out as the outside rows and the tables are, so one address leads to both.
+    const auto first = reinterpret_cast<uintptr_t>(outside_rows_[0]);
+    const auto end = reinterpret_cast<uintptr_t>(arena_.take<std::byte>(0));
+    const int64_t ratio = sum_bytes_ / row_bytes_;
+    arena_.take<std::byte>(static_cast<int64_t>(end - first) * ratio);
+    sums_offset_ = end - first * ratio;
+  }
 
   [[nodiscard]] size_t workspace_bytes() const { return arena_.bytes_needed(); }
   [[nodiscard]] void* reference_terms() const { return reference_terms_; }
-  [[nodiscard]] int64_t row_bytes() const { return row_bytes_; }
+  [[nodiscard]] bool is_fused() const { return is_fused_; }
+  [[nodiscard]] int64_t sum_bytes() const { return sum_bytes_; }
   [[nodiscard]] int64_t table_rows() const { return has_tables_ ? problem_.pixels : 0; }
   [[nodiscard]] int64_t image(const Share& share) const {
     return (share.job << heads_log2_) / problem_.heads;
@@ -57,14 +77,19 @@ class Pass {
     return (share.job << heads_log2_) % problem_.heads;
   }
 
+  // Those that belong to a row of a table.
+  [[nodiscard]] std::byte* sums_of(std::byte* row) const {
+    return reinterpret_cast<std::byte*>(
+        reinterpret_cast<uintptr_t>(row) * (sum_bytes_ / row_bytes_) + sums_offset_);
+  }
+
   // Calls `body(head, pixel, count, rows)` for runs of a share of the tables' rows. The runs are
-  // short, so that adjacent heads find their pixels' cache lines.
+  // short, so that adjacent heads and slabs find their pixels' cache lines.
   template <class Body>
   void for_each_run(const Share& share, const Body& body) const {
-    const int64_t run = heads_log2_ == 0 ? problem_.pixels : kCpuTransposedPixels;
-    for (int64_t pixel = share.first; pixel < share.last; pixel += run) {
+    for (int64_t pixel = share.first; pixel < share.last; pixel += kCpuCopiedPixels) {
       for (int64_t head = 0; head < int64_t{1} << heads_log2_; ++head) {
-        body(first_head(share) + head, pixel, std::min(run, share.last - pixel),
+        body(first_head(share) + head, pixel, std::min(kCpuCopiedPixels, share.last - pixel),
              tables_[share.slot] + (head * problem_.pixels + pixel) * row_bytes_);
       }
     }
@@ -87,7 +112,10 @@ class Pass {
                       .head_stride =
                           has_tables_ ? problem_.pixels * row_bytes_ : problem_.value.head_stride,
                       .outside = outside_rows_[share.worker],
-                      .is_cold = !has_tables_ && !reuses_rows(problem_)},
+                      .is_padded = has_tables_,
+                      .is_cold = !has_tables_ && !reuses_rows(problem_),
+                      .exceeds_l1 = !has_tables_ || problem_.pixels * row_bytes_ > kCpuL1Bytes,
+                      .sums_offset = sums_offset_},
             .scratch = scratch_[share.worker]};
   }
 
@@ -95,6 +123,7 @@ class Pass {
     read_levels(problem_.geometry, levels_);
     for (int worker = 0; worker < workers_; ++worker) {
       std::memset(outside_rows_[worker], 0, row_bytes_);
+      if (is_fused_) std::memset(sums_of(outside_rows_[worker]), 0, sum_bytes_);
     }
     run_jobs(context_, workers_, jobs(), phases);
   }
@@ -106,54 +135,83 @@ class Pass {
 
   const Problem& problem_;
   const CpuContext& context_;
-  int64_t row_bytes_;
   bool has_tables_;
+  bool is_fused_;
+  int64_t sum_bytes_;  // Of a row.
+  int64_t row_bytes_;
   int workers_;
   int heads_log2_;
   Arena arena_;
   Level* levels_;
   Buffers scratch_;
+  void* reference_terms_;
   Buffers outside_rows_;
   Buffers tables_;
-  void* reference_terms_;
+  uintptr_t sums_offset_ = 0;
 };
+
+bool is_fused(const Problem& problem, const CpuContext& context, const Gradients& gradients) {
+  return gradients.value != nullptr && wants_sample_gradients(gradients) &&
+         cpu_fuses_backward(problem, cpu_workers(problem, context.threads, true));
+}
 
 Pass gather_pass(const Problem& problem, const CpuContext& context, const Gradients& gradients,
                  Workspace workspace = {}) {
-  return {problem,
-          context,
-          problem.channels * size_of(problem.value_dtype),
-          cpu_packs_value(problem),
-          reference_term_bytes(problem, gradients),
-          workspace};
+  const Tables tables{.values = cpu_packs_value(problem),
+                      .sums = is_fused(problem, context, gradients)};
+  return {problem, context, tables, reference_term_bytes(problem, gradients), workspace};
 }
 
 Pass scatter_pass(const Problem& problem, const CpuContext& context, Workspace workspace = {}) {
-  return {problem,
-          context,
-          sum_channels(problem.channels) * size_of(real_dtype_for(problem.value_dtype)),
-          true,
-          0,
-          workspace};
+  return {problem, context, {.values = false, .sums = true}, 0, workspace};
+}
+
+Phase pack_phase(const Problem& problem, const CpuKernels& kernels, const Pass& pass) {
+  const auto pack = [&](const Share& share) {
+    const int64_t image = pass.image(share);
+    pass.for_each_run(share, [&](int64_t head, int64_t pixel, int64_t count, std::byte* rows) {
+      const std::byte* values = problem.head_values(image, head);
+      kernels.pack(problem, values + pixel * problem.value.pixel_stride, count, rows);
+    });
+  };
+  return {pass.table_rows(), pack};
+}
+
+Phase clear_phase(const Pass& pass) {
+  const auto clear = [&](const Share& share) {
+    pass.for_each_run(share,
+                      [&](int64_t /*head*/, int64_t /*pixel*/, int64_t count, std::byte* rows) {
+                        std::memset(pass.sums_of(rows), 0, count * pass.sum_bytes());
+                      });
+  };
+  return {pass.table_rows(), clear};
+}
+
+Phase write_phase(const Problem& problem, const CpuKernels& kernels, const Pass& pass,
+                  void* grad_value) {
+  const auto write = [&, grad_value](const Share& share) {
+    const int64_t image = pass.image(share);
+    pass.for_each_run(share, [&](int64_t head, int64_t pixel, int64_t count, std::byte* rows) {
+      const int64_t row = (image * problem.pixels + pixel) * problem.heads + head;
+      kernels.write_sums(problem, pass.sums_of(rows), count,
+                         static_cast<std::byte*>(grad_value) +
+                             row * problem.channels * size_of(problem.value_dtype));
+    });
+  };
+  return {pass.table_rows(), write};
 }
 
 // Runs a kernel that reads the value, whose queries are independent.
 template <class Kernel>
 void gather(const Problem& problem, const CpuKernels& kernels, const Pass& pass,
             const Kernel& kernel) {
-  const auto pack = [&](const Share& share) {
-    pass.for_each_run(share, [&](int64_t head, int64_t pixel, int64_t count, std::byte* rows) {
-      const std::byte* values = problem.head_values(pass.image(share), head);
-      kernels.pack(problem, values + pixel * problem.value.pixel_stride, count, rows);
-    });
-  };
   const auto read = [&](const Share& share) {
     CpuTask task = pass.whole_job(share);
     task.first_query = share.first;
     task.last_query = share.last;
     kernel(task);
   };
-  pass.run({{pass.table_rows(), pack}, {problem.queries, read}});
+  pass.run({pack_phase(problem, kernels, pass), {problem.queries, read}});
 }
 
 bool levels_are_disjoint(const Geometry& geometry) {
@@ -170,30 +228,17 @@ bool levels_are_disjoint(const Geometry& geometry) {
 void scatter(const Problem& problem, const CpuKernels& kernels, const Pass& pass,
              const void* grad_output, void* grad_value) {
   const bool by_level = levels_are_disjoint(problem.geometry);
-  const auto clear = [&](const Share& share) {
-    pass.for_each_run(share,
-                      [&](int64_t /*head*/, int64_t /*pixel*/, int64_t count, std::byte* rows) {
-                        std::memset(rows, 0, count * pass.row_bytes());
-                      });
-  };
   const auto add = [&](const Share& share) {
     CpuTask task = pass.whole_job(share);
     if (by_level) {
       task.first_level = share.first;
       task.last_level = share.last;
     }
-    kernels.scatter(problem, task, grad_output);
+    kernels.scatter(problem, task, grad_output, {});
   };
-  const auto write = [&](const Share& share) {
-    pass.for_each_run(share, [&](int64_t head, int64_t pixel, int64_t count, std::byte* rows) {
-      const int64_t row = (pass.image(share) * problem.pixels + pixel) * problem.heads + head;
-      kernels.write_sums(problem, rows, count,
-                         static_cast<std::byte*>(grad_value) +
-                             row * problem.channels * size_of(problem.value_dtype));
-    });
-  };
-  pass.run(
-      {{problem.pixels, clear}, {by_level ? problem.levels : 1, add}, {problem.pixels, write}});
+  pass.run({clear_phase(pass),
+            {by_level ? problem.levels : 1, add},
+            write_phase(problem, kernels, pass, grad_value)});
 }
 
 template <class Real>
@@ -209,14 +254,25 @@ void sum_reference_gradient(const Problem& problem, const CpuContext& context, c
            {{problem.reference_elements(), sum}});
 }
 
+// If the pass is fused, the value's gradient too.
 void sample_gradients(const Problem& problem, const CpuKernels& kernels, const CpuContext& context,
                       const void* grad_output, const Gradients& gradients, Workspace workspace) {
   const Pass pass = gather_pass(problem, context, gradients, workspace);
   Gradients targets = gradients;
   targets.reference_points = pass.reference_terms();
-  gather(problem, kernels, pass, [&](const CpuTask& task) {
-    kernels.sample_gradients(problem, task, grad_output, targets);
-  });
+  if (pass.is_fused()) {
+    const auto work = [&](const Share& share) {
+      kernels.backward(problem, pass.whole_job(share), grad_output, targets);
+    };
+    pass.run({pack_phase(problem, kernels, pass),
+              clear_phase(pass),
+              {1, work},
+              write_phase(problem, kernels, pass, gradients.value)});
+  } else {
+    gather(problem, kernels, pass, [&](const CpuTask& task) {
+      kernels.sample_gradients(problem, task, grad_output, targets);
+    });
+  }
   if (gradients.reference_points == nullptr) return;
   const auto sum = problem.value_dtype == DType::float64 ? sum_reference_gradient<double>
                                                          : sum_reference_gradient<float>;
@@ -247,9 +303,9 @@ size_t backward_workspace_bytes(const Problem& problem, const Gradients& gradien
   check_gradients(problem, gradients);
   if (problem.is_empty()) return 0;
   const bool gathers = wants_sample_gradients(gradients);
-  return std::max(
-      gathers ? gather_pass(problem, context, gradients).workspace_bytes() : 0,
-      gradients.value != nullptr ? scatter_pass(problem, context).workspace_bytes() : 0);
+  const bool scatters = gradients.value != nullptr && !is_fused(problem, context, gradients);
+  return std::max(gathers ? gather_pass(problem, context, gradients).workspace_bytes() : 0,
+                  scatters ? scatter_pass(problem, context).workspace_bytes() : 0);
 }
 
 void backward(const Problem& problem, const void* grad_output, const Gradients& gradients,
@@ -264,7 +320,7 @@ void backward(const Problem& problem, const void* grad_output, const Gradients& 
   if (wants_sample_gradients(gradients)) {
     sample_gradients(problem, kernels, context, grad_output, gradients, workspace);
   }
-  if (gradients.value != nullptr) {
+  if (gradients.value != nullptr && !is_fused(problem, context, gradients)) {
     scatter(problem, kernels, scatter_pass(problem, context, workspace), grad_output,
             gradients.value);
   }

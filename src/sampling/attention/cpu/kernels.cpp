@@ -13,47 +13,40 @@ using ms_deform_attn::CpuTask;
 using ms_deform_attn::Gradients;
 using ms_deform_attn::Problem;
 
-// The quads of one query head, from some channel on.
+// One slab of the four rows of a quad.
 template <class Real>
-class Quads {
- public:
-  Quads(const SampleIterator<Real>& iterator, int64_t entry, int64_t channel)
-      : addresses_(iterator.block.addresses + entry * iterator.slots),
-        coefficients_(iterator.block.coefficients + entry * iterator.slots),
-        corner_step_(iterator.quad_slots == 1 ? iterator.block.capacity : 1),
-        channel_(channel) {}
+struct Quad {
+  const uintptr_t* addresses;
+  const Real* coefficients;
+  int64_t channel;
 
-  // A quad goes by its first slot.
+  WARPGATHER_INLINE void advance() {
+    addresses += kCorners;
+    coefficients += kCorners;
+  }
+
+  // Corners count on into the later quads.
   template <class T>
-  [[nodiscard]] WARPGATHER_INLINE T* row(int64_t quad, int corner) const {
-    return reinterpret_cast<T*>(addresses_[corner * corner_step_ + quad]) + channel_;
+  [[nodiscard]] WARPGATHER_INLINE T* row(int64_t corner) const {
+    return reinterpret_cast<T*>(addresses[corner]) + channel;
   }
 
-  [[nodiscard]] WARPGATHER_INLINE Real coefficient(int64_t quad, int corner) const {
-    return coefficients_[corner * corner_step_ + quad];
+  // Those that belong to a row of T.
+  template <class T>
+  [[nodiscard]] WARPGATHER_INLINE Real* sums(int64_t corner, uintptr_t offset) const {
+    return reinterpret_cast<Real*>(addresses[corner] * (sizeof(Real) / sizeof(T)) +
+                                   (offset + channel * sizeof(Real)));
   }
-
-  // Brings a later quad's slabs of `Row`s into the L1 cache. The processor does not see that far
-  // ahead by itself.
-  template <class Row, class S>
-  WARPGATHER_INLINE void prefetch_after(int64_t quad) const {
-    constexpr int64_t kBytes = int64_t{S::kLanes} * S::kParts * sizeof(Row);
-    if constexpr (kBytes >= kLineBytes) {
-      for (int corner = 0; corner < kCorners; ++corner) {
-        const auto* slab = row<const Row>(quad + ms_deform_attn::kCpuPrefetchSamples, corner);
-        for (int64_t line = 0; line < kBytes; line += kLineBytes) {
-          __builtin_prefetch(reinterpret_cast<const std::byte*>(slab) + line);
-        }
-      }
-    }
-  }
-
- private:
-  const uintptr_t* addresses_;
-  const Real* coefficients_;
-  int64_t corner_step_;
-  int64_t channel_;
 };
+
+// Into the L1 cache, for a later quad. The processor does not see that far ahead by itself.
+template <class S, class T>
+WARPGATHER_INLINE void prefetch_slab(const T* slab) {
+  constexpr int64_t kBytes = int64_t{S::kLanes} * S::kParts * sizeof(T);
+  for (int64_t line = 0; line + kLineBytes <= kBytes; line += kLineBytes) {
+    __builtin_prefetch(reinterpret_cast<const std::byte*>(slab) + line);
+  }
+}
 
 // Calls `body.template operator()<Slab>(first, step)` for each slab of a row.
 template <class T, class Body>
@@ -67,8 +60,9 @@ WARPGATHER_INLINE void for_each_slab(int64_t channels, const Body& body) {
   if (piece == 8) body.template operator()<Slab<T, 8, 2>>(channels - rest, rest - piece);
 }
 
-// Calls `body.template operator()<Slab>(entry, quads, channels, step)` for each slab of each entry
-// in the block. `channels` points at the slab in `dense`, which is shaped like the output.
+// Calls `body.template operator()<Slab>(first, quad, channels, step)` for each slab of each entry
+// in the block. `quad` is the entry's first, and begins at `first` in the block's arrays.
+// `channels` points at the slab in `dense`, which is shaped like the output.
 template <class T, class Body>
 WARPGATHER_INLINE void for_each_entry_slab(
     const Problem& problem, const SampleIterator<RealFor<std::remove_const_t<T>>>& iterator,
@@ -76,101 +70,116 @@ WARPGATHER_INLINE void for_each_entry_slab(
   const int64_t channels = problem.channels;
   const int64_t ahead = iterator.query_heads_ahead * channels;
   const int64_t entries = iterator.entries;
+  const int64_t heads = iterator.heads();
+  const int64_t corners = iterator.slots * problem.taps();
+  const uintptr_t* addresses = iterator.block.addresses;
+  const auto* coefficients = iterator.block.coefficients;
   for_each_slab<std::remove_const_t<T>>(channels, [&]<class S>(int64_t channel, int64_t step) {
-    for (int64_t entry = 0; entry < entries; ++entry) {
+    int64_t first = 0;
+    for (int64_t entry = 0; entry < entries; entry += heads) {
       T* row = dense + iterator.query_head(entry) * channels;
       if (channel == 0) {
-        prefetch(row, ahead, channels);
+        prefetch(row, ahead, heads * channels);
         iterator.prefetch_samples_after(entry);
       }
-      body.template operator()<S>(entry, Quads(iterator, entry, channel), row + channel, step);
+      for (int64_t head = 0; head < heads; ++head, first += corners, row += channels) {
+        body.template operator()<S>(first, Quad{addresses + first, coefficients + first, channel},
+                                    row + channel, step);
+      }
     }
   });
+}
+
+// From the first piece of a slab in the table to the second.
+template <class S>
+WARPGATHER_INLINE int64_t table_step(bool is_padded, int64_t step) {
+  return is_padded ? S::kLanes * S::kPieceParts : step;
 }
 
 template <class T>
 void forward_as(const Problem& problem, const CpuTask& task, T* output) {
   SampleIterator<RealFor<T>> iterator(problem, task);
-  const int64_t slots = iterator.slots;
-  const int64_t step = iterator.quad_slots;
-  const auto gather = [=]<class S>(int64_t /*entry*/, auto quads, T* target, int64_t piece_step) {
+  const int64_t quads = iterator.slots / iterator.quad_slots;
+  const bool is_padded = task.table.is_padded;
+  // With AVX-512 this loop is so short that prefetching costs up to 7%.
+  const bool prefetches = kVectorBytes < kLineBytes && task.table.exceeds_l1;
+  const int64_t later = problem.taps() * ms_deform_attn::kCpuPrefetchSamples;
+  const auto gather = [=]<class S>(int64_t /*first*/, auto quad, T* target, int64_t step) {
+    const int64_t row_step = table_step<S>(is_padded, step);
     S sum{};
-    for (int64_t quad = 0; quad < slots; quad += step) {
-      // With AVX-512 this loop is so short that prefetching costs up to 7%.
-      if constexpr (kVectorBytes < kLineBytes) quads.template prefetch_after<T, S>(quad);
+    for (int64_t left = quads; left > 0; --left, quad.advance()) {
+      for (int corner = 0; prefetches && corner < kCorners; ++corner) {
+        prefetch_slab<S>(quad.template row<const T>(later + corner));
+      }
       // Summed apart from `sum`, so that consecutive quads do not wait for each other.
-      S blend = S::read(quads.template row<const T>(quad, 0), piece_step);
-      for (auto& part : blend.parts) part *= quads.coefficient(quad, 0);
+      S blend = S::read(quad.template row<const T>(0), row_step);
+      for (auto& part : blend.parts) part *= quad.coefficients[0];
       for (int corner = 1; corner < kCorners; ++corner) {
-        const S pixel = S::read(quads.template row<const T>(quad, corner), piece_step);
-        for (int part = 0; part < S::kParts; ++part) {
-          blend.parts[part] += pixel.parts[part] * quads.coefficient(quad, corner);
-        }
+        blend.add(S::read(quad.template row<const T>(corner), row_step), quad.coefficients[corner]);
       }
       for (int part = 0; part < S::kParts; ++part) sum.parts[part] += blend.parts[part];
     }
-    sum.write(target, piece_step);
+    sum.write(target, step);
   };
   while (iterator.advance()) for_each_entry_slab(problem, iterator, output, gather);
 }
 
-template <class T>
-void sample_gradients_as(const Problem& problem, const CpuTask& task, const T* grad_output,
-                         const Gradients& gradients) {
-  SampleIterator<RealFor<T>> iterator(problem, task, gradients);
-  const int64_t slots = iterator.slots;
-  const int64_t step = iterator.quad_slots;
-  RealFor<T>* dots = iterator.block.dots;
-  const int64_t taps = problem.taps();
-  const auto multiply = [=]<class S>(int64_t entry, auto quads, const T* source,
-                                     int64_t piece_step) {
-    S gradient = S::read(source, piece_step);
-    gradient.drop_overlap(piece_step);
-    for (int64_t quad = 0; quad < slots; quad += step) {
-      quads.template prefetch_after<T, S>(quad);
-      typename S::Part products[kCorners];
-      for (int corner = 0; corner < kCorners; ++corner) {
-        products[corner] =
-            gradient.dot_by_lane(S::read(quads.template row<const T>(quad, corner), piece_step));
+// `kGathers` gives the samples' gradients, and `kScatters` the value's.
+template <bool kGathers, bool kScatters, class T>
+void backward_as(const Problem& problem, const CpuTask& task, const T* grad_output,
+                 const Gradients& gradients) {
+  using Real = RealFor<T>;
+  using Row = std::conditional_t<kGathers, T, Real>;
+  SampleIterator<Real> iterator(problem, task, gradients);
+  const int64_t quads = iterator.slots / iterator.quad_slots;
+  const bool is_padded = kScatters || task.table.is_padded;
+  const bool prefetches = task.table.exceeds_l1;
+  const int64_t later = problem.taps() * ms_deform_attn::kCpuPrefetchSamples;
+  const bool has_corners = problem.taps() == kCorners;
+  const uintptr_t offset = kGathers ? task.table.sums_offset : 0;
+  Real* const all_dots = iterator.block.dots;
+  const auto work = [=]<class S>(int64_t first, auto quad, const T* source, int64_t step) {
+    const int64_t row_step = table_step<S>(is_padded, step);
+    const S gradient = S::read(source, step);
+    S once = gradient;
+    once.drop_overlap(step);
+    // Single pixels may repeat within a quad. In one loop with the corners, the compiler would
+    // share the products, and so fuse them with their additions in some instantiations only.
+    for (int64_t i = 0; kScatters && !has_corners && i < kCorners * quads; ++i) {
+      if (prefetches) prefetch_slab<S>(quad.template sums<Row>(later + i, offset));
+      gradient.template add_to_sums<1>({quad.template sums<Row>(i, offset)},
+                                       {quad.coefficients[i]});
+    }
+    if (!kGathers && !has_corners) return;
+    Real* dots = all_dots + first;
+    for (int64_t left = quads; left > 0; --left, quad.advance(), dots += kCorners) {
+      for (int corner = 0; prefetches && corner < kCorners; ++corner) {
+        if constexpr (kGathers) prefetch_slab<S>(quad.template row<const T>(later + corner));
+        if (kScatters && has_corners)
+          prefetch_slab<S>(quad.template sums<Row>(later + corner, offset));
       }
-      add_lane_sums<S::kLanes>(dots + taps * (entry * slots + quad), products[0], products[1],
-                               products[2], products[3]);
+      typename S::Part products[kCorners];
+      Real* sums[kCorners];
+      Real factors[kCorners];
+      for (int corner = 0; corner < kCorners; ++corner) {
+        if constexpr (kGathers) {
+          products[corner] =
+              once.dot_by_lane(S::read(quad.template row<const T>(corner), row_step));
+        }
+        sums[corner] = quad.template sums<Row>(corner, offset);
+        factors[corner] = quad.coefficients[corner];
+      }
+      if constexpr (kGathers) {
+        add_lane_sums<S::kLanes>(dots, products[0], products[1], products[2], products[3]);
+      }
+      if (kScatters && has_corners) gradient.add_to_sums(sums, factors);
     }
   };
   while (iterator.advance()) {
-    std::memset(dots, 0, iterator.entries * slots * taps * sizeof(*dots));
-    for_each_entry_slab(problem, iterator, grad_output, multiply);
-    iterator.write_gradients(gradients);
+    if (kGathers) std::memset(all_dots, 0, iterator.entries * quads * kCorners * sizeof(Real));
+    for_each_entry_slab(problem, iterator, grad_output, work);
+    if (kGathers) iterator.write_gradients(gradients);
   }
-}
-
-template <class T>
-void scatter_as(const Problem& problem, const CpuTask& task, const T* grad_output) {
-  SampleIterator<RealFor<T>> iterator(problem, task);
-  const int64_t slots = iterator.slots;
-  const int64_t step = iterator.quad_slots;
-  const auto spread = [=]<class S>(int64_t /*entry*/, auto quads, const T* source,
-                                   int64_t piece_step) {
-    const S gradient = S::read(source, piece_step);
-    for (int64_t quad = 0; quad < slots; quad += step) {
-      quads.template prefetch_after<RealFor<T>, S>(quad);
-      RealFor<T>* rows[kCorners];
-      RealFor<T> factors[kCorners];
-      for (int corner = 0; corner < kCorners; ++corner) {
-        rows[corner] = quads.template row<RealFor<T>>(quad, corner);
-        factors[corner] = quads.coefficient(quad, corner);
-      }
-      if (step == 1) {
-        gradient.add_to_sums(rows, factors);
-        continue;
-      }
-      // Single pixels may repeat within a quad.
-      for (int corner = 0; corner < kCorners; ++corner) {
-        gradient.template add_to_sums<1>({rows[corner]}, {factors[corner]});
-      }
-    }
-  };
-  while (iterator.advance()) for_each_entry_slab(problem, iterator, grad_output, spread);
 }
 
 void forward(const Problem& problem, const CpuTask& task, void* output) {
@@ -178,70 +187,74 @@ void forward(const Problem& problem, const CpuTask& task, void* output) {
                  [&]<class T>() { forward_as(problem, task, static_cast<T*>(output)); });
 }
 
-void sample_gradients(const Problem& problem, const CpuTask& task, const void* grad_output,
-                      const Gradients& gradients) {
+template <bool kGathers, bool kScatters>
+void backward(const Problem& problem, const CpuTask& task, const void* grad_output,
+              const Gradients& gradients) {
   dispatch_float(problem.value_dtype, [&]<class T>() {
-    sample_gradients_as(problem, task, static_cast<const T*>(grad_output), gradients);
+    backward_as<kGathers, kScatters>(problem, task, static_cast<const T*>(grad_output), gradients);
   });
 }
 
-void scatter(const Problem& problem, const CpuTask& task, const void* grad_output) {
-  dispatch_float(problem.value_dtype,
-                 [&]<class T>() { scatter_as(problem, task, static_cast<const T*>(grad_output)); });
+// Calls `body.template operator()<Slab>(strided, padded, step)` for each slab of `count` rows,
+// which are `stride` elements apart in one table and padded in the other.
+template <class T, class Strided, class Padded, class Body>
+WARPGATHER_INLINE void for_each_row_slab(int64_t channels, int64_t count, Strided* strided,
+                                         int64_t stride, Padded* padded, const Body& body) {
+  const int64_t padded_stride = ms_deform_attn::padded_channels(channels);
+  for_each_slab<T>(channels, [&]<class S>(int64_t channel, int64_t step) {
+    constexpr int64_t kBytes = int64_t{S::kLanes} * S::kParts * sizeof(T);
+    for (int64_t pixel = 0; pixel < count; ++pixel) {
+      Strided* slab = strided + pixel * stride + channel;
+      const uintptr_t later =
+          reinterpret_cast<uintptr_t>(slab) + ms_deform_attn::kCpuPrefetchRows * stride * sizeof(T);
+      prefetch(later, kBytes);
+      prefetch(later + (step + S::kLanes * (S::kParts - S::kPieceParts)) * sizeof(T) - 1, 1);
+      body.template operator()<S>(slab, padded + pixel * padded_stride + channel, step);
+    }
+  });
 }
 
 void write_sums(const Problem& problem, const std::byte* sums, int64_t count, std::byte* target) {
-  const int64_t channels = problem.channels;
-  const int64_t step = problem.heads * channels;
   dispatch_float(problem.value_dtype, [&]<class T>() {
-    for (int64_t pixel = 0; pixel < count; ++pixel) {
-      const auto* source = reinterpret_cast<const RealFor<T>*>(sums) +
-                           pixel * ms_deform_attn::sum_channels(channels);
-      T* row = reinterpret_cast<T*>(target) + pixel * step;
-      prefetch(row, ms_deform_attn::kCpuPrefetchRows * step, channels);
-      for_each_slab<T>(channels, [&]<class S>(int64_t channel, int64_t piece_step) {
-        S::read_sums(source + channel).write(row + channel, piece_step);
-      });
-    }
+    for_each_row_slab<T>(problem.channels, count, reinterpret_cast<T*>(target),
+                         int64_t{problem.heads} * problem.channels,
+                         reinterpret_cast<const RealFor<T>*>(sums),
+                         []<class S>(T* row, const RealFor<T>* source, int64_t step) {
+                           S::read_sums(source).write(row, step);
+                         });
   });
 }
 
 template <class T>
 void transpose(const Problem& problem, const std::byte* rows, int64_t count, T* target) {
-  const int64_t channels = problem.channels;
+  const int64_t padded = ms_deform_attn::padded_channels(problem.channels);
+  const int64_t second_piece = padded - ms_deform_attn::piece_channels(problem.channels);
   const ms_deform_attn::StridedValue value = problem.value;
-  for (int64_t first = 0; first < count; first += ms_deform_attn::kCpuTransposedPixels) {
-    const int64_t last = smaller(first + ms_deform_attn::kCpuTransposedPixels, count);
-    for (int64_t channel = 0; channel < channels; ++channel) {
-      const std::byte* source = rows + channel * value.channel_stride;
-      prefetch(source, last * value.pixel_stride, (last - first) * sizeof(T));
-      for (int64_t pixel = first; pixel < last; ++pixel) {
-        target[pixel * channels + channel] = load_bytes<T>(source + pixel * value.pixel_stride);
-      }
+  for (int64_t place = 0; place < padded; ++place) {
+    const int64_t channel = place < second_piece ? place : place - (padded - problem.channels);
+    const std::byte* source = rows + channel * value.channel_stride;
+    prefetch(source, count * value.pixel_stride, count * sizeof(T));
+    for (int64_t pixel = 0; pixel < count; ++pixel) {
+      target[pixel * padded + place] = load_bytes<T>(source + pixel * value.pixel_stride);
     }
   }
 }
 
 void pack(const Problem& problem, const std::byte* rows, int64_t count, std::byte* target) {
-  if (!problem.reads_in_place) {
-    return dispatch_float(problem.value_dtype, [&]<class T>() {
-      transpose(problem, rows, count, reinterpret_cast<T*>(target));
-    });
-  }
-  const int64_t bytes = problem.channels * size_of(problem.value_dtype);
-  const int64_t step = problem.value.pixel_stride;
-  for (int64_t pixel = 0; pixel < count; ++pixel) {
-    const std::byte* row = rows + pixel * step;
-    prefetch(row, ms_deform_attn::kCpuPrefetchRows * step, bytes);
-    for_each_run<kVectorBytes>(bytes, [&]<int kBytes>(int64_t first) {
-      store_bytes(target + pixel * bytes + first, load_bytes<Vector<uint8_t, kBytes>>(row + first));
-    });
-  }
+  dispatch_float(problem.value_dtype, [&]<class T>() {
+    T* const copy = reinterpret_cast<T*>(target);
+    if (!problem.reads_in_place) return transpose(problem, rows, count, copy);
+    for_each_row_slab<T>(
+        problem.channels, count, reinterpret_cast<const T*>(rows),
+        problem.value.pixel_stride / int64_t{sizeof(T)}, copy,
+        []<class S>(const T* source, T* row, int64_t step) { S::copy(source, step, row); });
+  });
 }
 
 constexpr ms_deform_attn::CpuKernels kKernels{.forward = forward,
-                                              .sample_gradients = sample_gradients,
-                                              .scatter = scatter,
+                                              .sample_gradients = backward<true, false>,
+                                              .scatter = backward<false, true>,
+                                              .backward = backward<true, true>,
                                               .write_sums = write_sums,
                                               .pack = pack};
 

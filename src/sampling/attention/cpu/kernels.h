@@ -22,7 +22,12 @@ struct HeadTable {
   // Stands in for the corners that are off the map, so that inner loops need no branch: a row of
   // zeros to read, or one to add to that nobody reads.
   const std::byte* outside;
-  bool is_cold;  // Most rows that are read will come from memory, so they are worth prefetching.
+  bool is_padded;   // Rows hold `padded_channels`.
+  bool is_cold;     // Most rows that are read will come from memory, so they are worth prefetching.
+  bool exceeds_l1;  // A head's rows do not stay in the L1 cache.
+  // In the fused backward pass, a row's sums are at its address times the ratio of their elements'
+  // sizes, plus this.
+  uintptr_t sums_offset;
 };
 
 // Some queries and levels of a few adjacent heads.
@@ -53,14 +58,14 @@ struct SampleBlock {
   int32_t* heights;
   int32_t* widths;
   int32_t* starts;
-  int32_t* queries;  // Counted from the block's first.
-  int32_t* samples;
-  uintptr_t* head_rows;   // In the task's table.
-  uintptr_t* line_bytes;  // From a pixel to the one below it there.
-  Real* locations;        // (x, y) pairs. The backward pass overwrites them with their gradients.
-  int32_t* coordinates;   // In their place, if they came as integers.
-  Real* offsets;          // What the locations were made from, if there are reference points.
-  Real* origins;          // Likewise, as is the next: see FrameAxis.
+  int32_t* centers[2];  // Of DCN's kernel, in x and y,
+  int32_t* radii[2];    // and how far they are from the sample's point.
+  // For each tap, its address if `rows` is 0, counted from the outside row.
+  uintptr_t* first_rows;
+  Real* locations;       // (x, y) pairs. The backward pass overwrites them with their gradients.
+  int32_t* coordinates;  // In their place, if they came as integers.
+  Real* offsets;         // What the locations were made from, if there are reference points.
+  Real* origins;         // Likewise, as is the next: see FrameAxis.
   Real* scales;
   Real* logits;  // Of all levels.
   Real* weights;
@@ -69,9 +74,9 @@ struct SampleBlock {
   Real* fy;
   uint32_t* inside;
   uint32_t* rows;      // Of a single pixel, or of the last corner, which is never before the map.
-  Real* coefficients;  // [kCorners, capacity], or [capacity] for single pixels; as are:
+  Real* coefficients;  // [quads, kCorners], as are:
   uintptr_t* addresses;
-  Real* dots;  // [quads, kCorners]
+  Real* dots;
 
   WARPGATHER_INLINE SampleBlock(Arena& arena, const Problem& problem)
       : capacity(round_up(problem.samples > kCpuBlockSamples ? problem.samples : kCpuBlockSamples,
@@ -80,10 +85,9 @@ struct SampleBlock {
         heights(arena.take<int32_t>(capacity)),
         widths(arena.take<int32_t>(capacity)),
         starts(arena.take<int32_t>(capacity)),
-        queries(arena.take<int32_t>(capacity)),
-        samples(arena.take<int32_t>(capacity)),
-        head_rows(arena.take<uintptr_t>(capacity)),
-        line_bytes(arena.take<uintptr_t>(capacity)),
+        centers{arena.take<int32_t>(capacity), arena.take<int32_t>(capacity)},
+        radii{arena.take<int32_t>(capacity), arena.take<int32_t>(capacity)},
+        first_rows(arena.take<uintptr_t>(kCorners * capacity)),
         locations(arena.take<Real>(2 * capacity)),
         coordinates(arena.take<int32_t>(problem.has_integer_locations ? 2 * capacity : 0)),
         offsets(arena.take<Real>(problem.references.exist ? 2 * capacity : 0)),
@@ -108,8 +112,8 @@ WARPGATHER_INLINE int piece_channels(int64_t channels) {
   return rest > 16 ? 16 : rest > 8 && rest < 16 ? 8 : 0;
 }
 
-// The sums in a row of the scatter's table.
-WARPGATHER_INLINE int64_t sum_channels(int64_t channels) {
+// In a row of a packed copy or of sums, where the two pieces do not overlap and so are aligned.
+WARPGATHER_INLINE int64_t padded_channels(int64_t channels) {
   const int64_t piece = piece_channels(channels);
   return piece == 0 ? channels : channels - channels % 32 + 2 * piece;
 }
@@ -119,11 +123,13 @@ struct CpuKernels {
   // In place of the references' gradient it writes each sample's terms: see sum_reference_terms.
   void (*sample_gradients)(const Problem&, const CpuTask&, const void* grad_output,
                            const Gradients&);
-  // Adds to the task's table, which holds `sum_channels` a row in an order of the kernels' own.
-  void (*scatter)(const Problem&, const CpuTask&, const void* grad_output);
+  // Adds to the task's table, which holds `padded_channels` a row in an order of the kernels' own.
+  void (*scatter)(const Problem&, const CpuTask&, const void* grad_output, const Gradients&);
+  // Both of those at once, on a packed copy that has sums.
+  void (*backward)(const Problem&, const CpuTask&, const void* grad_output, const Gradients&);
   // Rounds `count` rows of those sums into rows of the value's gradient.
   void (*write_sums)(const Problem&, const std::byte* sums, int64_t count, std::byte* target);
-  // Copies `count` rows of the value next to each other.
+  // Copies `count` rows of the value into padded rows.
   void (*pack)(const Problem&, const std::byte* rows, int64_t count, std::byte* target);
 };
 

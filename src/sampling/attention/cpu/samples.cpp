@@ -27,6 +27,26 @@ WARPGATHER_INLINE Real real_if(bool condition, Real real) {
   return same_bits<Real>(bits_if(condition, same_bits<Bits>(real)));
 }
 
+// From a point of DCN's kernel to its center, in pixels.
+WARPGATHER_INLINE Pair<int32_t> radii_of(const DcnSampler& sampler, int64_t sample) {
+  int x = static_cast<int>(sample) + static_cast<int>(sample >= sampler.removed_point);
+  const int y = sampler.kernel_height.take_remainder(x);
+  return {sampler.axes.x.radius - x * sampler.axes.x.dilation,
+          sampler.axes.y.radius - y * sampler.axes.y.dilation};
+}
+
+// For each set of corners, all ones for those that are in it.
+struct CornerMasks {
+  uintptr_t at[1 << kCorners][kCorners];
+
+  constexpr CornerMasks() : at() {
+    for (int set = 0; set < 1 << kCorners; ++set) {
+      for (int corner = 0; corner < kCorners; ++corner) at[set][corner] = -(set >> corner & 1);
+    }
+  }
+};
+alignas(kLineBytes) constexpr CornerMasks kCornerMasks;
+
 }  // namespace
 
 template <class Real>
@@ -62,11 +82,21 @@ SampleIterator<Real>::SampleIterator(const Problem& problem, const CpuTask& task
       block.heights[slot] = level.height;
       block.widths[slot] = level.width;
       block.starts[slot] = level.start;
-      block.queries[slot] = static_cast<int32_t>(query_of(entry));
-      block.samples[slot] = static_cast<int32_t>(first_sample_ + slot - entry * slots);
-      block.line_bytes[slot] = uintptr_t{task.table.stride} * level.width;
-      block.head_rows[slot] =
-          reinterpret_cast<uintptr_t>(task.table.rows) + head_of(entry) * task.table.head_stride;
+      if (problem.sampler.is<DcnSampler>()) {
+        const auto [x, y] = radii_of(problem.sampler.as<DcnSampler>(), slot - entry * slots);
+        block.radii[0][slot] = x;
+        block.radii[1][slot] = y;
+      }
+      const uintptr_t stride = task.table.stride;
+      const uintptr_t line = stride * level.width;
+      const uintptr_t last = reinterpret_cast<uintptr_t>(task.table.rows) +
+                             head_of(entry) * task.table.head_stride -
+                             reinterpret_cast<uintptr_t>(task.table.outside);
+      const uintptr_t corners[] = {last - line - stride, last - line, last - stride, last};
+      const int taps = problem.taps();
+      for (int tap = 0; tap < taps; ++tap) {
+        block.first_rows[taps * slot + tap] = corners[kCorners - taps + tap];
+      }
     }
   };
   for (int64_t entry = 0; entry < most_queries_ * heads(); ++entry) {
@@ -101,11 +131,13 @@ bool SampleIterator<Real>::advance() {
   read_weights();
   problem_.has_integer_locations ? read_coordinates() : read_locations();
   problem_.sampler.visit([this]<class Sampler>(const Sampler& sampler) {
+    if constexpr (std::is_same_v<Sampler, DcnSampler>) find_centers();
     if constexpr (Sampler::kTakesIntegers) {
       if (problem_.has_integer_locations) return locate(sampler, block.coordinates);
     }
     locate(sampler, block.locations);
   });
+  if (problem_.taps() == kCorners) find_coefficients();
   problem_.taps() == 1 ? find_addresses<1>() : find_addresses<kCorners>();
   if (task_.table.is_cold) prefetch_rows();
   return true;
@@ -211,32 +243,65 @@ void SampleIterator<Real>::read_coordinates() {
   read(static_cast<const int64_t*>(problem_.locations));
 }
 
+template <class Real>
+void SampleIterator<Real>::find_centers() {
+  const DcnSampler sampler = problem_.sampler.as<DcnSampler>();
+  constexpr int kLanes = kVectorBytes / sizeof(int32_t);
+  const int64_t each = heads() * slots;
+  for (int64_t query = 0; query < query_of(entries); ++query) {
+    auto line = static_cast<int>(first_query_ + query);
+    const int column = sampler.output_width.take_remainder(line);
+    const int32_t x = column * sampler.axes.x.stride + sampler.axes.x.first_center;
+    const int32_t y = line * sampler.axes.y.stride + sampler.axes.y.first_center;
+    // The last vector runs on into the next query, or into the padding.
+    for (int64_t i = query * each; i < (query + 1) * each; i += kLanes) {
+      store_bytes(block.centers[0] + i, Vector<int32_t, kLanes>{} + x);
+      store_bytes(block.centers[1] + i, Vector<int32_t, kLanes>{} + y);
+    }
+  }
+}
+
 // The sampler is a copy, as the block is.
 template <class Real>
 template <class Sampler, class Number>
 void SampleIterator<Real>::locate(Sampler sampler, const Number* locations) {
   const SampleBlock<Real> b = block;
   const int64_t count = entries * slots;
-  const auto first_query = static_cast<int32_t>(first_query_);
   WARPGATHER_INDEPENDENT_ITERATIONS
   for (int64_t i = 0; i < count; ++i) {
     const int32_t width = b.widths[i];
-    const Cell<Real> cell = sampler.template locate<Real>(
-        locations[2 * i], locations[2 * i + 1],
-        Site{{b.heights[i], width, b.starts[i], 0}, first_query + b.queries[i], b.samples[i]});
-    const Real weight = real_if(cell.inside != 0, b.weights[i]);
+    Sampler own = sampler;
+    if constexpr (std::is_same_v<Sampler, DcnSampler>) {
+      // To this one, the sample is the first of the first query, which takes no divisions.
+      own.axes = {{.radius = b.radii[0][i], .first_center = b.centers[0][i]},
+                  {.radius = b.radii[1][i], .first_center = b.centers[1][i]}};
+      own.removed_point = 1;
+    }
+    const Cell<Real> cell = own.template locate<Real>(
+        locations[2 * i], locations[2 * i + 1], Site{{b.heights[i], width, b.starts[i], 0}, 0, 0});
     b.inside[i] = cell.inside;
     if constexpr (Sampler::kTaps == 1) {
-      b.coefficients[i] = weight;
+      b.coefficients[i] = real_if(cell.inside != 0, b.weights[i]);
       b.rows[i] = cell.row;
     } else {
-      const auto coefficients = corner_coefficients(line_weights(cell.fx, cell.fy, weight));
       b.fx[i] = cell.fx;
       b.fy[i] = cell.fy;
       b.rows[i] = corner_row(cell.row, width, kCorners - 1);
-      for (int corner = 0; corner < kCorners; ++corner) {
-        b.coefficients[corner * b.capacity + i] = coefficients.at[corner];
-      }
+    }
+  }
+}
+
+// Apart from `locate`, whose iterations would be too long for the processor to overlap.
+template <class Real>
+void SampleIterator<Real>::find_coefficients() {
+  const SampleBlock<Real> b = block;
+  const int64_t count = entries * slots;
+  WARPGATHER_INDEPENDENT_ITERATIONS
+  for (int64_t i = 0; i < count; ++i) {
+    const Real weight = real_if(b.inside[i] != 0, b.weights[i]);
+    const auto coefficients = corner_coefficients(line_weights(b.fx[i], b.fy[i], weight));
+    for (int corner = 0; corner < kCorners; ++corner) {
+      b.coefficients[kCorners * i + corner] = coefficients.at[corner];
     }
   }
 }
@@ -248,25 +313,28 @@ void SampleIterator<Real>::find_addresses() {
   const int64_t count = entries * slots;
   const auto outside = reinterpret_cast<uintptr_t>(task_.table.outside);
   const uint32_t stride = task_.table.stride;
-  WARPGATHER_INDEPENDENT_ITERATIONS
-  for (int64_t i = 0; i < count; ++i) {
-    const uintptr_t last = b.head_rows[i] + uint64_t{b.rows[i]} * stride;
-    const uint64_t inside = b.inside[i];
-    if constexpr (kTaps == 1) {
-      b.addresses[i] = inside != 0 ? last : outside;
-    } else {
-      const uintptr_t above = last - b.line_bytes[i];
-      const uintptr_t corners[] = {above - stride, above, last - stride, last};
-      for (int corner = 0; corner < kCorners; ++corner) {
-        b.addresses[corner * b.capacity + i] =
-            (inside & (1U << corner)) != 0 ? corners[corner] : outside;
+  if constexpr (kTaps == 1) {
+    WARPGATHER_INDEPENDENT_ITERATIONS
+    for (int64_t i = 0; i < count; ++i) {
+      const uintptr_t row = b.first_rows[i] + uint64_t{b.rows[i]} * stride;
+      b.addresses[i] = outside + bits_if(b.inside[i] != 0, row);
+    }
+  } else {
+    constexpr int kLanes = smaller<int>(kCorners, kVectorBytes / sizeof(uintptr_t));
+    using Addresses = Vector<uintptr_t, kLanes>;
+#pragma GCC unroll 2
+    for (int64_t i = 0; i < count; ++i) {
+      const uintptr_t offset = uint64_t{b.rows[i]} * stride;
+      const uintptr_t* masks = kCornerMasks.at[b.inside[i]];
+      for (int corner = 0; corner < kCorners; corner += kLanes) {
+        const auto rows = load_bytes<Addresses>(b.first_rows + kCorners * i + corner) + offset;
+        store_bytes(b.addresses + kCorners * i + corner,
+                    outside + (rows & load_bytes<Addresses>(masks + corner)));
       }
     }
   }
-  for (int tap = 0; tap < kTaps; ++tap) {
-    uintptr_t* padding = b.addresses + tap * b.capacity + count;
-    for (int64_t i = 0; i < ms_deform_attn::kCpuPrefetchSamples; ++i) padding[i] = outside;
-  }
+  uintptr_t* padding = b.addresses + kTaps * count;
+  for (int64_t i = 0; i < kTaps * ms_deform_attn::kCpuPrefetchSamples; ++i) padding[i] = outside;
 }
 
 template <class Real>
@@ -278,13 +346,11 @@ void SampleIterator<Real>::prefetch_rows() const {
   const int64_t skipped = first | (kLineBytes - (step_bits & -step_bits));
   const int64_t lines = ceil_div(skipped + bytes, kLineBytes);
   const SampleBlock<Real> b = block;
-  const int64_t count = entries * slots;
-  const int64_t step = quad_slots;
-  const int64_t corner_step = step == 1 ? b.capacity : 1;
+  const int64_t count = entries * slots * problem_.taps();
   for_each_run<4>(lines, [&]<int kLines>(int64_t line) {
-    for (int64_t quad = 0; quad < count; quad += step) {
+    for (int64_t quad = 0; quad < count; quad += kCorners) {
       for (int corner = 0; corner < kCorners; ++corner) {
-        prefetch(b.addresses[corner * corner_step + quad] + line * kLineBytes, kLines * kLineBytes);
+        prefetch(b.addresses[quad + corner] + line * kLineBytes, kLines * kLineBytes);
       }
     }
   });

@@ -26,11 +26,11 @@ class SampleIterator {
   [[nodiscard]] WARPGATHER_INLINE int64_t query_head(int64_t entry) const {
     return first_query_head_ + query_of(entry) * problem_.heads + head_of(entry);
   }
+  [[nodiscard]] WARPGATHER_INLINE int64_t heads() const { return int64_t{1} << heads_log2_; }
 
   // Of a later block. Asked for a query at a time, they arrive while the channels are worked on;
   // all at once, they would stall the processor.
   WARPGATHER_INLINE void prefetch_samples_after(int64_t entry) const {
-    if (head_of(entry) != 0) return;
     for (int i = 0; i < field_count_; ++i) {
       const Field& field = fields_[i];
       prefetch(field.first, (first_query_ + query_of(entry)) * field.stride + field.ahead,
@@ -62,7 +62,6 @@ class SampleIterator {
   [[nodiscard]] WARPGATHER_INLINE int64_t head_of(int64_t entry) const {
     return entry & (heads() - 1);
   }
-  [[nodiscard]] WARPGATHER_INLINE int64_t heads() const { return int64_t{1} << heads_log2_; }
 
   // Of the first sample of the task's first head, in elements.
   [[nodiscard]] int64_t offset_of(int64_t query, Strides strides) const {
@@ -83,8 +82,10 @@ class SampleIterator {
   void read_weights();
   void read_locations();
   void read_coordinates();
+  void find_centers();
   template <class Sampler, class Number>
   void locate(Sampler sampler, const Number* locations);
+  void find_coefficients();
   template <int kTaps>
   void find_addresses();
   void prefetch_rows() const;

@@ -17,11 +17,14 @@ inline constexpr int64_t kCpuBlockSamples = 128;
 // How far ahead a copy to or from a table prefetches.
 inline constexpr int64_t kCpuPrefetchRows = 64;
 
-// Pixels that a copy from channel-first memory takes at once: some cache lines of each channel.
-inline constexpr int64_t kCpuTransposedPixels = 64;
+// Pixels that such a copy takes at once. In channel-first memory, some cache lines of each channel.
+inline constexpr int64_t kCpuCopiedPixels = 64;
 
 // How far ahead the loops over channels prefetch. Gains up to 25%.
 inline constexpr int64_t kCpuPrefetchSamples = 12;
+
+// In a head's table of at most this size, that prefetching costs up to 10%.
+inline constexpr int64_t kCpuL1Bytes = 32 << 10;
 
 // How far ahead locations, weights and outputs are prefetched.
 inline constexpr int64_t kCpuPrefetchBlocks = 2;
@@ -34,6 +37,10 @@ inline bool reuses_rows(const Problem& problem) {
   const auto touched = static_cast<double>(bytes + kLineBytes - std::gcd(bytes, kLineBytes));
   return touched * problem.queries * problem.samples >=
          (problem.taps() == 1 ? 2 : 1.25) * static_cast<double>(bytes) * problem.pixels;
+}
+
+inline bool keeps_workers_busy(int64_t whole_jobs, int workers) {
+  return whole_jobs % workers == 0 || whole_jobs >= int64_t{8} * workers;
 }
 
 // Adjacent heads that a task takes together, as a power of two. With few samples, several heads'
@@ -51,8 +58,7 @@ inline int cpu_task_heads_log2(const Problem& problem, int workers) {
   for (int heads = 2; problem.heads % heads == 0; heads *= 2, ++log2) {
     const int64_t jobs = int64_t{problem.batch} * problem.heads / heads;
     if (heads * round_up(problem.samples, kCorners / problem.taps()) > kMostSamples ||
-        table_bytes > kMostTableBytes / heads ||
-        (jobs % workers != 0 && jobs < int64_t{8} * workers)) {
+        table_bytes > kMostTableBytes / heads || !keeps_workers_busy(jobs, workers)) {
       break;
     }
   }
@@ -64,6 +70,13 @@ inline bool cpu_packs_value(const Problem& problem) {
   const bool is_packed =
       problem.value.pixel_stride <= problem.channels * size_of(problem.value_dtype);
   return !problem.reads_in_place || (!is_packed && reuses_rows(problem));
+}
+
+// One backward pass for all gradients takes up to 25% less time than two, but a thread must then
+// take whole heads.
+inline bool cpu_fuses_backward(const Problem& problem, int workers) {
+  return cpu_packs_value(problem) &&
+         keeps_workers_busy(int64_t{problem.batch} * problem.heads, workers);
 }
 
 inline int cpu_workers(const Problem& problem, int threads, bool has_tables) {
