@@ -73,7 +73,8 @@ class DirectMaximaWorker {
     Int row_bits = static_cast<Int>(window.rows.first) << problem_.column_bits;
     bool is_first = true;
     while (left > 0) {
-      const auto take = [&]<int kTaps>() {
+      // Out of line, it would read all that it captures again after each store of positions.
+      const auto take = [&]<int kTaps>() __attribute__((always_inline)) {
         int64_t elements[kTaps];
         Ints positions[kTaps];
         for (int tap = 0; tap < kTaps; ++tap) {
@@ -108,13 +109,17 @@ class DirectMaximaWorker {
             continue;
           }
           const int64_t index = output + channel;
-          L::write(static_cast<T*>(data_.output) + index, maxima.values, end - index);
+          L::write_maxima(static_cast<T*>(data_.output) + index, maxima.values, end - index);
           if constexpr (kKeepsPositions) {
             L::write_positions(problem_, data_.positions, index, maxima.positions, end - index);
           }
         }
       };
-      left == 9 ? take.template operator()<9>() : take.template operator()<4>();
+      if (left == 9) {
+        take.template operator()<9>();
+      } else {
+        left <= 2 ? take.template operator()<2>() : take.template operator()<4>();
+      }
       is_first = false;
     }
   }

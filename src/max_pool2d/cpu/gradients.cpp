@@ -3,6 +3,7 @@
 #include "max_pool2d/cpu/direct_gradients.h"
 #include "max_pool2d/cpu/lanes.h"
 #include "max_pool2d/cpu/plane_gradients.h"
+#include "max_pool2d/cpu/selected_gradients.h"
 
 namespace warpgather::WARPGATHER_ISA::pooling {
 namespace {
@@ -134,6 +135,7 @@ void sum_gradients(const Problem& problem, const BackwardData& data, RowRange ro
   const int64_t groups =
       scratch.planes.pitch == 0 ? 0 : (rows.last / height - first) / PlaneScratch::kPlanes;
   dispatch_float(problem.dtype, [&]<class T>() {
+    if (selects_gradients(problem)) return select_gradients<T>(problem, data, rows);
     if (scatters_directly(problem) && rows.first < rows.last) {
       return (problem.has_wide_positions ? scatter_directly<T, uint32_t>
                                          : scatter_directly<T, uint8_t>)(problem, data, rows);

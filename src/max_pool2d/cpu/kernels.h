@@ -72,6 +72,7 @@ struct Scratch {
 
 struct CpuMaximaKernel {
   void (*run)(const Problem&, const ForwardData&, RowRange, const Scratch&);
+  void (*write_indices)(const Problem&, const void* positions, int64_t* indices, RowRange);
 };
 
 struct CpuGradientKernel {

@@ -66,6 +66,18 @@ struct Lanes {
     for (int lane = 0; lane < available; ++lane) target[lane] = some[lane];
   }
 
+  // These were read as T, so a bfloat16 needs no rounding.
+  WARPGATHER_INLINE static void write_maxima(T* target, Reals values, int64_t available) {
+    if constexpr (std::is_same_v<T, BFloat16>) {
+      if (available >= kCount) [[likely]] {
+        using Narrow = Vector<uint16_t, kCount>;
+        return store_bytes(target,
+                           __builtin_convertvector(same_bits<Unsigned>(values) >> 16, Narrow));
+      }
+    }
+    write(target, values, available);
+  }
+
   WARPGATHER_INLINE static Ints read_positions(const Problem& problem, const void* positions,
                                                int64_t index, int64_t available) {
     if (available >= kCount && !problem.has_wide_positions) [[likely]] {
@@ -92,6 +104,24 @@ struct Lanes {
         static_cast<uint8_t*>(positions)[index + lane] = some[lane];
       }
     }
+  }
+
+  WARPGATHER_INLINE static void write_widened(int64_t* target, Unsigned values, int64_t available) {
+#ifdef __AVX2__
+    // GCC would widen them through the stack.
+    if (sizeof(Int) == 4 && available >= kCount) [[likely]] {
+      for (int lane = 0; lane < kCount; lane += 4) {
+        const Vector<uint32_t, 4> four{
+            static_cast<uint32_t>(values[lane]), static_cast<uint32_t>(values[lane + 1]),
+            static_cast<uint32_t>(values[lane + 2]), static_cast<uint32_t>(values[lane + 3])};
+        store_bytes(target + lane, _mm256_cvtepu32_epi64(same_bits<__m128i>(four)));
+      }
+      return;
+    }
+#endif
+    std::make_unsigned_t<Int> some[kCount];
+    store_bytes(some, values);
+    for (int lane = 0; lane < kCount && lane < available; ++lane) target[lane] = some[lane];
   }
 
  private:

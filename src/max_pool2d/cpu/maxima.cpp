@@ -2,6 +2,7 @@
 // each output row is the maximum down some of the ring. That order settles ties and NaN as the
 // definition's does.
 #include "max_pool2d/cpu/direct_maxima.h"
+#include "max_pool2d/cpu/indices.h"
 #include "max_pool2d/cpu/lanes.h"
 
 namespace warpgather::WARPGATHER_ISA::pooling {
@@ -201,7 +202,7 @@ class MaximaWorker {
         maxima.update(later.values, later.positions);
       }
       const int64_t index = first + element;
-      L::write(static_cast<T*>(data_.output) + index, maxima.values, end - index);
+      L::write_maxima(static_cast<T*>(data_.output) + index, maxima.values, end - index);
       if constexpr (kKeepsPositions) {
         L::write_positions(problem_, data_.positions, index, maxima.positions, end - index);
       }
@@ -239,7 +240,13 @@ void find_maxima(const Problem& problem, const ForwardData& data, RowRange rows,
   });
 }
 
-constexpr CpuMaximaKernel kKernel{.run = find_maxima};
+void write_indices(const Problem& problem, const void* positions, int64_t* indices, RowRange rows) {
+  const bool is_small = int64_t{problem.y.inputs} * problem.x.inputs <= UINT32_MAX;
+  (is_small ? write_indices_as<float> : write_indices_as<double>)(problem, positions, indices,
+                                                                  rows);
+}
+
+constexpr CpuMaximaKernel kKernel{.run = find_maxima, .write_indices = write_indices};
 
 }  // namespace
 }  // namespace warpgather::WARPGATHER_ISA::pooling

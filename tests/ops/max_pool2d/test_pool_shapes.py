@@ -265,6 +265,24 @@ def test_padding_of_a_billion_taps_is_skipped(device, layout):
     assert_identical(*(torch.autograd.grad(one.sum(), input)[0] for one in (output, want)))
 
 
+@each_layout
+@pytest.mark.parametrize(
+    ("size", "window"),
+    [
+        ((5, 3), (1,)),
+        ((21, 3), ((5, 1), (2, 1), (2, 0))),
+        ((21, 1), ((3, 1), 1, (1, 0), 2)),
+        ((4, 4), (2,)),
+        ((6, 1), ((2, 1), (3, 1))),
+        ((9, 11), ((2, 3), (3, 4), 1, 1, True)),
+    ],
+    ids=name,
+)
+def test_shapes_that_the_cpu_copies_turns_stacks_or_selects(cpu_backend, size, window, layout):
+    for dtype in (torch.float32, torch.bfloat16, torch.float64):
+        assert_matches(awkward((4, 19, *size), dtype, layout, cpu_backend), *window)
+
+
 def test_a_huge_stride(backend):
     assert_matches(awkward((2, 3, 5, 6), device=backend), 2, 2**29, 1, 1, True)
 
