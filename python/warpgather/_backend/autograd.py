@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import compress
 from operator import itemgetter
 from typing import Any, Callable, Sequence
 
@@ -93,17 +94,23 @@ def _primal(tensor: Tensor | None) -> Tensor | None:
 
 
 def _subclass(base: type, operator: Operator, saver: _Saver, **methods: Callable[..., Any]) -> Any:
-    names = operator.arguments._fields
+    slots = [(name, slot) for slot, name in enumerate(operator.arguments._fields)]
+    formula: Any = operator.backward
+    restore = saver.restore
 
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         needs = ctx.needs_input_grad
         results: list[Tensor | None] = [None] * len(needs)
-        if [gradient for gradient in gradients if gradient is not None]:
-            wanted = {names[slot]: slot for slot, flag in enumerate(needs) if flag}
-            assert operator.backward is not None
-            found = operator.backward(saver.restore(ctx, ctx.saved_tensors), gradients, wanted)
-            for name, slot in wanted.items():
-                results[slot] = found.get(name)
+        # Plain loops, since each comprehension costs a call.
+        for gradient in gradients:
+            if gradient is not None:
+                break
+        else:
+            return tuple(results)
+        wanted = dict(compress(slots, needs))
+        found = formula(restore(ctx, ctx.saved_tensors), gradients, wanted)
+        for name in wanted:
+            results[wanted[name]] = found.get(name)
         return tuple(results)
 
     members = {name: staticmethod(one) for name, one in {**methods, "backward": backward}.items()}

@@ -10,10 +10,15 @@ from torch import Tensor
 from warpgather import _torch
 from warpgather._backend import libraries
 
+_CPU = torch.device("cpu")
+
 
 def has_kernels(tensor: Tensor) -> bool:
     """Whether kernels are written for its kind of device. Under ROCm tensors say `is_cuda` too."""
-    return torch.version.hip is None if tensor.is_cuda else tensor.device.type in ("cpu", "meta")
+    if tensor.is_cuda:
+        return torch.version.hip is None
+    # Comparing devices is several times as fast as asking for a type.
+    return tensor.device == _CPU or tensor.device.type in ("cpu", "meta")
 
 
 @_torch.constant_when_compiled

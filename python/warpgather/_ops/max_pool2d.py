@@ -47,7 +47,7 @@ class _Kept(NamedTuple):
 
     positions: Tensor | None
     input: Tensor | None
-    size: Sequence[int]
+    shape: Sequence[int]
     window: Sequence[Any]
     channels_last: bool
 
@@ -130,8 +130,9 @@ def run_kernels(
     input: Tensor, window: Window, return_indices: bool, threads: int = 0, tile_bytes: int = 0
 ) -> Any:
     """The last two choose a CUDA launch, if they are not 0."""
-    pool_window.check_input(input)
     is_batched = input.dim() == 4
+    if not is_batched or input.dtype not in pool_window.DTYPES:
+        pool_window.check_input(input)
     channels_last = pool_window.has_channels_last(input)
     # torch.jit.trace traces again without gradients, and expects the same arguments.
     records = (input.requires_grad and torch.is_grad_enabled()) or not checks.can_read_sizes()
@@ -150,8 +151,9 @@ def _window_of(call: _Call | _Backward) -> Window:
 
 
 def _keep(call: _Call, results: Sequence[Tensor]) -> tuple[Any, ...]:
-    saved = (results[2], None) if call.wants_indices or call.keeps_positions else (None, call.input)
-    return (*saved, call.input.shape[2:], call[1:6], call.channels_last)
+    if call.wants_indices or call.keeps_positions:
+        return results[2], None, call.input.shape, call[1:6], call.channels_last
+    return None, call.input, call.input.shape, call[1:6], call.channels_last
 
 
 def _positions(kept: _Kept) -> Tensor:
@@ -162,8 +164,10 @@ def _positions(kept: _Kept) -> Tensor:
 
 
 def _first_backward(kept: _Kept, gradients: Gradients, wanted: Collection[str]) -> ByName:
-    form = (*kept.size, *kept.window, kept.channels_last)
-    return {"input": _backward(gradients[0], _positions(kept), *form)}
+    _, _, (_, _, height, width), window, channels_last = kept
+    return {
+        "input": _backward(gradients[0], _positions(kept), height, width, *window, channels_last)
+    }
 
 
 def _first_tangent(kept: _Kept, tangents: ByName) -> Gradients:
