@@ -15,6 +15,7 @@ struct Share {
   int worker;  // No two shares with the same worker run at once.
   int slot;    // The same in all phases of a job, and no other job's meanwhile; below the number
                // of workers and of jobs. It says which buffer carries the job between phases.
+  bool is_slot_new;  // No earlier job has had it.
   int64_t job;
   int64_t first;  // The phase's units from `first` up to `last`.
   int64_t last;

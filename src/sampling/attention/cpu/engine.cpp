@@ -68,7 +68,6 @@ class Pass {
   [[nodiscard]] size_t workspace_bytes() const { return arena_.bytes_needed(); }
   [[nodiscard]] void* reference_terms() const { return reference_terms_; }
   [[nodiscard]] bool is_fused() const { return is_fused_; }
-  [[nodiscard]] int64_t sum_bytes() const { return sum_bytes_; }
   [[nodiscard]] int64_t table_rows() const { return has_tables_ ? problem_.pixels : 0; }
   [[nodiscard]] int64_t image(const Share& share) const {
     return (share.job << heads_log2_) / problem_.heads;
@@ -83,15 +82,23 @@ class Pass {
         reinterpret_cast<uintptr_t>(row) * (sum_bytes_ / row_bytes_) + sums_offset_);
   }
 
-  // Calls `body(head, pixel, count, rows)` for runs of a share of the tables' rows. The runs are
-  // short, so that adjacent heads and slabs find their pixels' cache lines.
+  // Calls `body(pixel, rows)` for runs of a share of the tables' rows. The runs are short, so that
+  // a row's later slabs find its cache lines.
   template <class Body>
   void for_each_run(const Share& share, const Body& body) const {
     for (int64_t pixel = share.first; pixel < share.last; pixel += kCpuCopiedPixels) {
-      for (int64_t head = 0; head < int64_t{1} << heads_log2_; ++head) {
-        body(first_head(share) + head, pixel, std::min(kCpuCopiedPixels, share.last - pixel),
-             tables_[share.slot] + (head * problem_.pixels + pixel) * row_bytes_);
-      }
+      body(pixel, TableRows{.first = tables_[share.slot] + pixel * row_bytes_,
+                            .pixels = std::min(kCpuCopiedPixels, share.last - pixel),
+                            .heads = int64_t{1} << heads_log2_});
+    }
+  }
+
+  // After a job, `write_sums` has done this.
+  void clear_sums(const Share& share) const {
+    for (int64_t head = 0; share.is_slot_new && head < int64_t{1} << heads_log2_; ++head) {
+      std::memset(
+          sums_of(tables_[share.slot] + (head * problem_.pixels + share.first) * row_bytes_), 0,
+          (share.last - share.first) * sum_bytes_);
     }
   }
 
@@ -168,34 +175,29 @@ Pass scatter_pass(const Problem& problem, const CpuContext& context, Workspace w
 
 Phase pack_phase(const Problem& problem, const CpuKernels& kernels, const Pass& pass) {
   const auto pack = [&](const Share& share) {
-    const int64_t image = pass.image(share);
-    pass.for_each_run(share, [&](int64_t head, int64_t pixel, int64_t count, std::byte* rows) {
-      const std::byte* values = problem.head_values(image, head);
-      kernels.pack(problem, values + pixel * problem.value.pixel_stride, count, rows);
+    const std::byte* values = problem.head_values(pass.image(share), pass.first_head(share));
+    pass.for_each_run(share, [&](int64_t pixel, TableRows rows) {
+      kernels.pack(problem, values + pixel * problem.value.pixel_stride, rows);
     });
   };
   return {pass.table_rows(), pack};
 }
 
 Phase clear_phase(const Pass& pass) {
-  const auto clear = [&](const Share& share) {
-    pass.for_each_run(share,
-                      [&](int64_t /*head*/, int64_t /*pixel*/, int64_t count, std::byte* rows) {
-                        std::memset(pass.sums_of(rows), 0, count * pass.sum_bytes());
-                      });
-  };
-  return {pass.table_rows(), clear};
+  return {pass.table_rows(), [&](const Share& share) { pass.clear_sums(share); }};
 }
 
 Phase write_phase(const Problem& problem, const CpuKernels& kernels, const Pass& pass,
                   void* grad_value) {
   const auto write = [&, grad_value](const Share& share) {
-    const int64_t image = pass.image(share);
-    pass.for_each_run(share, [&](int64_t head, int64_t pixel, int64_t count, std::byte* rows) {
-      const int64_t row = (image * problem.pixels + pixel) * problem.heads + head;
-      kernels.write_sums(problem, pass.sums_of(rows), count,
-                         static_cast<std::byte*>(grad_value) +
-                             row * problem.channels * size_of(problem.value_dtype));
+    const int64_t first =
+        pass.image(share) * problem.pixels * problem.heads + pass.first_head(share);
+    const int64_t bytes = problem.channels * size_of(problem.value_dtype);
+    pass.for_each_run(share, [&](int64_t pixel, TableRows rows) {
+      rows.first = pass.sums_of(rows.first);
+      kernels.write_sums(
+          problem, rows,
+          static_cast<std::byte*>(grad_value) + (first + pixel * problem.heads) * bytes);
     });
   };
   return {pass.table_rows(), write};

@@ -12,6 +12,7 @@ namespace {
 using ms_deform_attn::CpuTask;
 using ms_deform_attn::Gradients;
 using ms_deform_attn::Problem;
+using ms_deform_attn::TableRows;
 
 // One slab of the four rows of a quad.
 template <class Real>
@@ -195,33 +196,42 @@ void backward(const Problem& problem, const CpuTask& task, const void* grad_outp
   });
 }
 
-// Calls `body.template operator()<Slab>(strided, padded, step)` for each slab of `count` rows,
-// which are `stride` elements apart in one table and padded in the other.
-template <class T, class Strided, class Padded, class Body>
-WARPGATHER_INLINE void for_each_row_slab(int64_t channels, int64_t count, Strided* strided,
-                                         int64_t stride, Padded* padded, const Body& body) {
-  const int64_t padded_stride = ms_deform_attn::padded_channels(channels);
-  for_each_slab<T>(channels, [&]<class S>(int64_t channel, int64_t step) {
-    constexpr int64_t kBytes = int64_t{S::kLanes} * S::kParts * sizeof(T);
-    for (int64_t pixel = 0; pixel < count; ++pixel) {
-      Strided* slab = strided + pixel * stride + channel;
-      const uintptr_t later =
-          reinterpret_cast<uintptr_t>(slab) + ms_deform_attn::kCpuPrefetchRows * stride * sizeof(T);
-      prefetch(later, kBytes);
-      prefetch(later + (step + S::kLanes * (S::kParts - S::kPieceParts)) * sizeof(T) - 1, 1);
-      body.template operator()<S>(slab, padded + pixel * padded_stride + channel, step);
+// Calls `body.template operator()<Slab>(slab, padded, step)` for each slab of the tables' rows, and
+// the same slab in a tensor like the value, whose memory is taken in order. Strides are in
+// elements.
+template <class Padded, class T, class Body>
+WARPGATHER_INLINE void for_each_row_slab(const Problem& problem, const TableRows rows, T* tensor,
+                                         int64_t pixel_stride, int64_t head_stride,
+                                         const Body& body) {
+  const int64_t padded_row = ms_deform_attn::padded_channels(problem.channels);
+  const int64_t table = problem.pixels * padded_row;
+  const uintptr_t ahead = ms_deform_attn::kCpuPrefetchRows * pixel_stride * sizeof(T);
+  const auto take = [&]<class S>(int64_t channel, int64_t step) {
+    const int64_t last_byte = (step + S::kLanes * (S::kParts - S::kPieceParts)) * sizeof(T) - 1;
+    for (int64_t pixel = 0; pixel < rows.pixels; ++pixel) {
+      uintptr_t later = 0;
+      for (int64_t head = 0; head < rows.heads; ++head) {
+        T* slab = tensor + pixel * pixel_stride + head * head_stride + channel;
+        auto* padded = reinterpret_cast<Padded*>(rows.first) + head * table + pixel * padded_row;
+        later = reinterpret_cast<uintptr_t>(slab) + ahead;
+        prefetch(later, sizeof(T) * S::kLanes * S::kParts);
+        body.template operator()<S>(slab, padded + channel, step);
+      }
+      prefetch(later + last_byte, 1);
     }
-  });
+  };
+  for_each_slab<std::remove_const_t<T>>(problem.channels, take);
 }
 
-void write_sums(const Problem& problem, const std::byte* sums, int64_t count, std::byte* target) {
+void write_sums(const Problem& problem, const TableRows& sums, std::byte* target) {
   dispatch_float(problem.value_dtype, [&]<class T>() {
-    for_each_row_slab<T>(problem.channels, count, reinterpret_cast<T*>(target),
-                         int64_t{problem.heads} * problem.channels,
-                         reinterpret_cast<const RealFor<T>*>(sums),
-                         []<class S>(T* row, const RealFor<T>* source, int64_t step) {
-                           S::read_sums(source).write(row, step);
-                         });
+    const auto write = []<class S>(T* row, RealFor<T>* source, int64_t step) {
+      S::read_sums(source).write(row, step);
+      S{}.write_sums(source);
+    };
+    for_each_row_slab<RealFor<T>>(problem, sums, reinterpret_cast<T*>(target),
+                                  int64_t{problem.heads} * problem.channels, problem.channels,
+                                  write);
   });
 }
 
@@ -240,14 +250,22 @@ void transpose(const Problem& problem, const std::byte* rows, int64_t count, T* 
   }
 }
 
-void pack(const Problem& problem, const std::byte* rows, int64_t count, std::byte* target) {
+void pack(const Problem& problem, const std::byte* rows, const TableRows& target) {
+  const ms_deform_attn::StridedValue value = problem.value;
   dispatch_float(problem.value_dtype, [&]<class T>() {
-    T* const copy = reinterpret_cast<T*>(target);
-    if (!problem.reads_in_place) return transpose(problem, rows, count, copy);
-    for_each_row_slab<T>(
-        problem.channels, count, reinterpret_cast<const T*>(rows),
-        problem.value.pixel_stride / int64_t{sizeof(T)}, copy,
-        []<class S>(const T* source, T* row, int64_t step) { S::copy(source, step, row); });
+    if (problem.reads_in_place) {
+      constexpr auto kSize = static_cast<int64_t>(sizeof(T));
+      const auto copy = []<class S>(const T* source, T* row, int64_t step) {
+        S::copy(source, step, row);
+      };
+      return for_each_row_slab<T>(problem, target, reinterpret_cast<const T*>(rows),
+                                  value.pixel_stride / kSize, value.head_stride / kSize, copy);
+    }
+    const int64_t table = problem.pixels * ms_deform_attn::padded_channels(problem.channels);
+    for (int64_t head = 0; head < target.heads; ++head) {
+      transpose(problem, rows + head * value.head_stride, target.pixels,
+                reinterpret_cast<T*>(target.first) + head * table);
+    }
   });
 }
 

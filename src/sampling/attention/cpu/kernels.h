@@ -118,6 +118,13 @@ WARPGATHER_INLINE int64_t padded_channels(int64_t channels) {
   return piece == 0 ? channels : channels - channels % 32 + 2 * piece;
 }
 
+// The same few pixels in the tables of adjacent heads.
+struct TableRows {
+  std::byte* first;
+  int64_t pixels;
+  int64_t heads;
+};
+
 struct CpuKernels {
   void (*forward)(const Problem&, const CpuTask&, void* output);
   // In place of the references' gradient it writes each sample's terms: see sum_reference_terms.
@@ -127,10 +134,11 @@ struct CpuKernels {
   void (*scatter)(const Problem&, const CpuTask&, const void* grad_output, const Gradients&);
   // Both of those at once, on a packed copy that has sums.
   void (*backward)(const Problem&, const CpuTask&, const void* grad_output, const Gradients&);
-  // Rounds `count` rows of those sums into rows of the value's gradient.
-  void (*write_sums)(const Problem&, const std::byte* sums, int64_t count, std::byte* target);
-  // Copies `count` rows of the value into padded rows.
-  void (*pack)(const Problem&, const std::byte* rows, int64_t count, std::byte* target);
+  // Rounds those sums into rows of the value's gradient, and zeroes them while they are in the
+  // cache.
+  void (*write_sums)(const Problem&, const TableRows& sums, std::byte* target);
+  // Copies rows of the value into padded ones.
+  void (*pack)(const Problem&, const std::byte* rows, const TableRows& target);
 };
 
 template <Isa kIsa>

@@ -45,10 +45,10 @@ inline bool keeps_workers_busy(int64_t whole_jobs, int workers) {
 
 // Adjacent heads that a task takes together, as a power of two. With few samples, several heads'
 // locations and weights share a cache line, which each would otherwise fetch again. That gains up
-// to 20%.
+// to 20%. The same holds for narrow rows of the value.
 inline int cpu_task_heads_log2(const Problem& problem, int workers) {
   constexpr int64_t kMostSamples = kCpuBlockSamples / 2;
-  constexpr int64_t kMostTableBytes = 512 << 10;  // Of all these heads, to stay in the L2 cache.
+  constexpr int64_t kMostTableBytes = 1 << 20;  // Of all these heads. Half is up to 8% slower.
   const int64_t table_bytes = int64_t{problem.pixels} * problem.channels * 4;
   const auto is_near = [&](SampleStrides strides) {
     return strides.head >= 0 && strides.head <= int64_t{3} * problem.samples;
