@@ -13,11 +13,15 @@ from warpgather import _torch
 from warpgather._backend import libraries
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_CPU = torch.device("cpu")
 
 
 def has_kernels(tensor: Tensor) -> bool:
     """Whether kernels are written for its kind of device. Under ROCm tensors say `is_cuda` too."""
-    return torch.version.hip is None if tensor.is_cuda else tensor.device.type in ("cpu", "meta")
+    if tensor.is_cuda:
+        return torch.version.hip is None
+    # Comparing devices is several times as fast as asking for a type.
+    return tensor.device == _CPU or tensor.device.type in ("cpu", "meta")
 
 
 def in_memory(*tensors: Any) -> bool:
