@@ -239,7 +239,7 @@ typedef struct warpgather_deformable_aggregation_args {
   void* grad_weights;
 
   /// Unless 0, the features' gradient is added to what `grad_features` holds.
-  int32_t adds_to_grad_features;
+  int64_t adds_to_grad_features;
 } warpgather_deformable_aggregation_args;
 
 warpgather_status warpgather_deformable_aggregation_forward(

@@ -11,7 +11,8 @@ find_package(Threads REQUIRED)
 include(GoogleTest)
 
 add_executable(core_tests ms_deform_attn_test.cpp deformable_aggregation_test.cpp lsh_test.cpp
-                          max_pool2d_test.cpp)
+                          max_pool2d_test.cpp glue_test.cpp)
+target_include_directories(core_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(core_tests PRIVATE warpgather GTest::gtest_main Threads::Threads)
 if(WARPGATHER_HAS_CUDA)
   target_sources(core_tests PRIVATE cuda_errors_test.cpp)

@@ -24,7 +24,7 @@ static_assert(sizeof(warpgather_tensor) == 96 && sizeof(warpgather_context) == 5
 static_assert(sizeof(warpgather_ms_deform_attn_args) == 736);
 static_assert(sizeof(warpgather_geometric_kernel_attn_args) == 608);
 static_assert(sizeof(warpgather_dcn_args) == 504);
-static_assert(sizeof(warpgather_deformable_aggregation_args) == 616);
+static_assert(sizeof(warpgather_deformable_aggregation_args) == 624);
 static_assert(sizeof(warpgather_lsh_attention_args) == 736);
 static_assert(sizeof(warpgather_lsh_hash_args) == 520);
 static_assert(sizeof(warpgather_lsh_cumulation_args) == 696);
@@ -213,6 +213,7 @@ void expect_the_same_from_a_struct_of(size_t bytes) {
 
 TEST(CApi, AProgramOfTheFirstReleaseStillRuns) {
   expect_the_same_from_a_struct_of<MsDeformAttnCall>(632);
+  expect_the_same_from_a_struct_of<DeformableAggregationCall>(616);
   expect_the_same_from_a_struct_of<MaxPool2dCall>(304);
 }
 

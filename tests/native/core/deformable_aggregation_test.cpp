@@ -81,6 +81,16 @@ TEST_P(Aggregation, GivesAKnownAnswer) {
   EXPECT_EQ((grad_weights.get<std::array<float, 2>>(0)), (std::array{2.25F, 0.F}));
 }
 
+TEST_P(Aggregation, AddsToTheFeaturesGradientIfAsked) {
+  const Case small = small_case();
+  std::array sums{1.F, 2.F, 3.F, 4.F, 5.F};
+  const aggregation::Gradients gradients{.features = sums.data(), .adds_to_features = true};
+  std::vector<std::byte> workspace(
+      backward_workspace_bytes(small.inputs(), gradients, CpuContext{}));
+  backward(small.inputs(), small.grad_output.view(), gradients, workspace, CpuContext{});
+  EXPECT_EQ(sums, (std::array{1.75F, 2.25F, 3.75F, 4.25F, 5.F}));
+}
+
 TEST_P(Aggregation, ResultsDependOnNeitherThreadsNorWhatMemoryHeld) {
   for (int seed = 0; seed < 300; ++seed) {
     const Case drawn = random_case(seed);

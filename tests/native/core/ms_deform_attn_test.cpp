@@ -125,6 +125,30 @@ Case random_case(int seed) {
   return drawn;
 }
 
+// Two queries with the sample of small_case, as an offset from the middle, and twice that weight.
+TEST_P(EachIsa, PackedSamplesHavePackedGradients) {
+  const Case small = small_case();
+  const std::vector packed{-0.25F, 0.F, 2.F, -0.25F, 0.F, 4.F};
+  const std::array<int64_t, 6> sizes{1, 2, 1, 1, 1, 2}, strides{6, 3, 2, 2, 2, 1};
+  DenseTensor points(DType::float32, {1, 2, 1, 2}), grad_output(DType::float32, {1, 2, 1});
+  points.set(0, std::array{0.5F, 0.5F, 0.5F, 0.5F});
+  grad_output.set(0, std::array{1.F, 1.F});
+  msda::Inputs inputs = small.inputs();
+  inputs.locations = {packed.data(), DType::float32, {}, sizes, strides};
+  inputs.weights = {
+      &packed[2], DType::float32, {}, std::span(sizes).first(5), std::span(strides).first(5)};
+  inputs.reference_points = points.view();
+
+  std::vector found(6, -1.F);
+  msda::Gradients gradients{.locations = found.data(), .weights = &found[2]};
+  std::vector<std::byte> workspace(msda::backward_workspace_bytes(inputs, gradients, CpuContext{}));
+  msda::backward(inputs, grad_output.view(), gradients, workspace, CpuContext{});
+  EXPECT_EQ(found, (std::vector{2.F, 4.F, 2.25F, 4.F, 8.F, 2.25F}));
+  gradients.weights = &found[4];
+  EXPECT_THROW(msda::backward(inputs, grad_output.view(), gradients, workspace, CpuContext{}),
+               std::invalid_argument);
+}
+
 TEST_P(EachIsa, GivesAKnownAnswer) {
   const auto [output, grad_value, grad_locations, grad_weights, grad_points] =
       small_case().run({}, std::byte{0xff});

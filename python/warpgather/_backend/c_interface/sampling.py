@@ -16,7 +16,7 @@ from warpgather._backend.libraries import core
 _INPUTS = "N" + 5 * TENSOR
 _DEFORMABLE = Struct(f"{_INPUTS}PiiP{TENSOR}3P{TENSOR}P")
 _GEOMETRIC = Struct(f"{_INPUTS}P{TENSOR}2P")
-_AGGREGATION = Struct(f"{_INPUTS}P{TENSOR}3Pi4x")
+_AGGREGATION = Struct(f"{_INPUTS}P{TENSOR}3Pq")
 # Of deformable attention's four options, and then of its gradients' flags.
 _DEFAULTS: tuple[Any, ...] = (None, False, False, None, True, True, True, False, False)
 _LACKS_SHAPES = "spatial_shapes must be a tensor or a list, but got None"
