@@ -4,7 +4,7 @@
 namespace warpgather::glue {
 
 void run(const AnchorSoftmax& softmax, const CpuContext& context) {
-  const auto kernel = dispatch_isa([]<Isa kIsa>() { return &softmax_anchors<kIsa>; });
+  const auto kernel = dispatch_isa([]<Isa kIsa>() { return cpu_kernels<kIsa>().softmax; });
   const int64_t anchors = softmax.images * softmax.anchors;
   const double work = 16 * static_cast<double>(anchors * softmax.samples() * softmax.groups);
   const auto run_anchors = [&](const Share& share) { kernel(softmax, share.first, share.last); };

@@ -129,19 +129,22 @@ void softmax_anchor(const AnchorSoftmax& softmax, int64_t anchor) {
   for (; first < softmax.groups; ++first) run.template operator()<1>(first);
 }
 
+void softmax_anchors(const AnchorSoftmax& softmax, int64_t first, int64_t last) {
+  dispatch_float(softmax.dtype, [&]<class T>() {
+    for (int64_t anchor = first; anchor < last; ++anchor) softmax_anchor<T>(softmax, anchor);
+  });
+}
+
+constexpr glue::CpuKernels kKernels{.softmax = softmax_anchors};
+
 }  // namespace
 }  // namespace warpgather::WARPGATHER_ISA
 
 namespace warpgather::glue {
 
 template <>
-void softmax_anchors<Isa::WARPGATHER_ISA>(const AnchorSoftmax& softmax, int64_t first,
-                                          int64_t last) {
-  dispatch_float(softmax.dtype, [&]<class T>() {
-    for (int64_t anchor = first; anchor < last; ++anchor) {
-      WARPGATHER_ISA::softmax_anchor<T>(softmax, anchor);
-    }
-  });
+const CpuKernels& cpu_kernels<Isa::WARPGATHER_ISA>() {
+  return WARPGATHER_ISA::kKernels;
 }
 
 }  // namespace warpgather::glue

@@ -6,15 +6,19 @@
 
 namespace warpgather::glue {
 
-// For the anchors from `first` up to `last`, counted through the batch.
+struct CpuKernels {
+  // For the anchors from `first` up to `last`, counted through the batch.
+  void (*softmax)(const AnchorSoftmax&, int64_t first, int64_t last);
+};
+
 template <Isa kIsa>
-void softmax_anchors(const AnchorSoftmax& softmax, int64_t first, int64_t last);
+const CpuKernels& cpu_kernels();
 
 template <>
-void softmax_anchors<Isa::baseline>(const AnchorSoftmax&, int64_t first, int64_t last);
+const CpuKernels& cpu_kernels<Isa::baseline>();
 template <>
-void softmax_anchors<Isa::avx2>(const AnchorSoftmax&, int64_t first, int64_t last);
+const CpuKernels& cpu_kernels<Isa::avx2>();
 template <>
-void softmax_anchors<Isa::avx512>(const AnchorSoftmax&, int64_t first, int64_t last);
+const CpuKernels& cpu_kernels<Isa::avx512>();
 
 }  // namespace warpgather::glue
