@@ -33,7 +33,7 @@ class _Form(NamedTuple):
 
 
 def _attention(workload: str, device: torch.device) -> list[_Form]:
-    """Under bfloat16 autocast, on float32 inputs of which a tenth are padding."""
+    """On float32 inputs of which a tenth are padding; on a GPU under bfloat16 autocast."""
     value, shapes, starts, locations, _ = (x.to(device) for x in workloads.msda(workload).values())
     fused = wg.nn.MSDeformAttn().to(device)
     for linear in (fused.sampling_offsets, fused.attention_weights):
@@ -49,7 +49,7 @@ def _attention(workload: str, device: torch.device) -> list[_Form]:
 
     def run(layer: torch.nn.Module, _: bool) -> list[Tensor]:
         # Copies that are no leaves, as in a model, since autocast keeps its casts of those.
-        with torch.autocast(device.type, torch.bfloat16):
+        with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
             return [layer(queries.view_as(queries), points, pixels[:], shapes, starts, mask)]
 
     return [_Form(partial(run, x), [queries, pixels, *x.parameters()]) for x in (unfused, fused)]
@@ -109,7 +109,8 @@ def _step(form: _Form, gradient: Tensor | None) -> list[Tensor]:
         outputs = form.run(gradient is not None)
     if gradient is None:
         return outputs
-    return [*outputs, *torch.autograd.grad(outputs, form.leaves, [gradient] * len(outputs))]
+    gradients = torch.autograd.grad(outputs, form.leaves, [gradient] * len(outputs))
+    return [*map(Tensor.detach, outputs), *gradients]
 
 
 def _busy_time(task: timing.Task) -> tuple[float, int]:
