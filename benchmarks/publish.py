@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import chart, lsh_scaling_chart, model_table, tables
+from benchmarks import chart, layers, lsh_scaling_chart, model_table, tables
 
 RESULTS = Path(__file__).parent / "results"
 ROOT = Path(__file__).parent.parent
@@ -15,6 +15,7 @@ _BLOCK = re.compile(r"<!-- (\w+) from ([\w. ]+) -->.*?<!-- end -->", re.DOTALL)
 _KINDS: dict[str, Callable[..., str]] = {
     "operators": tables.full,
     "operator_summary": tables.summary,
+    "layers": layers.table,
     "models": model_table.table,
     "model_summary": model_table.summary,
 }
