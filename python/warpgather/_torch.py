@@ -295,9 +295,9 @@ def has_own_memory(tensor: Tensor) -> bool:
         return False
 
 
-def version_of(tensor: Tensor) -> int:
-    """It grows with each change in place."""
-    return tensor._version
+def is_view_of_leaf(tensor: Tensor) -> bool:
+    """Or a leaf itself."""
+    return (tensor if tensor._base is None else tensor._base).is_leaf
 
 
 def copy_each(targets: Any, sources: Any) -> None:

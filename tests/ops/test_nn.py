@@ -99,6 +99,31 @@ def test_padding_is_never_read(device):
     assert torch.equal(layer(query, points, poisoned, *rest), layer(query, points, pixels, *rest))
 
 
+@pytest.mark.parametrize("has_mask", [False, True])
+def test_points_may_change_before_the_backward_pass(has_mask):
+    layer, (query, points, *rest) = make_layer("cpu"), make_inputs("cpu")
+    points, rest = points.detach(), rest if has_mask else rest[:-1]
+    want = torch.autograd.grad(layer(query, points, *rest).sum(), query)
+    output = layer(query, points, *rest)
+    points.add_(0.1)
+    torch.testing.assert_close(torch.autograd.grad(output.sum(), query), want)
+
+
+def test_a_fused_layer_of_transformers_takes_inference_tensors():
+    (query, points, pixels, shapes, starts, mask) = make_inputs("cpu")
+    theirs = ported(make_layer("cpu"))[1]
+    with torch.inference_mode():
+        points, mask = points.detach().clone(), ~mask
+
+    def gradients():
+        output = theirs(query, mask, pixels, None, None, points, shapes, shapes.tolist(), starts)
+        return torch.autograd.grad(output[0].sum(), [query, pixels])
+
+    want = gradients()
+    assert wg.accelerate(theirs).fused == [""]
+    torch.testing.assert_close(gradients(), want, rtol=1e-4, atol=1e-4)
+
+
 def test_the_checkpoint_format():
     found = [(name, [*tensor.shape]) for name, tensor in wg.nn.MSDeformAttn().state_dict().items()]
     assert found == [

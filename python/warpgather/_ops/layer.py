@@ -10,7 +10,7 @@ from torch import Tensor
 from warpgather import _backend, _torch
 from warpgather._backend.c_interface import glue, sampling
 from warpgather._ops.geometry import Shapes, Starts, split_shapes, split_starts
-from warpgather._ops.ms_deform_attn import Call, around_reference_points, passes
+from warpgather._ops.ms_deform_attn import Call, around_reference_points, passes, points_for
 from warpgather._ops.projections import Projected
 
 _OP = "ms_deform_attn"
@@ -49,7 +49,7 @@ def attend(projected: Projected, points: Tensor, setting: Setting) -> Tensor:
         )
     if setting.mask is not None and not (owns_value and _can_mask_rows(value, setting.mask)):
         value, setting = _masked(value, setting), setting._replace(mask=None)
-    points = points.to(torch.promote_types(value.dtype, torch.float32))
+    points = points_for(value, points)
     samples = (offsets, logits) if packed is None else (packed, None)
     inputs = (value, *samples, points)
     if torch.is_grad_enabled() and any(one is not None and one.requires_grad for one in inputs):

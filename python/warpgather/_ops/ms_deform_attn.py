@@ -137,7 +137,7 @@ def around_reference_points(
         local = partial(_points_last, softmax=softmax)
         return sharding.attention(_OP, local, spatial_shapes, level_start_index, tensors)
 
-    reference_points = reference_points.to(torch.promote_types(value.dtype, torch.float32))
+    reference_points = points_for(value, reference_points)
     if not _backend.has_kernels(value):
         locations = locations_around(spatial_shapes, reference_points, offsets)
         return ms_deform_attn(
@@ -155,6 +155,19 @@ def around_reference_points(
     return passes.forward(
         value, offsets, weights, *geometry, None, False, softmax, reference_points
     )
+
+
+def points_for(value: Tensor, points: Tensor) -> Tensor:
+    """In the kernel's dtype. Layers that add offsets to points save no points for their backward
+    pass, so callers may change theirs, or have made them in inference mode."""
+    wide = points.to(torch.promote_types(value.dtype, torch.float32))
+    if wide is points and torch.is_grad_enabled() and _backend.in_memory(points):
+        return (
+            points.clone(memory_format=torch.contiguous_format)
+            if points.shape[-1:] == (2,)
+            else points
+        )
+    return wide
 
 
 def _points_last(

@@ -27,7 +27,7 @@ class _Chain:
     def __init__(self, table: Tensor) -> None:
         key, chains = id(table), _chains
         self.table = weakref.ref(table, lambda _: chains.pop(key, None))
-        self.version = _torch.version_of(table)
+        self.node = table.grad_fn  # A change in place, or `detach_`, gives it another.
         self.last: Tensor | None = None
         self.links = 0
 
@@ -49,17 +49,20 @@ def aggregate(passes: Passes, call: Any) -> Tensor | None:
         chain is None
         or not torch.is_grad_enabled()
         or not _backend.in_memory(table, locations, weights)
-        or chain.version != _torch.version_of(table)
+        or chain.node is not table.grad_fn
         or locations.dim() != 5
     ):
         return None
     before = table if chain.links % _MOST_LINKS == 0 else chain.last
-    geometry = call._replace(features=None, locations=None, weights=None)
+    # Copies, since a link has no saved tensors whose versions autograd would check.
+    copies = (one.clone() if isinstance(one, Tensor) else one for one in call[3:])
+    geometry = type(call)(None, None, None, *copies)
     shapes = (*locations.shape[:2], table.shape[2]), locations.shape, weights.shape
     dtypes = table.dtype, locations.dtype, weights.dtype
     chain.last, *stubs = _Link.apply(before, geometry, tuple(zip(shapes, dtypes)))
     chain.links += 1
-    return _Aggregation.apply(table, locations, weights, passes, geometry, *stubs)
+    output = _Aggregation.apply(table, locations, weights, passes, geometry, *stubs)
+    return output.view_as(output)  # So that a hook on its node sees no stubs.
 
 
 class _Link(torch.autograd.Function):
@@ -86,7 +89,8 @@ class _Aggregation(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
         ctx.passes, ctx.geometry = inputs[3:5]
-        ctx.save_for_backward(*inputs[:3], ctx.geometry.spatial_shapes, ctx.geometry.start_index)
+        ctx.save_for_backward(*inputs[:3])
+        ctx.may_change = [_torch.is_view_of_leaf(one) for one in inputs[1:3]]
         ctx.set_materialize_grads(False)
         return ctx.passes.forward(*inputs[:3], *ctx.geometry[3:])
 
@@ -100,5 +104,9 @@ class _Aggregation(torch.autograd.Function):
         is_chained = not torch.is_grad_enabled() and _backend.in_memory(grad_output, *call[:3])
         wanted = wanted[1:] if is_chained else wanted
         found = ctx.passes.gradients(call, grad_output, wanted) if wanted else {}
-        stubs = (grad_output, call.locations, call.weights) if is_chained else (None,) * 3
-        return (*map(found.get, _NAMES), None, None, *stubs)
+        gradients = (*map(found.get, _NAMES), None, None)
+        if not is_chained:
+            return (*gradients, None, None, None)
+        # An optimizer in a hook may update a leaf before the link has run.
+        samples = (one.clone() if flag else one for one, flag in zip(call[1:3], ctx.may_change))
+        return (*gradients, grad_output, *samples)

@@ -197,6 +197,50 @@ def test_a_table_that_is_changed_in_place():
     check(use)
 
 
+def test_a_table_that_is_detached_in_place():
+    def use(head):
+        table = head.table()
+        head.layer(table, 0)
+        table[0].detach_().requires_grad_()
+        head.layer(table, 1).sum().backward()
+        assert [one.grad for one in head.maps] == [None, None]
+        return table[0].grad
+
+    check(use)
+
+
+@needs("2.4")
+def test_an_optimizer_that_steps_during_the_backward_pass():
+    def use(head):
+        features, shapes, _ = head.table()
+        for leaf in (head.points, head.logits):
+            optimizer = torch.optim.SGD([leaf], lr=0.1)
+            leaf.register_post_accumulate_grad_hook(lambda _, own=optimizer: own.step())
+        samples = head.points[0], head.logits[0]
+        head.package.deformable_aggregation(features, shapes, *samples).sin().sum().backward()
+        return [one.grad for one in head.maps]
+
+    check(use)
+
+
+def test_a_hook_on_the_outputs_node_sees_only_gradients():
+    def use(head):
+        output = head.layer(head.table(), 0)
+        output.grad_fn.register_hook(lambda of, _: tuple(x if x is None else 2 * x for x in of))
+        return torch.autograd.grad(output.sin().sum(), head.leaves)
+
+    check(use)
+
+
+def test_shapes_that_change_before_the_backward_pass():
+    head = Head()
+    want = torch.autograd.grad(loss_of(head.outputs(head.table())), head.leaves)
+    table = head.table()
+    loss = loss_of(head.outputs(table))
+    table[1].copy_(table[1].flip(-1))
+    torch.testing.assert_close(torch.autograd.grad(loss, head.leaves), want)
+
+
 def test_more_layers_than_a_chain_has_links(monkeypatch):
     monkeypatch.setattr(shared_gradient, "_MOST_LINKS", 2)
     check(lambda h: torch.autograd.grad(loss_of(h.outputs(h.table())), h.leaves), layers=5)

@@ -92,7 +92,10 @@ class _Forward:
         takes_logits = not (torch.is_grad_enabled() and weights.requires_grad)
         if not takes_logits:
             projected = projected._replace(logits=weights.flatten(2))
-        setting = Setting(samples, shapes, None, mask, self.mask_marks_padding, takes_logits)
+        marks_padding = self.mask_marks_padding
+        if mask is not None and not marks_padding and torch.is_grad_enabled():
+            mask, marks_padding = ~mask, True  # As theirs, which leaves the caller's mask free.
+        setting = Setting(samples, shapes, None, mask, marks_padding, takes_logits)
         attended = attend(projected, points.expand(*queries.shape[:2], -1, -1), setting)
         return layer.output_proj(attended), weights
 
