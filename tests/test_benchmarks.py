@@ -349,7 +349,8 @@ def test_the_layers(device, monkeypatch, tmp_path, capsys):
     layers.main(["--device", device.type, *chosen, "--out", str(tmp_path)])
     rows = json.loads((tmp_path / f"layers_{device.type}.json").read_text())["layers"]
     assert [min(row["times"]) > 0 for row in rows] == [True] * 4
-    assert all(row["launches"][0] > row["launches"][1] for row in rows if device.type == "cuda")
+    if device.type == "cuda":  # In inference the head trades a few slow kernels for more fast ones.
+        assert all(rows[i]["launches"][0] > rows[i]["launches"][1] for i in (0, 1, 3))
     assert "| Sparse4D's head, `sparse4d_train`, with backward |" in capsys.readouterr().out
 
 

@@ -83,13 +83,19 @@ def attend(value, locations, weights):
 
 
 @pytest.mark.parametrize(
-    "options",
-    [{"opset_version": 12}, {"opset_version": 18}, {"opset_version": 23, "optimize": False}],
+    "options", [{"opset_version": 18}, {"opset_version": 23, "optimize": False}]
 )
 def test_other_options_of_the_exporter(device, options):
     inputs = [tensor.to(device) for tensor in make_inputs()[:3]]
     model = export_function(attend, inputs, **options)
     assert model.opset_import[0].version == options["opset_version"]
+    assert relative_error(*run(open_session(model), inputs), attend(*inputs)) <= 2e-5
+
+
+def test_opset_12_is_reached():
+    inputs = make_inputs()[:3]
+    model = export_function(attend, inputs, opset_version=12)
+    assert model.opset_import[0].version == 12
     assert relative_error(*run(open_session(model), inputs), attend(*inputs)) <= 2e-5
 
 
