@@ -35,7 +35,8 @@ struct Quad {
   // Those that belong to a row of T.
   template <class T>
   [[nodiscard]] WARPGATHER_INLINE Real* sums(int64_t corner, uintptr_t offset) const {
-    return reinterpret_cast<Real*>(addresses[corner] * (sizeof(Real) / sizeof(T)) +
+    constexpr size_t kElementBytes = sizeof(T), kWidening = sizeof(Real) / kElementBytes;
+    return reinterpret_cast<Real*>(addresses[corner] * kWidening +
                                    (offset + channel * sizeof(Real)));
   }
 };
