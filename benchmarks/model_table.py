@@ -31,23 +31,30 @@ def table(results: Record) -> str:
 
 
 def summary(gpu: Record, cpu: Record) -> str:
-    """A row for each model: its speed-ups, and the memory that a training step saves on the GPU."""
+    """A row for each model: its speed-ups, and the memory that a training step saves on the GPU.
+
+    The speed-up over the extension is in brackets.
+    """
 
     def speedup(results: Record, model: str, step: str) -> str:
-        times = [row["milliseconds"] for row in select(results["models"], model=model, step=step)]
-        return f"{times[0][0] / times[0][1]:.1f}x" if times else "-"
+        for row in select(results["models"], model=model, step=step):
+            before, after, *extension = row["milliseconds"]
+            return f"{before / after:.1f}x" + "".join(f" ({t / after:.2f}x)" for t in extension)
+        return "-"
 
     def saving(model: str) -> str:
         [row] = select(gpu["models"], model=model, step="training, bfloat16")
         before, after = row["bytes"][:2]
         return f"{1 - after / before:.0%} less"
 
-    header = ["model", "GPU inference", "GPU training", "GPU training memory"]
+    header = ["model", "GPU inference", "compiled", "GPU training", "compiled", "training memory"]
     rows = [
         [
             model,
             speedup(gpu, model, "inference, bfloat16"),
+            speedup(gpu, model, "inference, bfloat16, compiled"),
             speedup(gpu, model, "training, bfloat16"),
+            speedup(gpu, model, "training, bfloat16, compiled"),
             saving(model),
             speedup(cpu, model, "inference, float32"),
             speedup(cpu, model, "training, float32"),

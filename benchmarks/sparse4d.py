@@ -146,5 +146,9 @@ class Sparse4D(nn.Module):
                 x, refined = layer(x, boxes, self.embed(boxes / 50), self.cameras, table, self.how)
                 boxes, logits = boxes + 0.1 * refined[..., :_BOX], refined[..., _BOX:]
                 if labels is not None:
-                    loss = loss + F.l1_loss(boxes, self.boxes + labels) + F.softplus(logits).mean()
+                    loss = (
+                        loss
+                        + (boxes - (self.boxes + labels)).abs().mean()
+                        + F.softplus(logits).mean()
+                    )
         return SequenceClassifierOutput(loss=loss, logits=logits)

@@ -39,5 +39,5 @@ def test_links_lead_somewhere(page):
 
 def test_the_published_tables_are_the_stored_results():
     pages = [page.read_text() for page in publish.pages()]
-    assert sum("| dino_encoder |" in page for page in pages) == 2  # For the GPU and the CPU.
+    assert {"cpu.md", "gpu.md", "models.md"} <= {page.name for page in publish.pages()}
     assert [publish.with_tables(page) for page in pages] == pages
