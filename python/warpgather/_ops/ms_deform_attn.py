@@ -161,12 +161,9 @@ def points_for(value: Tensor, points: Tensor) -> Tensor:
     """In the kernel's dtype. Layers that add offsets to points save no points for their backward
     pass, so callers may change theirs, or have made them in inference mode."""
     wide = points.to(torch.promote_types(value.dtype, torch.float32))
-    if wide is points and torch.is_grad_enabled() and _backend.in_memory(points):
-        return (
-            points.clone(memory_format=torch.contiguous_format)
-            if points.shape[-1:] == (2,)
-            else points
-        )
+    would_be_saved = wide is points and torch.is_grad_enabled() and _backend.in_memory(points)
+    if would_be_saved and points.shape[-1:] == (2,):
+        return points.clone(memory_format=torch.contiguous_format)
     return wide
 
 

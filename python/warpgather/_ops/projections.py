@@ -46,6 +46,8 @@ def project(
         packs
         and is_direct
         and (dtype is not None or queries.numel() >= _MANY_QUERIES * queries.shape[-1])
+        and _is_plain(of_offsets)
+        and _is_plain(of_logits)
         and _can_stack(of_offsets, of_logits)
     ):
         linears = [of_offsets, of_logits]
@@ -74,7 +76,8 @@ def _is_plain(linear: Any) -> bool:
 
 
 def _can_stack(*linears: Any) -> bool:
-    if not all(_is_plain(linear) and linear.bias is not None for linear in linears):
+    """For two plain ones."""
+    if any(linear.bias is None for linear in linears):
         return False
     first, second = (linear.weight for linear in linears)
     return (first.shape[1:], first.dtype, first.device) == (

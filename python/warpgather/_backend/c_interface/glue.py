@@ -8,17 +8,15 @@ from __future__ import annotations
 from struct import Struct
 from typing import Sequence
 
-import torch
 from torch import Tensor
 
-from warpgather._backend.c_interface.call import Call, on_its_device
+from warpgather._backend.c_interface.call import TYPES, Call, on_its_device
 from warpgather._backend.libraries import core
 
 # The structs of src/glue.
 _MAP_COPY = Struct("P4qP4q4q").pack
 _ANCHOR_SOFTMAX = Struct("P6qP6qP6qP6qB7x").pack
 _MASKED_ROWS = Struct("PPqq?7x").pack
-_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _NO_SAMPLES = (0,) * 7
 
 
@@ -46,7 +44,7 @@ def anchor_softmax(
         *(_NO_SAMPLES if grad_logits is None else _view(grad_logits)),
         weights.data_ptr(),
         *logits.shape,
-        _DTYPES.index(logits.dtype),
+        TYPES.index(logits.dtype),
     )
     call = Call("deformable_aggregation", "weights", logits)
     call.run_glue(core.warpgather_host_anchor_softmax, softmax)
