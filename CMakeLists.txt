@@ -123,6 +123,7 @@ if(WARPGATHER_HAS_CUDA)
     src/sampling/aggregation/cuda/sample_gradients.cu
     src/sampling/aggregation/cuda/feature_gradient.cu
     src/glue/cuda/anchor_softmax.cu
+    src/glue/cuda/column_sums.cu
     src/glue/cuda/map_copy.cu
     src/glue/cuda/masked_rows.cu
     src/lsh/cuda/engine.cpp

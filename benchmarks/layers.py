@@ -40,7 +40,7 @@ def _attention(workload: str, device: torch.device) -> list[_Form]:
         torch.nn.init.normal_(linear.weight, std=1.5 / 16)
     # A layer calls a projection that has a hook, and then masks its result with PyTorch.
     unfused = copy.deepcopy(fused)
-    for name in projections.NAMES:
+    for name in (*projections.NAMES, projections.OUTPUT):
         getattr(unfused, name).register_forward_hook(lambda *_: None)
     pixels, points = value.flatten(2).requires_grad_(), locations.mean((2, 4))
     queries = torch.randn(*points.shape[:2], 256, device=device, requires_grad=True)
@@ -48,9 +48,10 @@ def _attention(workload: str, device: torch.device) -> list[_Form]:
     mask = torch.cat(columns).to(device).repeat(len(value), 1)
 
     def run(layer: torch.nn.Module, _: bool) -> list[Tensor]:
-        # Copies that are no leaves, as in a model, since autocast keeps its casts of those.
+        # Views, which are no leaves, as in a model, since autocast keeps its casts of those.
         with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
-            return [layer(queries.view_as(queries), points, pixels[:], shapes, starts, mask)]
+            own_queries, own_pixels = queries.view_as(queries), pixels.view_as(pixels)
+            return [layer(own_queries, points, own_pixels, shapes, starts, mask)]
 
     return [_Form(partial(run, x), [queries, pixels, *x.parameters()]) for x in (unfused, fused)]
 

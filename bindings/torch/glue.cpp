@@ -2,6 +2,7 @@
 // and passes the structs of src/glue as they are. `context` is on CUDA if `is_cuda` is not 0.
 #include "../c/passes.h"
 #include "glue/anchor_softmax.h"
+#include "glue/column_sums.h"
 #include "glue/map_copy.h"
 #include "glue/masked_rows.h"
 
@@ -41,4 +42,14 @@ warpgather_status warpgather_host_mask_rows(const glue::MaskedRows* rows,
                                             const warpgather_context* context, int32_t is_cuda) {
   return run_in(context, is_cuda, [&](const auto& core) { glue::run(*rows, core); });
 }
+
+#ifdef WARPGATHER_HAS_CUDA
+warpgather_status warpgather_host_column_sums(const glue::ColumnSums* sums,
+                                              const warpgather_context* context,
+                                              int32_t /*is_cuda*/) {
+  return c::guarded("warpgather", [&](const c::Call& /*call*/) {
+    glue::run(*sums, {.stream = static_cast<CUstream_st*>(context->stream)});
+  });
+}
+#endif
 }

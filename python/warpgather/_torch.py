@@ -309,6 +309,23 @@ def copy_each(targets: Any, sources: Any) -> None:
         target.copy_(source)
 
 
+def product_in(dtype: torch.dtype, left: Tensor, right: Tensor) -> Tensor:
+    """Of two matrices. On a GPU, PyTorch can often write that of 16-bit ones in float32."""
+    is_widened = dtype == torch.float32 and left.dtype != dtype and HAS_STABLE_ABI and left.is_cuda
+    if is_widened and (
+        _is_ampere_or_later(left.get_device())
+        if left.dtype == torch.bfloat16
+        else not torch.backends.cuda.matmul.allow_fp16_accumulation
+    ):
+        return torch.mm(left, right, dtype)
+    return left.mm(right).to(dtype)
+
+
+@functools.lru_cache(maxsize=None)
+def _is_ampere_or_later(gpu: int) -> bool:
+    return torch.cuda.get_device_capability(gpu) >= (8, 0)
+
+
 def has_names(tensor: Tensor) -> bool:
     return _HAS_NAMED_TENSORS and not is_compiling() and tensor.has_names()  # type: ignore[attr-defined, unused-ignore]
 

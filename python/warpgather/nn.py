@@ -12,7 +12,7 @@ from warpgather._ops import checks
 from warpgather._ops.geometry import Shapes, Starts
 from warpgather._ops.layer import Setting, attend
 from warpgather._ops.max_pool2d import max_pool2d
-from warpgather._ops.projections import Projected, project
+from warpgather._ops.projections import Projected, project, project_output
 
 __all__ = ["MSDeformAttn", "MaxPool2d"]
 
@@ -107,7 +107,7 @@ class MSDeformAttn(nn.Module):
             attended = _attend(*projected[:3], reference_points, *geometry, samples)
         else:
             attended = attend(projected, reference_points, Setting(samples, *geometry))
-        return self.output_proj(attended)
+        return project_output(self, projected, attended)
 
     def _check(self, query: Tensor, points: Tensor, pixels: Tensor, mask: Tensor | None) -> None:
         """What the projections would report in their own terms; the operator checks the rest."""

@@ -18,18 +18,19 @@ from warpgather._accuracy import TOLERANCES, output_and_gradients, relative_erro
 from warpgather._ops import layer as middle
 from warpgather._ops import projections
 
+PROJECTIONS = (*projections.NAMES, projections.OUTPUT)
 SHORTEST = {"mask_rows": 2, "packed_attention": 1, "packed_attention_gradients": 1}
 
 
 @pytest.fixture
 def always_packs(monkeypatch):
-    monkeypatch.setattr(projections, "_MANY_QUERIES", 0)
+    monkeypatch.setattr(projections, "_MANY_ROWS", 0)
 
 
 def step_by_step(layer):
     """A copy whose projections are all called."""
     layer = copy.deepcopy(layer)
-    for name in projections.NAMES:
+    for name in PROJECTIONS:
         getattr(layer, name).register_forward_hook(lambda *_: None)
     return layer
 
@@ -79,19 +80,29 @@ def test_the_whole_layer(device, always_packs, numbers, sizes):
         torch.testing.assert_close(layer(*inputs), want[0])
 
 
-def test_under_autocast_any_size_is_packed(device):
+def test_under_autocast(device, always_packs):
     skip_before("1.13")
     layer, inputs = make_layer(device), make_inputs(device)
     plain = step_by_step(layer)
     with torch.autocast(device.type, torch.bfloat16), eager_kernels() as counts:
         got, want = results(layer, layer, inputs), results(plain, plain, inputs)
-    assert counts == SHORTEST
+    assert counts == {**SHORTEST, **({"column_sums": 3} if device.type == "cuda" else {})}
     assert [one.dtype for one in got] == [one.dtype for one in want]
     assert max(relative_error(one, other.double()) for one, other in zip(got, want)) < 1e-2
 
 
-@pytest.mark.parametrize("frozen", [*projections.NAMES, "weight", "bias", ""])
-def test_frozen_parameters(frozen):
+def test_inference_under_autocast_is_packed_at_any_size(device):
+    skip_before("1.13")
+    layer, inputs = make_layer(device), make_inputs(device)
+    with torch.no_grad(), torch.autocast(device.type, torch.bfloat16), eager_kernels() as counts:
+        got, want = layer(*inputs), step_by_step(layer)(*inputs)
+    assert counts == {"mask_rows": 1, "packed_attention": 1}
+    assert got.dtype == want.dtype
+    assert relative_error(got, want.double()) < 1e-2
+
+
+@pytest.mark.parametrize("frozen", [*PROJECTIONS, "weight", "bias", ""])
+def test_frozen_parameters(always_packs, frozen):
     skip_before("1.13")
     layer, inputs = make_layer("cpu"), make_inputs("cpu")
     for name, parameter in layer.named_parameters():
@@ -122,7 +133,7 @@ def with_class(linear):
 
 
 @pytest.mark.parametrize("wrap", [with_hook, with_forward, with_class])
-@pytest.mark.parametrize("name", projections.NAMES)
+@pytest.mark.parametrize("name", PROJECTIONS)
 def test_a_wrapped_projection_is_called(always_packs, name, wrap):
     layer, inputs = make_layer("cpu", torch.float64), make_inputs("cpu", torch.float64)
     doubled = copy.deepcopy(layer)
@@ -147,7 +158,7 @@ def test_projections_without_a_bias(always_packs):
 
 @pytest.mark.parametrize("packs", [False, True])
 def test_a_gradient_penalty(device, monkeypatch, packs):
-    monkeypatch.setattr(projections, "_MANY_QUERIES", 0 if packs else math.inf)
+    monkeypatch.setattr(projections, "_MANY_ROWS", 0 if packs else math.inf)
     layer, inputs = make_layer(device, torch.float64), make_inputs(device, torch.float64, 4)
 
     def penalised(layer):
@@ -188,14 +199,19 @@ def test_shapes_in_a_list_may_change_before_the_backward_pass(always_packs):
 
 
 @needs("2.10")
-def test_the_launches_of_inference(gpu):
-    layer = wg.nn.MSDeformAttn().to(gpu)
-    queries, points = torch.randn(2, 900, 256, device=gpu), torch.rand(2, 900, 4, 2, device=gpu)
-    inputs = (queries, points, queries.flip(1), [(15, 15)] * 4, None, queries[..., 0] > 1)
+@pytest.mark.parametrize(("trains", "most"), [(False, 12), (True, 36)])
+def test_the_launches(gpu, trains, most):
+    layer, side = wg.nn.MSDeformAttn().to(gpu), 75 if trains else 15
+    queries, pixels, gradient = (torch.randn(2, 4 * side**2, 256, device=gpu) for _ in range(3))
+    points, gradient = torch.rand(2, 4 * side**2, 4, 2, device=gpu), gradient.bfloat16()
+    inputs = (queries, points, pixels, [(side, side)] * 4, None, queries[..., 0] > 1)
+    leaves = [queries.requires_grad_(), pixels.requires_grad_(), *layer.parameters()]
     activities = [torch.profiler.ProfilerActivity.CUDA]
     for _ in range(2):
-        with torch.no_grad(), torch.profiler.profile(activities=activities) as profile:
-            with torch.autocast("cuda", torch.bfloat16):
-                layer(*inputs)
+        with torch.profiler.profile(activities=activities) as profile:
+            with torch.set_grad_enabled(trains), torch.autocast("cuda", torch.bfloat16):
+                output = layer(*inputs)
+            if trains:
+                torch.autograd.grad(output, leaves, gradient)
             torch.cuda.synchronize()
-    assert 5 <= sum(event.device_type.name == "CUDA" for event in profile.events()) <= 12
+    assert 5 <= sum(event.device_type.name == "CUDA" for event in profile.events()) <= most

@@ -38,7 +38,7 @@ def by_head(projected: Projected, setting: Setting) -> tuple[Tensor, Tensor, Ten
 
 
 def attend(projected: Projected, points: Tensor, setting: Setting) -> Tensor:
-    value, offsets, logits, packed, owns_value = projected
+    value, offsets, logits, packed, owns_value, _ = projected
     is_direct = (packed is not None or (owns_value and setting.mask is not None)) and _fit(
         projected, points, setting
     )

@@ -8,6 +8,7 @@ from __future__ import annotations
 from struct import Struct
 from typing import Sequence
 
+import torch
 from torch import Tensor
 
 from warpgather._backend.c_interface.call import TYPES, Call, on_its_device
@@ -17,7 +18,10 @@ from warpgather._backend.libraries import core
 _MAP_COPY = Struct("P4qP4q4q").pack
 _ANCHOR_SOFTMAX = Struct("P6qP6qP6qP6qB7x").pack
 _MASKED_ROWS = Struct("PPqq?7x").pack
+_COLUMN_SUMS = Struct("PPPqqiB3x").pack
 _NO_SAMPLES = (0,) * 7
+# A part of a column's sum is one round of loads for a block. With 128 the GPU is full.
+_PART_ROWS, _MOST_PARTS = 256, 128
 
 
 def _view(tensor: Tensor) -> tuple[int, ...]:
@@ -57,6 +61,20 @@ def mask_rows(table: Tensor, mask: Tensor, marks_padding: bool) -> None:
     row_bytes = table.numel() // count * table.element_size()
     rows = _MASKED_ROWS(table.data_ptr(), mask.data_ptr(), count, row_bytes, marks_padding)
     Call("MSDeformAttn", "value", table).run_glue(core.warpgather_host_mask_rows, rows)
+
+
+@on_its_device
+def column_sums(matrix: Tensor) -> Tensor:
+    """In float32, of a contiguous matrix on a GPU, in float32 or 16 bits."""
+    rows, columns = matrix.shape
+    parts = min(-(-rows // _PART_ROWS), _MOST_PARTS)
+    call = Call("MSDeformAttn", "grad_output", matrix)
+    sums = call.empty((columns,), torch.float32)
+    partial_sums = sums if parts == 1 else call.empty((parts, columns), torch.float32)
+    addresses = matrix.data_ptr(), sums.data_ptr(), partial_sums.data_ptr()
+    arguments = _COLUMN_SUMS(*addresses, rows, columns, parts, TYPES.index(matrix.dtype))
+    call.run_glue(core.warpgather_host_column_sums, arguments)
+    return sums
 
 
 def on_huge_pages(tensor: Tensor) -> Tensor:

@@ -23,8 +23,7 @@ _ALIASES = (
     ("identity",),
 )
 LISTS = ("input_spatial_shapes_hw", "value_shapes")
-PROJECTIONS = projections.NAMES
-PARTS = (*PROJECTIONS, "output_proj", "dropout")
+PARTS = (*projections.NAMES, projections.OUTPUT, "dropout")
 CASTS = {"to", "type_as", "dtype", "float", "half", "float16", "float32", "bfloat16"}
 EXPORT_MODE = "_export"  # rfdetr's, in which a layer runs unfused.
 # None of them has an effect, or bends a number beyond the range of a trial.

@@ -7,7 +7,7 @@ from typing import Any, Collection, NamedTuple, Sequence
 from torch import Tensor
 
 from warpgather._ops.layer import Setting, attend
-from warpgather._ops.projections import Projected, project
+from warpgather._ops.projections import Projected, project, project_output
 
 
 class Given(NamedTuple):
@@ -107,4 +107,4 @@ class Formula:
 
     def attend(self, layer: Any, projected: Projected, points: Tensor, setting: Setting) -> Tensor:
         points = points.expand(*projected.offsets.shape[:2], -1, -1)
-        return layer.output_proj(attend(projected, points, setting))
+        return project_output(layer, projected, attend(projected, points, setting))

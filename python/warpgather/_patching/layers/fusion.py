@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from warpgather import _torch
+from warpgather._ops import projections
 from warpgather._ops.geometry import miscounts
 from warpgather._patching import (
     autograd_functions,
@@ -63,7 +64,7 @@ class Fusion:
         if obstacles.of_tensors(*projected[:3]) or not self._formula.fits(layer, served, projected):
             obstacles.hand_back(self.place, obstacles.UNFUSED)
             # The projections may have hooks or a state, so they must not run again.
-            ran = with_results(layer, dict(zip(code.PROJECTIONS, projected)))
+            ran = with_results(layer, dict(zip(projections.NAMES, projected)))
             return unfused(ran, *arguments, **keywords)
         ledger.ran(self.place)
         return self._formula.finish(layer, served, projected)
@@ -126,7 +127,8 @@ class Fusion:
         """Arguments of the shapes that the layer would give its extension."""
         batch, queries, _, pixels = self._formula.rows(layer, given)
         heads, *samples = self._formula.sizes(layer)
-        channels = getattr(layer.value_proj, "out_features", given.queries.shape[2])
+        of_value = getattr(layer, "value_proj", None)
+        channels = getattr(of_value, "out_features", given.queries.shape[2])
         number, rows = given.points.new_empty(()), (batch, queries, heads, *samples)
         value = number.expand(batch, pixels, heads, channels // heads)
         weights = (number.expand(*rows, 2), number.expand(rows))

@@ -10,6 +10,7 @@ from typing import Any, Callable, Collection, Mapping, NamedTuple, Sequence
 import torch
 from torch import Tensor
 
+from warpgather._ops import projections
 from warpgather._patching import functions, probe
 from warpgather._patching.layers import code
 from warpgather._patching.layers.formula import Formula, Given
@@ -128,7 +129,7 @@ class Trials:
             given = self._given(formula, trial, Case(False, has_boxes, has_one_reference))
             if probe.attempt(self._theirs, {}, self._layer(formula, trial), given) is not None:
                 break
-        return [name for name, *_ in self._calls if name in code.PROJECTIONS]
+        return [name for name, *_ in self._calls if name in projections.NAMES]
 
     def _finding(self, formula: Formula, case: Case, trials: Sequence[_Trial]) -> Finding | None:
         choices = [False, True]

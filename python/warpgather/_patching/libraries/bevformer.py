@@ -10,7 +10,7 @@ from torch import Tensor
 from warpgather import _torch
 from warpgather._ops.layer import Setting, by_head
 from warpgather._ops.ms_deform_attn import around_reference_points, ms_deform_attn
-from warpgather._ops.projections import Projected
+from warpgather._ops.projections import Projected, project_output
 from warpgather._patching.layers.formula import Formula
 
 
@@ -42,7 +42,8 @@ class _Temporal(Formula):
         both = around_reference_points(
             value, setting.shapes, points, _by_map(offsets), _by_map(logits), setting.starts
         )
-        return layer.output_proj(_torch.unflatten(both, 0, (offsets.shape[0], 2)).mean(1))
+        mean = _torch.unflatten(both, 0, (offsets.shape[0], 2)).mean(1)
+        return project_output(layer, projected, mean)
 
 
 def _by_map(samples: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from warpgather import _torch, reference
 from warpgather._ops.geometry import miscounts
 from warpgather._ops.layer import Setting, attend
-from warpgather._ops.projections import project
+from warpgather._ops.projections import project, project_output
 from warpgather._patching import functions, instance, ledger, methods, obstacles, probe, reading
 from warpgather._patching.methods import Method
 from warpgather._patching.samplers import sampler
@@ -97,7 +97,7 @@ class _Forward:
             mask, marks_padding = ~mask, True  # As theirs, which leaves the caller's mask free.
         setting = Setting(samples, shapes, None, mask, marks_padding, takes_logits)
         attended = attend(projected, points.expand(*queries.shape[:2], -1, -1), setting)
-        return layer.output_proj(attended), weights
+        return project_output(layer, projected, attended), weights
 
 
 def _runs_only_ours(inner: Any) -> bool:
