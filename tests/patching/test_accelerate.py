@@ -15,6 +15,7 @@ from transformers.models.deformable_detr.modeling_deformable_detr import (
 
 import warpgather as wg
 from warpgather._accuracy import relative_error
+from warpgather._ops import projections
 
 
 def kernel_calls(model, inputs):
@@ -245,6 +246,31 @@ def test_a_fused_layer_adds_positions_in_its_own_way(install, how):
     wg.accelerate(layer) if how == "accelerate" else install()
     layer.with_pos_embed = lambda queries, positions: queries + 0.5 * positions
     torch.testing.assert_close(layer(**keywords), want)
+
+
+@pytest.mark.parametrize("family", ["DeformableDetr", "Mask2Former", "RTDetrV2", "DFine"])
+def test_a_fused_layer_under_autocast(device, monkeypatch, family):
+    monkeypatch.setattr(projections, "_MANY_ROWS", 0)
+    layer, keywords = attention_call(family)
+    if family in ("RTDetrV2", "DFine"):
+        keywords["attention_mask"] = None
+    layer.to(device, torch.float32)
+    for name, item in keywords.items():
+        if isinstance(item, torch.Tensor):
+            item = item.detach().to(device)
+            keywords[name] = item.float().requires_grad_() if item.is_floating_point() else item
+
+    def outcome():
+        with torch.autocast(device.type, torch.bfloat16):
+            output, weights = layer(**keywords)
+        leaves = [keywords["encoder_hidden_states"], layer.attention_weights.bias, weights]
+        return [output, weights, *torch.autograd.grad(output.float().square().sum(), leaves)]
+
+    want = outcome()
+    assert wg.accelerate(layer).fused == [""]
+    for got, wanted in zip(outcome(), want):
+        assert got.dtype == wanted.dtype
+        assert relative_error(got, wanted.double()) < 3e-2
 
 
 @pytest.mark.filterwarnings("ignore:warpgather handed")

@@ -38,7 +38,7 @@ class Report:
     skipped: dict[str, str] = field(default_factory=dict)
     """Layers that resemble a known one but were left alone, with the reason."""
     fused: list[str] = field(default_factory=list)
-    """Layers with projections, whose locations this call moved into the kernel."""
+    """Layers in which this call also fused what surrounds the sampling."""
     pooling: list[str] = field(default_factory=list)
     """The `torch.nn.MaxPool2d` layers that this call replaced. The other lists hold the rest."""
     _earlier_pooling: int = field(default=0, repr=False, compare=False)

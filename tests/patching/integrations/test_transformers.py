@@ -4,15 +4,17 @@ import pytest
 import torch
 import transformers
 from kernel_calls import KernelCalls
-from small_models import FAMILIES, SEGMENTERS, logits, scores, small_model
-from swapping import check_accelerate, check_compile, check_install
+from small_models import FAMILIES, SEGMENTERS, attention_gradients, logits, scores, small_model
+from swapping import assert_same, check_accelerate, check_compile, check_install
 from torch._dynamo.utils import counters
 from transformers.models.oneformer import modeling_oneformer
 from transformers.models.yoso import modeling_yoso
 
 import warpgather as wg
+from warpgather._ops import linears, projections
 
-UNFUSED = ("RTDetrV2", "DFine", "Deimv2")
+BOXES = ("RTDetrV2", "DFine", "Deimv2")  # Their locations stay outside the kernel.
+UNFUSED = ()
 # Earlier versions of OneFormer have the sizes of their maps only in a tensor.
 if "spatial_shapes_list" not in inspect.getsource(modeling_oneformer):
     UNFUSED += ("OneFormer",)
@@ -34,14 +36,32 @@ def build(family, device="cpu", dtype=torch.float64, **changes):
 def test_accelerate(device, family, changes):
     report, calls = check_accelerate(*build(family, device, **changes))
     fused = [] if family in UNFUSED else report.replaced
-    assert [name if family in SEGMENTERS else f"{name}.attn" for name in report.fused] == fused
-    assert calls.fused == len(fused)
+    inner = "" if family in (*SEGMENTERS, *BOXES) else ".attn"
+    assert [name + inner for name in report.fused] == fused
+    assert calls.fused == (0 if family in BOXES else len(fused))
 
 
 @pytest.mark.parametrize(("family", "changes"), CASES)
 def test_install(device, family, changes, install):
     calls = check_install(*build(family, device, **changes), install)
-    assert calls.fused == (0 if family in UNFUSED else calls.ours)
+    assert calls.fused == (0 if family in UNFUSED + BOXES else calls.ours)
+
+
+@pytest.mark.parametrize("how", ["accelerate", "install"])
+@pytest.mark.parametrize(("family", "changes"), [c for c in CASES if c.values[0] in BOXES])
+def test_layers_with_boxes_in_plain_eager_mode(device, family, changes, install, monkeypatch, how):
+    """Counting operators would turn their fusion off."""
+    model, run = build(family, device, **changes)
+    for name, buffer in model.named_buffers():
+        if name.endswith("points_scale"):
+            buffer.uniform_(0.1, 0.4)
+    want = attention_gradients(model, run(model))
+    wg.accelerate(model) if how == "accelerate" else install()
+    stacks, products = [], linears.products
+    monkeypatch.setattr(projections, "_MANY_ROWS", 0)
+    monkeypatch.setattr(linears, "products", lambda *x: stacks.append(x[0]) or products(*x))
+    assert_same(attention_gradients(model, run(model)), want)
+    assert any(len(stack.widths) == 2 for stack in stacks)
 
 
 # One of each way to sample. The others have the same code.
