@@ -48,6 +48,9 @@ def feature_maps_format(feature_maps: Sequence[Any], inverse: bool = False) -> l
     if _backend.in_memory(*every) and all(maps.dtype == every[0].dtype for maps in every):
         features = _Table.apply(len(groups[0]), *every)
         shared_gradient.offer(features)
+        # A CUDA graph would copy from the host's memory again at each replay.
+        if not (features.is_cuda and _torch.is_capturing()):
+            return [features, *_geometry_from_the_host(groups)]
     else:
         features = _concatenated(groups)
     shapes = torch.cat([_shapes_of(group) for group in groups])
@@ -107,6 +110,16 @@ def _empty_maps(like: Tensor, is_channels_last: bool) -> Tensor:
     if not is_channels_last:
         return glue.on_huge_pages(like.new_empty(like.shape))
     return glue.on_huge_pages(like.new_empty(like.transpose(2, 3).shape)).transpose(2, 3)
+
+
+def _geometry_from_the_host(groups: Sequence[Sequence[Tensor]]) -> list[Tensor]:
+    """Two small copies, which do not wait for the device, in place of a dozen launches."""
+    cameras = [[m.shape[3:] for m in group] for group in groups for _ in range(group[0].shape[1])]
+    areas = [height * width for scales in cameras for height, width in scales]
+    shapes = torch.tensor(cameras, device="cpu")
+    starts = torch.tensor([0, *itertools.accumulate(areas[:-1])], device="cpu")
+    device = groups[0][0].device
+    return [one.to(device, non_blocking=True) for one in (shapes, starts.view(len(cameras), -1))]
 
 
 def _shapes_of(group: Sequence[Tensor]) -> Tensor:

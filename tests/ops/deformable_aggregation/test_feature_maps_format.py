@@ -7,6 +7,7 @@ from tensors import DTYPES, assert_same_bits, in_memory_order, misaligned
 from versions import needs, zip_equal
 
 import warpgather as wg
+from warpgather import _torch
 
 
 def maps(cameras, shapes, device="cpu", **options):
@@ -28,6 +29,18 @@ def test_each_pixel_is_at_its_start_also_in_later_groups(device, layout):
             for y, x in itertools.product(range(height), range(width)):
                 pixel = features[:, starts[camera, scale] + y * width + x]
                 assert torch.equal(pixel, groups[group][scale][:, within, :, y, x])
+
+
+def test_it_does_not_wait_for_the_gpu_and_replays_as_a_graph(gpu):
+    scales = maps(2, [(4, 6), (2, 3)], gpu)
+    wg.feature_maps_format(scales)
+    _torch.keep_gpu_busy(2 * 10**9)
+    want = wg.feature_maps_format(scales)
+    assert not torch.cuda.current_stream().query()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        got = wg.feature_maps_format(scales)
+    graph.replay()
+    torch.testing.assert_close(got, want, rtol=0, atol=0)
 
 
 LAYOUTS = {
