@@ -4,7 +4,7 @@ An operator describes itself with an `Operator`, and `register` returns the func
 """
 
 from warpgather import _torch
-from warpgather._backend.devices import cuda_problem_on, has_kernels, in_memory
+from warpgather._backend.devices import FLOATS, cuda_problem_on, has_kernels, in_memory
 from warpgather._backend.libraries import (
     CUDA_PROBLEM,
     REINSTALL,
@@ -22,6 +22,7 @@ else:
 
 __all__ = [
     "CUDA_PROBLEM",
+    "FLOATS",
     "REINSTALL",
     "USES_STABLE_ABI",
     "Operator",

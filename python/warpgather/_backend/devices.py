@@ -12,7 +12,7 @@ from torch.nn import Parameter
 from warpgather import _torch
 from warpgather._backend import libraries
 
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _CPU = torch.device("cpu")
 
 
@@ -31,7 +31,7 @@ def in_memory(*tensors: Any) -> bool:
         return False
     device = None
     for one in tensors:
-        if not (type(one) is Tensor or type(one) is Parameter) or one.dtype not in _FLOATS:
+        if not (type(one) is Tensor or type(one) is Parameter) or one.dtype not in FLOATS:
             return False
         if not _torch.has_own_memory(one) or (device or one.device) != one.device:
             return False

@@ -131,7 +131,7 @@ def run_kernels(
 ) -> Any:
     """The last two choose a CUDA launch, if they are not 0."""
     is_batched = input.dim() == 4
-    if not is_batched or input.dtype not in pool_window.DTYPES:
+    if not is_batched or input.dtype not in _backend.FLOATS:
         pool_window.check_input(input)
     channels_last = pool_window.has_channels_last(input)
     # torch.jit.trace traces again without gradients, and expects the same arguments.

@@ -8,11 +8,10 @@ from typing import Any, Callable, NamedTuple, NoReturn, Sequence
 import torch
 from torch import Tensor
 
-from warpgather import _torch
+from warpgather import _backend, _torch
 from warpgather._ops.checks import IntOrPair, Pair, pair
 
 OP = "max_pool2d"
-DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 INTEGER_DTYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
@@ -55,7 +54,7 @@ def check_input(input: Tensor) -> None:
             "input must have shape [batch, channels, height, width] or [channels, height, width], "
             f"but got {[*input.shape]}"
         )
-    if input.dtype not in DTYPES and input.dtype not in INTEGER_DTYPES:
+    if input.dtype not in _backend.FLOATS and input.dtype not in INTEGER_DTYPES:
         _fail(
             "input must be float16, bfloat16, float32, float64, uint8 or a signed integer, "
             f"but got {input.dtype}"

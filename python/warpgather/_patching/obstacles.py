@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.fx import Proxy
 
@@ -26,8 +25,6 @@ EXPECTATION = "it computes the quadratic expectation"
 OLD = "torch.compile, a transform or forward mode was running, which needs PyTorch 2.4"
 # These need no warning.
 _ROUTINE = frozenset([TRACE, FX, EXPORT, FLOPS, PROBE, SLOWER, HOOK, UNFUSED, EXPECTATION])
-
-FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 def hand_back(place: str, reason: str) -> None:
@@ -55,7 +52,7 @@ def of_tensors(*tensors: Any) -> str | None:
     for tensor in tensors:
         if type(tensor) is not Tensor and (reason := _of_type(tensor)):
             return reason
-        if tensor.dtype not in FLOATS:
+        if tensor.dtype not in _backend.FLOATS:
             return f"it got a tensor of {tensor.dtype}"
         if not _torch.is_strided(tensor):
             return "it got a tensor that is not strided"

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from warpgather import _torch
+from warpgather._backend import FLOATS
 from warpgather._ops import checks, dcn_window
 from warpgather._ops.dcn import Call, dcn, passes
 from warpgather._ops.dcn_window import Window, output_pixels
@@ -121,7 +122,7 @@ _LARGEST = 7
 _USUAL = (3, 3, 1, 1, 1, 1, 1, 1, 2, 4, 1.0)
 # Whether autocast is on, and the dtypes of the input, the offsets and the mask.
 _DTYPES: Sequence[tuple[Any, ...]] = (
-    *((False, one, one, one) for one in obstacles.FLOATS),
+    *((False, one, one, one) for one in FLOATS),
     *(
         (True, *dtypes)
         for narrow in (torch.float16, torch.bfloat16)
