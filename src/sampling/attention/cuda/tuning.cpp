@@ -11,11 +11,12 @@ namespace {
 
 // A lane waits for its samples' loads a few at a time, so small inputs spread a query head's
 // samples over more lanes: 10% faster at 5,000 query heads, but 20% slower at 350,000. Up to eight
-// lanes also gain from reading adjacent locations, except on an encoder's longer rows.
+// lanes also gain from reading adjacent locations, except on longer rows with a query for each
+// pixel.
 int subwarp_size(const Problem& problem, int64_t row_bytes, int lanes) {
   constexpr int kMaxSubwarp = 16;
   const int64_t most_threads = 8192 * multiprocessors();
-  const bool coalesces = problem.taps() > 1 && (row_bytes < 64 || !looks_like_encoder(problem));
+  const bool coalesces = problem.taps() > 1 && (row_bytes < 64 || problem.queries < problem.pixels);
   const int least = coalesces ? std::clamp(problem.samples / 2, 4, 8) : 0;
   int subwarp = lanes;
   while (subwarp < kMaxSubwarp && problem.samples % (2 * subwarp) == 0 &&
