@@ -75,7 +75,8 @@ WARPGATHER_INLINE void for_each_entry_slab(
   const int64_t heads = iterator.heads();
   const int64_t corners = iterator.slots * problem.taps();
   const uintptr_t* addresses = iterator.block.addresses;
-  const auto* coefficients = iterator.block.coefficients;
+  using Real = RealFor<std::remove_const_t<T>>;
+  const Real* coefficients = iterator.block.coefficients;
   for_each_slab<std::remove_const_t<T>>(channels, [&]<class S>(int64_t channel, int64_t step) {
     int64_t first = 0;
     for (int64_t entry = 0; entry < entries; entry += heads) {
@@ -85,7 +86,8 @@ WARPGATHER_INLINE void for_each_entry_slab(
         iterator.prefetch_samples_after(entry);
       }
       for (int64_t head = 0; head < heads; ++head, first += corners, row += channels) {
-        body.template operator()<S>(first, Quad{addresses + first, coefficients + first, channel},
+        body.template operator()<S>(first,
+                                    Quad<Real>{addresses + first, coefficients + first, channel},
                                     row + channel, step);
       }
     }
