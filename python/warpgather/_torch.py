@@ -415,6 +415,16 @@ def inputs_of_node(node: Any) -> list[tuple[Any, torch.dtype]]:
     return [(tuple(one.shape), one.dtype) for one in node._input_metadata]
 
 
+def save_for_backward(ctx: Any, tensors: Any) -> None:
+    """Constants from inference mode are copied. The code that we replace saves its own copies."""
+    ctx.save_for_backward(
+        *[
+            one.clone() if one is not None and _is_inference(one) and not one.requires_grad else one
+            for one in tensors
+        ]
+    )
+
+
 def without_saved_tensors_hooks() -> Any:
     if not is_at_least("1.11"):  # Before that, hooks cannot be nested.
         return contextlib.nullcontext()

@@ -22,9 +22,12 @@ def make_leaves(device):
 
 def ours(dtype, packs, input, *parameters):
     copies = linears.Copies(dtype)
-    stack, operand = copies.stack(parameters), copies.of(input)
+    stacks = [
+        copies.stack(one) for one in ([parameters] if packs else (parameters[:2], parameters[2:]))
+    ]
+    operand = copies.of(input)
     copies.run()
-    outputs = linears.products(stack, input, operand, packs)
+    outputs = [linears.product(stack, input, operand) for stack in stacks]
     return outputs[0].split(WIDTHS, -1) if packs else outputs
 
 
@@ -59,9 +62,20 @@ def test_outputs_and_two_derivatives(device, dtype, is_transposed, packs):
 
 
 def test_an_unused_layer_gets_no_gradient():
-    leaves = make_leaves("cpu")
+    leaves, hooked = make_leaves("cpu"), []
+    leaves[1].register_hook(hooked.append)
     ours(torch.bfloat16, False, *leaves)[1].sum().backward()
     assert [leaf.grad is None for leaf in leaves] == [False, True, True, False, False]
+    assert not hooked
+
+
+def test_an_input_that_is_not_contiguous_may_change_before_the_backward_pass():
+    input, *parameters = make_leaves("cpu")
+    residual = input.detach().clone()
+    output = ours(torch.float32, True, residual.transpose(0, 1), *parameters)[0]
+    residual += 1
+    output.sum().backward()
+    torch.testing.assert_close(parameters[0].grad[0], input.sum((0, 1)), rtol=1e-4, atol=1e-3)
 
 
 def test_an_output_may_be_changed_in_place():

@@ -273,6 +273,29 @@ def test_a_fused_layer_under_autocast(device, monkeypatch, family):
         assert relative_error(got, wanted.double()) < 3e-2
 
 
+@pytest.mark.parametrize("family", ["DeformableDetr", "RTDetrV2", "DFine"])
+def test_the_returned_weights_do_not_depend_on_the_offsets(monkeypatch, family):
+    monkeypatch.setattr(projections, "_MANY_ROWS", 0)
+    layer, keywords = attention_call(family)
+    keywords.update(attention_mask=None, position_embeddings=None)
+    keywords["hidden_states"] = keywords["hidden_states"].detach()
+    wg.accelerate(layer)
+    layer(**keywords)[1].square().sum().backward()
+    assert layer.sampling_offsets.weight.grad is None
+    layer.attention_weights.requires_grad_(False)
+    assert not layer(**keywords)[1].requires_grad
+
+
+def test_pixels_from_inference_mode_reach_a_sampler_in_training():
+    layer, keywords = attention_call("DFine")
+    with torch.inference_mode():
+        keywords["encoder_hidden_states"] = keywords["encoder_hidden_states"].clone()
+    want = torch.autograd.grad(layer(**keywords)[0].sum(), layer.sampling_offsets.weight)
+    wg.accelerate(layer)
+    got = torch.autograd.grad(layer(**keywords)[0].sum(), layer.sampling_offsets.weight)
+    torch.testing.assert_close(got, want)
+
+
 @pytest.mark.filterwarnings("ignore:warpgather handed")
 @pytest.mark.parametrize("family", ["OneFormer", "RTDetrV2", "DFine"])
 def test_maps_that_miscount_the_pixels_are_still_refused(family):

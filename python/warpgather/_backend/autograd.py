@@ -44,7 +44,7 @@ class _Saver:
                 ctx.mark_non_differentiable(*self._constants(call, results))
             ctx.set_materialize_grads(False)
         tensors, ctx.others = self._tensors(kept), self._others(kept)
-        ctx.save_for_backward(*tensors)
+        _torch.save_for_backward(ctx, tensors)
         return tensors
 
     def restore(self, ctx: Any, tensors: tuple[Tensor | None, ...]) -> Any:

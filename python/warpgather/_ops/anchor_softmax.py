@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warpgather import _backend
+from warpgather import _backend, _torch
 from warpgather._backend.c_interface import glue
 from warpgather._ops.gradients import widened
 from warpgather.reference._sampling import anchor_weights
@@ -35,7 +35,7 @@ def _softmax(logits: Tensor, factors: Tensor | None) -> Tensor:
 class _AnchorSoftmax(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, factors: Tensor | None) -> Tensor:
-        ctx.save_for_backward(logits, factors)
+        _torch.save_for_backward(ctx, (logits, factors))
         ctx.set_materialize_grads(False)
         return _softmax(logits, factors)
 

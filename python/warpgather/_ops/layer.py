@@ -128,7 +128,7 @@ class _Attention(torch.autograd.Function):
             ctx.setting = ctx.setting._replace(shapes=[tuple(one) for one in setting.shapes])
         if setting.starts is not None and "starts" not in held:
             ctx.setting = ctx.setting._replace(starts=tuple(setting.starts))
-        ctx.save_for_backward(*inputs[:4], *held.values())
+        _torch.save_for_backward(ctx, (*inputs[:4], *held.values()))
         return output
 
     @staticmethod

@@ -23,7 +23,7 @@ class Stack(NamedTuple):
 
 
 class Copies:
-    """Collects the casts of operands, which have no numbers until `run`."""
+    """Collects the copies of operands, which have no numbers until `run`."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         self._dtype = dtype
@@ -31,10 +31,11 @@ class Copies:
         self._sources: list[Tensor] = []
 
     def of(self, tensor: Tensor) -> Tensor:
+        """It is contiguous. So, as with `nn.Linear`, one that is not may change afterwards."""
+        if not tensor.is_contiguous():  # Among the others, it would cost each its own launch.
+            return tensor.new_empty(tensor.shape, dtype=self._dtype).copy_(tensor.detach())
         if tensor.dtype == self._dtype:
             return tensor
-        if not tensor.is_contiguous():  # Then PyTorch would launch all copies one by one.
-            return tensor.detach().to(self._dtype, memory_format=torch.contiguous_format)
         self._sources.append(tensor)
         self._targets.append(torch.empty_like(tensor, dtype=self._dtype))
         return self._targets[-1]
@@ -56,76 +57,51 @@ class Copies:
                 _torch.copy_each(self._targets, self._sources)
 
 
-def products(stack: Stack, input: Tensor, operand: Tensor, packs: bool = True) -> Sequence[Tensor]:
-    """The layers' outputs, or all in one tensor. `operand` is the input in the stack's dtype."""
+def product(stack: Stack, input: Tensor, operand: Tensor) -> Tensor:
+    """The layers' outputs, side by side. `operand` is what `Copies.of` made of the input."""
     if torch.is_grad_enabled():
-        return _Products.apply((stack, operand, packs), input, *stack.parameters)[2:]
-    return _products(stack, operand, packs)
+        return _Product.apply((stack, operand), input, *stack.parameters)[0]
+    return F.linear(operand, stack.weight, stack.bias)
 
 
-def _products(stack: Stack, operand: Tensor, packs: bool) -> list[Tensor]:
-    if packs:
-        return [F.linear(operand, stack.weight, stack.bias)]
-    weights, biases = (one.split_with_sizes(stack.widths) for one in (stack.weight, stack.bias))
-    return [F.linear(operand, weight, bias) for weight, bias in zip(weights, biases)]
-
-
-class _Products(torch.autograd.Function):
-    """Only the casts are saved. They are its first two results, which second derivatives reach."""
+class _Product(torch.autograd.Function):
+    """Only the copies are saved. They are its last two results, which second derivatives reach."""
 
     @staticmethod
-    def forward(ctx: Any, call: Any, input: Tensor, *parameters: Tensor) -> tuple[Any, ...]:
-        stack, operand, packs = call
-        needs = ctx.needs_input_grad
+    def forward(ctx: Any, copies: Any, input: Tensor, *parameters: Tensor) -> tuple[Any, ...]:
+        stack, operand = copies
+        operand = input if operand is input else operand.detach()  # Another product may have it.
+        needs_input, needs_weight = ctx.needs_input_grad[1], any(ctx.needs_input_grad[2::2])
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(
-            operand if any(needs[2::2]) else None, stack.weight if needs[1] else None
+            operand if needs_weight else None, stack.weight if needs_input else None
         )
         ctx.widths, ctx.shape = stack.widths, input.shape
         ctx.input_dtype, ctx.parameter_dtype = input.dtype, parameters[0].dtype
         return (
-            None if operand is input or not needs[1] else operand,
-            None if stack.weight is parameters[0] or not any(needs[2::2]) else stack.weight,
             # A function's result that is a view could not be changed in place.
-            *(one.detach() for one in _products(stack, operand, packs)),
+            F.linear(operand, stack.weight, stack.bias).detach(),
+            operand if needs_input and operand is not input else None,
+            stack.weight if needs_weight and stack.weight is not parameters[0] else None,
         )
 
     @staticmethod
-    def backward(ctx: Any, of_operand: Any, of_stacked: Any, *of_outputs: Any) -> tuple[Any, ...]:
-        (operand, weight), needs, widths = ctx.saved_tensors, ctx.needs_input_grad, ctx.widths
+    def backward(ctx: Any, gradient: Any, of_operand: Any, of_stacked: Any) -> tuple[Any, ...]:
+        (operand, weight), widths = ctx.saved_tensors, ctx.widths
         of_input = of_weight = of_bias = None
-        gradient = _side_by_side(of_outputs, widths)
         if gradient is not None:
+            gradient = gradient.contiguous().view(-1, gradient.shape[-1])
             is_direct = not torch.is_grad_enabled() and _backend.in_memory(gradient)
             multiply = _torch.product_in if is_direct else _cast_product
-            if any(needs[3::2]):  # First, while the gradient is in the cache.
+            if any(ctx.needs_input_grad[3::2]):  # First, while the gradient is in the cache.
                 of_bias = _column_sums(gradient, ctx.parameter_dtype, is_direct)
             if operand is not None:
                 rows = operand.reshape(-1, ctx.shape[-1])
                 of_weight = multiply(ctx.parameter_dtype, gradient.t(), rows)
             if weight is not None:
                 of_input = multiply(ctx.input_dtype, gradient, weight).view(ctx.shape)
-        of_input, of_weight = _sum(of_input, of_operand), _sum(of_weight, of_stacked)
-        found: list[Any] = [None, of_input]
-        for index, pair in enumerate(zip(_split(of_weight, widths), _split(of_bias, widths))):
-            is_unused = len(of_outputs) > 1 and of_outputs[index] is None and of_stacked is None
-            found += (None, None) if is_unused else pair
-        return tuple(found)
-
-
-def _side_by_side(gradients: Sequence[Any], widths: Sequence[int]) -> Tensor | None:
-    """As one dense matrix."""
-    given = next((one for one in gradients if one is not None), None)
-    if given is None:
-        return None
-    if len(gradients) > 1:
-        parts = [
-            given.new_zeros((*given.shape[:-1], width)) if one is None else one
-            for one, width in zip(gradients, widths)
-        ]
-        with _torch.without_autocast("cpu"):
-            given = torch.cat(parts, -1)
-    return given.reshape(-1, given.shape[-1]).contiguous()
+        pairs = zip(_split(_sum(of_weight, of_stacked), widths), _split(of_bias, widths))
+        return (None, _sum(of_input, of_operand), *(one for pair in pairs for one in pair))
 
 
 def _cast_product(dtype: torch.dtype, left: Tensor, right: Tensor) -> Tensor:

@@ -18,6 +18,7 @@ from warpgather._ops.linears import Stack
 
 NAMES = ("value_proj", "sampling_offsets", "attention_weights")
 OUTPUT = "output_proj"
+_PACKED = "both"
 # Recording a product in Python takes the host longer, and so does stacking parameters that need no
 # cast. So many rows repay that on the device.
 _MANY_ROWS = 16384
@@ -44,43 +45,49 @@ def project(
 ) -> Projected:
     """Projections are called in that order, since a wrapped one may draw random numbers.
 
-    The value of a layer that has no projection for it is the pixels.
+    `packs` is for callers in which offsets and logits get a gradient together or not at all. The
+    value of a layer that has no projection for it is the pixels.
     """
     parts = {name: getattr(layer, name) for name in order}
     found: dict[str, Any] = {}
-    packed = of_output = None
-    is_direct = _backend.in_memory(queries, pixels) and (nn.Linear.forward, F.linear) == _LINEAR
-    of_value = _parameters(parts.get(NAMES[0])) if is_direct else ()
-    if is_direct:
-        narrow = _torch.autocast_dtype("cuda" if queries.is_cuda else "cpu")
-        fewest_rows = _MANY_ROWS if narrow is None or torch.is_grad_enabled() else 0
-        copies = linears.Copies(narrow or queries.dtype)
-        of_pixels = of_queries = None
-        if _has_rows(pixels, fewest_rows) and _fit(pixels, of_value, narrow, queries.dtype):
-            of_pixels = copies.stack(of_value), pixels, copies.of(pixels)
-        if _has_rows(queries, fewest_rows):
-            both = (*_parameters(parts[NAMES[1]]), *_parameters(parts[NAMES[2]]))
-            if len(both) == 4 and _fit(queries, both, narrow, queries.dtype):
-                of_queries = copies.stack(both), queries, copies.of(queries)
-                # A projection that is not plain might change this one before it is used.
-                last = _parameters(getattr(layer, OUTPUT, None)) if of_value else ()
-                of_output = (
-                    copies.stack(last) if _fit(queries, last, narrow, queries.dtype) else None
-                )
-        copies.run()
-        if of_queries:
-            samples = linears.products(*of_queries, packs)
-            if packs:
-                packed = samples[0]
-                samples = packed.split_with_sizes(of_queries[0].widths, -1)
-            found.update(zip(NAMES[1:], samples))
-        if of_pixels:
-            [found[NAMES[0]]] = linears.products(*of_pixels)
+    owns_value = False
+    if _backend.in_memory(queries, pixels) and (nn.Linear.forward, F.linear) == _LINEAR:
+        of_value = _parameters(parts.get(NAMES[0]))
+        found, owns_value = _products(layer, queries, pixels, of_value, packs), bool(of_value)
     for name in order:
         if name not in found:
             found[name] = parts[name](pixels if name == NAMES[0] else queries)
-    value = found.get(NAMES[0], pixels)
-    return Projected(value, found[NAMES[1]], found[NAMES[2]], packed, bool(of_value), of_output)
+    value, samples = found.get(NAMES[0], pixels), (found[NAMES[1]], found[NAMES[2]])
+    return Projected(value, *samples, found.get(_PACKED), owns_value, found.get(OUTPUT))
+
+
+def _products(
+    layer: Any, queries: Tensor, pixels: Tensor, of_value: Sequence[Tensor], packs: bool
+) -> dict[str, Any]:
+    """Those that are better not called, by name; and for the output, its `Stack`."""
+    narrow, own = _torch.autocast_dtype("cuda" if queries.is_cuda else "cpu"), queries.dtype
+    fewest_rows = _MANY_ROWS if narrow is None or torch.is_grad_enabled() else 0
+    copies = linears.Copies(narrow or own)
+    calls: dict[str, tuple[Stack, Tensor, Tensor]] = {}
+    found: dict[str, Any] = {}
+    if _has_rows(pixels, fewest_rows) and _fit(pixels, of_value, narrow, own):
+        calls[NAMES[0]] = copies.stack(of_value), pixels, copies.of(pixels)
+    if _has_rows(queries, fewest_rows):
+        of_offsets, of_logits = (_parameters(getattr(layer, name)) for name in NAMES[1:])
+        both = (*of_offsets, *of_logits)
+        if len(both) == 4 and _fit(queries, both, narrow, own):
+            stacks = {_PACKED: both} if packs else {NAMES[1]: of_offsets, NAMES[2]: of_logits}
+            operand = copies.of(queries)
+            calls.update({n: (copies.stack(one), queries, operand) for n, one in stacks.items()})
+            # A projection that is not plain might change this one before it is used.
+            of_output = _parameters(getattr(layer, OUTPUT, None)) if of_value else ()
+            if _fit(queries, of_output, narrow, own):
+                found[OUTPUT] = copies.stack(of_output)
+    copies.run()
+    found.update({name: linears.product(*call) for name, call in calls.items()})
+    if _PACKED in found:
+        found.update(zip(NAMES[1:], found[_PACKED].split_with_sizes(calls[_PACKED][0].widths, -1)))
+    return found
 
 
 def project_output(layer: Any, projected: Projected, attended: Tensor) -> Tensor:
@@ -90,7 +97,7 @@ def project_output(layer: Any, projected: Projected, attended: Tensor) -> Tensor
     operand = attended
     if attended.dtype != stack.weight.dtype:
         operand = attended.detach().to(stack.weight.dtype)
-    return linears.products(stack, attended, operand)[0]
+    return linears.product(stack, attended, operand)
 
 
 def _parameters(part: Any) -> Sequence[Tensor]:

@@ -89,7 +89,7 @@ class _Aggregation(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
         ctx.passes, ctx.geometry = inputs[3:5]
-        ctx.save_for_backward(*inputs[:3])
+        _torch.save_for_backward(ctx, inputs[:3])
         ctx.may_change = [_torch.is_view_of_leaf(one) for one in inputs[1:3]]
         ctx.set_materialize_grads(False)
         return ctx.passes.forward(*inputs[:3], *ctx.geometry[3:])

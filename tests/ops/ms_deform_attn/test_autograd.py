@@ -90,3 +90,15 @@ def test_inference_mode(device):
     with torch.inference_mode():
         output = case.attend(case.value.clone(), case.locations.requires_grad_(), case.weights)
     assert_same_bits([output], [expected])
+
+
+def test_a_value_from_inference_mode_in_training(device):
+    case = make_case(device)
+    with torch.inference_mode():
+        cached = case.value.clone()
+    weights = case.weights.requires_grad_()
+    got, want = (
+        torch.autograd.grad(case.attend(value, case.locations, weights).sum(), weights)
+        for value in (cached, case.value)
+    )
+    assert_same_bits(got, want)

@@ -57,11 +57,13 @@ def test_layers_with_boxes_in_plain_eager_mode(device, family, changes, install,
             buffer.uniform_(0.1, 0.4)
     want = attention_gradients(model, run(model))
     wg.accelerate(model) if how == "accelerate" else install()
-    stacks, products = [], linears.products
+    stacks, product = [], linears.product
     monkeypatch.setattr(projections, "_MANY_ROWS", 0)
-    monkeypatch.setattr(linears, "products", lambda *x: stacks.append(x[0]) or products(*x))
+    monkeypatch.setattr(linears, "product", lambda *x: stacks.append(x[0]) or product(*x))
     assert_same(attention_gradients(model, run(model)), want)
-    assert any(len(stack.widths) == 2 for stack in stacks)
+    with torch.no_grad():
+        assert_same([run(model)], want[:1])
+    assert {len(stack.widths) for stack in stacks} == {1, 2}
 
 
 # One of each way to sample. The others have the same code.

@@ -90,8 +90,8 @@ class _Forward:
         if self._embeds and given.get("position_embeddings") is not None:
             queries = queries + given["position_embeddings"]
         counts, scales, method = (getattr(layer, name) for name in self._settings)
-        # Discrete sampling gives the offsets no gradient, and zeros would let their weights decay.
-        packs = method == "default" or not torch.is_grad_enabled()
+        # The offsets get no gradient from the weights that it returns, or from discrete sampling.
+        packs = not torch.is_grad_enabled()
         projected = projections.project(layer, queries, pixels, self._projections, packs)
         samples = (*queries.shape[:2], layer.n_heads, sum(counts))
         weights = projected.logits.reshape(samples).softmax(-1)
