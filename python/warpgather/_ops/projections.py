@@ -66,7 +66,7 @@ def _products(
 ) -> dict[str, Any]:
     """Those that are better not called, by name; and for the output, its `Stack`."""
     narrow, own = _torch.autocast_dtype("cuda" if queries.is_cuda else "cpu"), queries.dtype
-    fewest_rows = _MANY_ROWS if narrow is None or torch.is_grad_enabled() else 0
+    fewest_rows = 0 if packs and narrow is not None else _MANY_ROWS
     copies = linears.Copies(narrow or own)
     calls: dict[str, tuple[Stack, Tensor, Tensor]] = {}
     found: dict[str, Any] = {}
