@@ -22,6 +22,7 @@ _PACKED = "both"
 # Recording a product in Python takes the host longer, and so does stacking parameters that need no
 # cast. So many rows repay that on the device.
 _MANY_ROWS = 16384
+_CAST = (torch.float32, torch.bfloat16, torch.float16)  # By autocast.
 _PLAIN = (Tensor, nn.Parameter)
 _LINEAR = (nn.Linear.forward, F.linear)
 
@@ -117,15 +118,15 @@ def _fit(
     input: Tensor, parameters: Sequence[Tensor], narrow: torch.dtype | None, own: torch.dtype
 ) -> bool:
     """Whether their layers would compute in autocast's dtype, or without one in `own`."""
-    if not parameters or not _backend.in_memory(input, *parameters):
+    if not parameters:
         return False
-    dtype = parameters[0].dtype
+    dtype, device = parameters[0].dtype, input.device
+    for one in parameters:
+        if one.dtype != dtype or one.device != device or one.layout != torch.strided:
+            return False
     for weight, bias in zip(parameters[::2], parameters[1::2]):
-        if (
-            weight.shape != (*bias.shape, input.shape[-1])
-            or not weight.dtype == bias.dtype == dtype
-        ):
+        if weight.shape != (*bias.shape, input.shape[-1]) or bias.numel() == 0:
             return False
     if narrow is None:
         return dtype == input.dtype == own
-    return torch.float64 not in (dtype, input.dtype)
+    return dtype in _CAST and input.dtype in _CAST

@@ -51,6 +51,8 @@ class Arguments {
   // A tensor describes more memory than it has, so only the workspace may be asked for.
   [[nodiscard]] bool is_imaginary() const { return is_imaginary_; }
   void become_imaginary() { is_imaginary_ = true; }
+  // Small tensors can still make a job that takes minutes under the sanitizers.
+  void expect_steps(const Sizes& factors) { is_imaginary_ |= elements_of(factors) > 1 << 26; }
 
  private:
   int64_t extreme();

@@ -208,6 +208,7 @@ bool try_lsh_attention(Arguments& given) {
       given.dense(WARPGATHER_INT32, sign_sizes(product(batch[0], batch.size() > 1 ? batch[1] : 1),
                                                channels, args.num_hashes, args.code_bits));
   args.grad_output = given.strided(args.value.dtype, sizes({queries, value_channels}));
+  given.expect_steps(sizes({args.num_hashes, queries, keys, 64}));
   Sizes output = sizes_of(args.query);
   if (!output.empty()) output.back() = args.value.sizes[output.size() - 1];
   const int64_t sum_bytes = args.value.dtype == WARPGATHER_FLOAT64 ? 8 : 4;
@@ -234,6 +235,10 @@ bool try_max_pool2d(Arguments& given) {
   Sizes output(4);
   size_t position_bytes = 0;
   warpgather_max_pool2d_output_sizes(&args, output.data(), &position_bytes);
+  for (const int axis : {0, 1}) {
+    const int64_t taps = std::min(args.kernel_size[axis], sizes[2 + axis]);
+    given.expect_steps({output[0], output[1], output[2], output[3], taps});
+  }
   void* indices = nullptr;
   const auto forward = [&](const warpgather_context* context, size_t* needed_bytes) {
     args.indices = static_cast<int64_t*>(indices);
