@@ -113,5 +113,6 @@ def test_column_sums(gpu, dtype, rows, columns, skipped):
     numbers = torch.randn(skipped + rows * columns, device=gpu).to(dtype)
     matrix = numbers[skipped:].view(rows, columns)
     sums = glue.column_sums(matrix)
-    assert relative_error(sums, matrix.double().sum(0)) < 2e-6
+    # On a GPU, initcheck objects to the scratch memory of PyTorch's own sum.
+    assert relative_error(sums.cpu(), matrix.cpu().double().sum(0)) < 2e-6
     assert torch.equal(sums, glue.column_sums(matrix))

@@ -134,6 +134,14 @@ def test_windows_on_which_pytorch_is_faster_go_back_to_it(window, layout, owner)
     assert report.handed_back == ({"0": [obstacles.SLOWER]} if owner == "aten" else {})
 
 
+@pytest.mark.parametrize(("window", "owner"), [(4, "warpgather"), (8, "aten")])
+def test_a_large_channels_last_input_is_ours_with_small_windows(window, owner):
+    model = nn.Sequential(nn.MaxPool2d(window))
+    wg.accelerate(model)
+    images = torch.randn(1, 64, 128, 128).to(memory_format=torch.channels_last)
+    assert pooling_calls(model, images) == [owner]
+
+
 @pytest.mark.parametrize("window", [28, 14, (1, 28), 4], ids=str)
 def test_on_a_gpu_only_inference_with_few_windows_goes_back(gpu, window):
     model, images = nn.Sequential(nn.MaxPool2d(window)), torch.randn(2, 16, 28, 28, device=gpu)

@@ -15,7 +15,7 @@ from warpgather._patching.methods import POOLING, Method
 
 _PLACE = "torch.nn.MaxPool2d"
 _CPU_LANES = 8
-_CPU_CACHED_ELEMENTS = 2**22
+_CPU_MANY_ELEMENTS = 2**20
 
 
 def forward(original: Any, layer: Any, input: Tensor) -> Any:
@@ -48,8 +48,8 @@ def _is_slower(input: Tensor, window: Window) -> bool:
         are_few = rows == 1 or columns == 1 or (columns <= 4 and width >= 7)
         return is_apart and are_few and not has_channels_last and not trains
     if has_channels_last and input.shape[1] >= _CPU_LANES:
-        # PyTorch's kernel is vectorised there, and only the smallest windows repay our indices.
-        return is_apart and (height * width > 4 or input.numel() < _CPU_CACHED_ELEMENTS)
+        # PyTorch's kernel is vectorised there, and we gain only with small windows on a large input.
+        return is_apart and (height * width > 16 or input.numel() < _CPU_MANY_ELEMENTS)
     # With dilation, a vector's lanes are always the windows of one row.
     are_few = columns < _CPU_LANES and (width if columns == 1 else across) > max(columns, 2)
     return are_few and max(window.dilation) > 1
