@@ -7,12 +7,6 @@ python=$1 package=$2
 shift 2
 if [ -e "$package" ]; then package=$(realpath "$package"); fi
 
-most_bytes=40000000
-if [[ $package == *.whl ]] && [ "$(stat -c %s "$package")" -ge $most_bytes ]; then
-  echo "$package must have fewer than $most_bytes bytes, but has $(stat -c %s "$package")." >&2
-  exit 1
-fi
-
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 "$python" -m venv "$scratch/environment"

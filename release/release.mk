@@ -1,5 +1,5 @@
 # Packages, and the checks that they install.
-.PHONY: wheel serving-wheel check-serving sdist toolkit manylinux check-installs
+.PHONY: wheel serving-wheel check-serving sdist toolkit manylinux check-installs check-size
 
 # For every supported GPU, unless TORCH_CUDA_ARCH_LIST is set. CUDACXX chooses the toolkit.
 wheel: $(TOOLS)
@@ -34,6 +34,11 @@ check-installs: sdist check-serving $(OLDEST)/environment.stamp
 	release/check_install.sh $(PYTHON) dist/*.tar.gz
 	release/check_install.sh $(OLDEST)/bin/python dist/*.tar.gz 'torch==1.9.1'
 	release/check_install.sh $(PYTHON) 'git+file://$(CURDIR)'
+	$(MAKE) check-size
+
+check-size:
+	@bytes=$$(stat -c %s dist/warpgather-*.whl); test "$$bytes" -lt 40000000 || \
+	  { echo "The wheel must have fewer than 40000000 bytes, but has $$bytes." >&2; exit 1; }
 
 .venv/release.stamp: release/requirements.txt $(TOOLS)
 	$(RUN) -m pip install --requirement $<
