@@ -48,7 +48,7 @@ def _is_slower(input: Tensor, window: Window) -> bool:
         are_few = rows == 1 or columns == 1 or (columns <= 4 and width >= 7)
         return is_apart and are_few and not has_channels_last and not trains
     if has_channels_last and input.shape[1] >= _CPU_LANES:
-        # PyTorch's kernel is vectorised there, and we gain only with small windows on a large input.
+        # PyTorch's kernel is vectorised there. We gain only with small windows on a large input.
         return is_apart and (height * width > 16 or input.numel() < _CPU_MANY_ELEMENTS)
     # With dilation, a vector's lanes are always the windows of one row.
     are_few = columns < _CPU_LANES and (width if columns == 1 else across) > max(columns, 2)
