@@ -47,7 +47,8 @@ def summary(gpu: Record, cpu: Record) -> str:
         before, after = row["bytes"][:2]
         return f"{1 - after / before:.0%} less"
 
-    header = ["model", "GPU inference", "compiled", "GPU training", "compiled", "training memory"]
+    header = ["model", "GPU inference", "GPU inference, compiled", "GPU training"]
+    header += ["GPU training, compiled", "training memory"]
     rows = [
         [
             model,

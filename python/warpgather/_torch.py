@@ -415,14 +415,14 @@ def inputs_of_node(node: Any) -> list[tuple[Any, torch.dtype]]:
     return [(tuple(one.shape), one.dtype) for one in node._input_metadata]
 
 
+def saveable(tensor: Any) -> Any:
+    """A constant from inference mode is copied. The code that we replace saves its own copies."""
+    is_refused = tensor is not None and _is_inference(tensor) and not tensor.requires_grad
+    return tensor.clone() if is_refused else tensor
+
+
 def save_for_backward(ctx: Any, tensors: Any) -> None:
-    """Constants from inference mode are copied. The code that we replace saves its own copies."""
-    ctx.save_for_backward(
-        *[
-            one.clone() if one is not None and _is_inference(one) and not one.requires_grad else one
-            for one in tensors
-        ]
-    )
+    ctx.save_for_backward(*map(saveable, tensors))
 
 
 def without_saved_tensors_hooks() -> Any:

@@ -13,16 +13,19 @@ from warpgather._ops.gradients import widened
 from warpgather.reference._sampling import anchor_weights
 
 
-def weights_of(logits: Tensor, factors: Tensor | None) -> Tensor:
+def weights_of(logits: Tensor, factors: Tensor | None, softmax: bool = True) -> Tensor:
     """`[B, A, P, N, L, G]` with any strides, and `[B, A, P, N]`. The result has 32 bits or more."""
     tensors = (logits,) if factors is None else (logits, factors)
     if not _backend.in_memory(*tensors):
-        return anchor_weights(logits, True, factors)
+        return anchor_weights(logits, softmax, factors)
+    records = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    if not softmax:
+        if records:
+            logits, factors = _torch.saveable(logits), _torch.saveable(factors)
+        return anchor_weights(logits, False, factors)
     if factors is not None:
         factors = factors.to(torch.promote_types(logits.dtype, torch.float32))
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-        return _AnchorSoftmax.apply(logits, factors)
-    return _softmax(logits, factors)
+    return (_AnchorSoftmax.apply if records else _softmax)(logits, factors)
 
 
 def _softmax(logits: Tensor, factors: Tensor | None) -> Tensor:

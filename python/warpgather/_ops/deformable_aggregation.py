@@ -25,7 +25,7 @@ from warpgather._ops.geometry import (
     split_camera_starts,
 )
 from warpgather._ops.gradients import register_passes
-from warpgather.reference._sampling import anchor_weights, by_group, in_view_or_nan
+from warpgather.reference._sampling import by_group, in_view_or_nan
 
 _OP = "deformable_aggregation"
 _GEOMETRY = ("spatial_shapes", "start_index")
@@ -95,9 +95,7 @@ def deformable_aggregation(
             return _sharded(tensors, *geometry, softmax)
     if softmax is not False or factors is not None:
         _check_options(weights, softmax, factors)
-        weights = (
-            weights_of(weights, factors) if softmax else anchor_weights(weights, False, factors)
-        )
+        weights = weights_of(weights, factors, softmax)
     if not _backend.has_kernels(features):
         checks.warn_once_of_reference(_OP, features.device)
         return reference.deformable_aggregation(

@@ -148,3 +148,20 @@ def test_too_many_logits_are_refused_before_they_are_read():
     logits = torch.zeros(()).expand(2, 2**20, 2**10, 3, 2, 4)
     with pytest.raises(RuntimeError, match="weights must have at most 268435455 anchors"):
         wg.deformable_aggregation(case.features, case.shapes, case.locations, logits, softmax=True)
+
+
+@pytest.mark.parametrize("softmax", [False, True])
+@pytest.mark.parametrize("constant", ["weights", "factors"])
+def test_a_constant_from_inference_mode_in_training(constant, softmax):
+    others = torch.rand(1, 20, 8), [[(4, 5)]], torch.rand(1, 4, 2, 1, 2)
+    given = {"weights": torch.rand(1, 4, 2, 1, 1, 2), "factors": torch.rand(1, 4, 2, 1)}
+    [leaf] = (one.requires_grad_() for name, one in given.items() if name != constant)
+
+    def gradient():
+        output = wg.deformable_aggregation(*others, **given, softmax=softmax)
+        return torch.autograd.grad(output.sum(), leaf)
+
+    want = gradient()
+    with torch.inference_mode():
+        given[constant] = given[constant].clone()
+    torch.testing.assert_close(gradient(), want)
