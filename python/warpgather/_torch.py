@@ -248,9 +248,18 @@ def redispatch_below_autograd(operator: Any, keys: Any, arguments: Any) -> Any:
 
 # Tensors.
 
+
+def _has_no_version(tensor: Tensor) -> bool:
+    """All that tells a tensor from inference mode in PyTorch 1.9."""
+    try:
+        return tensor._version < 0
+    except RuntimeError:
+        return True
+
+
 SymInt: Any = getattr(torch, "SymInt", int)
 is_negated: Callable[[Tensor], bool] = getattr(Tensor, "is_neg", _never)
-_is_inference: Callable[[Tensor], bool] = getattr(Tensor, "is_inference", _never)
+_is_inference: Callable[[Tensor], bool] = getattr(Tensor, "is_inference", _has_no_version)
 _PLAIN_DISPATCH = getattr(Tensor, "__torch_dispatch__", None)
 without_subclass_handlers = torch._C.DisableTorchFunction
 
