@@ -80,7 +80,7 @@ def test_the_whole_layer(device, always_packs, numbers, sizes):
         torch.testing.assert_close(layer(*inputs), want[0])
 
 
-def test_under_autocast(device, always_packs):
+def test_under_autocast_any_size_is_packed(device):
     skip_before("1.13")
     layer, inputs = make_layer(device), make_inputs(device)
     plain = step_by_step(layer)
@@ -102,7 +102,7 @@ def test_inference_under_autocast_is_packed_at_any_size(device):
 
 
 @pytest.mark.parametrize("frozen", [*PROJECTIONS, "weight", "bias", ""])
-def test_frozen_parameters(always_packs, frozen):
+def test_frozen_parameters(frozen):
     skip_before("1.13")
     layer, inputs = make_layer("cpu"), make_inputs("cpu")
     for name, parameter in layer.named_parameters():

@@ -155,12 +155,12 @@ def _recognise(kind: type, function: Any) -> Method | str | None:
     if forward is None:
         return None
     if forward.holds_sampler:
-        run = partial(_run, forward, forward.unchecked)
+        run = partial(_Forward.answer, forward, forward.unchecked)
         return Method(methods.DEFORMABLE, run, _obstacle, forward.is_fused)
     found = methods.calling_samplers(forward.unchecked)
     if not isinstance(found, Method):
         return found
-    run = partial(_run, forward, _with_original(found.run, own))
+    run = partial(_Forward.answer, forward, _with_original(found.run, own))
     return Method(found.kind, run, is_fused=forward.is_fused)
 
 
@@ -168,10 +168,6 @@ def _recognise(kind: type, function: Any) -> Method | str | None:
 def _with_original(run: Any, original: Any) -> Any:
     """One object, so that the layers of a class share a function, and torch.compile its graph."""
     return partial(run, original)
-
-
-def _run(forward: _Forward, /, *arguments: Any, **keywords: Any) -> Any:
-    return forward.answer(*arguments, **keywords)
 
 
 def _obstacle(layer: Any) -> str | None:
@@ -184,7 +180,8 @@ def _replace(function: Any) -> None:
     is_new = transformers.is_attention(function) and functions.target_of(function) is None
     if is_new and not function.__closure__ and (forward := _tried(function)):
         functions.redirect(
-            function, lambda original: partial(_run, forward, forward.unchecked, original)
+            function,
+            lambda original: partial(_Forward.answer, forward, forward.unchecked, original),
         )
         if forward.is_fused:
             ledger.replaced(forward.place)
