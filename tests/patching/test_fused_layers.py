@@ -230,6 +230,20 @@ def test_a_fork_runs_unfused_on_our_kernel(layers, install, name):
         assert calls.ours == 1
 
 
+@pytest.mark.parametrize("keeps_the_part", [False, True])
+def test_a_fork_without_a_projection_of_the_value_is_fused(layers, device, keeps_the_part):
+    code = layers(lambda text: text.replace("self.value_proj(input_flatten)", "input_flatten", 1))
+    pixels = input_on(device)
+    model = deformable_detr(code, input_flatten=pixels).to(pixels)
+    if not keeps_the_part:
+        del model.layer.value_proj
+    want = outcome(model)
+    assert wg.accelerate(model).fused == ["layer"]
+    torch.testing.assert_close(outcome(model), want)
+    assert softmaxes(model) == 0
+    assert torch.equal(pixels, input_on(device))  # The mask left no zeros in the caller's tensor.
+
+
 ASKING = "asking = query if query_pos is None else query + query_pos\n"
 # Changes to `Mmcv.forward` that show only with some arguments, settings or dtypes.
 QUIET_FORKS = {

@@ -23,9 +23,10 @@ from warpgather._patching.methods import Method
 from warpgather._patching.samplers import sampler
 
 _SAMPLER = "multi_scale_deformable_attention"
-_TENSORS = ("hidden_states", "encoder_hidden_states", "reference_points")
+TENSORS = ("hidden_states", "encoder_hidden_states", "reference_points")
+TRIAL_SHAPES = ((3, 5), (4, 2))
 _EXTRAS = ("attention_mask", "position_embeddings")
-_NEEDED = {*_TENSORS, *_EXTRAS, "spatial_shapes_list"}
+_NEEDED = {*TENSORS, *_EXTRAS, "spatial_shapes_list"}
 _IGNORED = {
     "encoder_attention_mask",
     "spatial_shapes",
@@ -52,7 +53,7 @@ class _Forward:
         self, unfused: Any, exports_ours: bool, layer: Any, /, *arguments: Any, **keywords: Any
     ) -> Any:
         given = {**dict(zip(self.parameters, arguments)), **keywords}
-        queries, pixels, points = (given.get(name) for name in _TENSORS)
+        queries, pixels, points = (given.get(name) for name in TENSORS)
         shapes = given.get("spatial_shapes_list")
         reason = (
             obstacles.of_context(exports_ours, samples=True)
@@ -125,29 +126,38 @@ def parameters_of(function: Any) -> list[str]:
     return list(inspect.signature(function).parameters)[1:]
 
 
+def trial_layer() -> dict[str, Any]:
+    """The attributes of a small layer, whose projections are fixed matrices."""
+    widths = {"value_proj": 6, "output_proj": 6, "sampling_offsets": 24, "attention_weights": 12}
+    layer: dict[str, Any] = {"d_model": 6, "n_heads": 2, "n_levels": 2, "n_points": 3}
+    for name, width in widths.items():
+        layer[name] = partial(nn.functional.linear, weight=probe.numbers(width, 6))
+    return layer
+
+
+def trial_inputs(references: int, numbers: int) -> tuple[Tensor, ...]:
+    """Two sets of queries, the pixels and the reference points, for that layer."""
+    points = 0.5 + 0.4 * probe.numbers(2, 5, references, numbers)
+    return (*probe.numbers(2, 2, 5, 6), probe.numbers(2, 23, 6), points)
+
+
 def _has_known_formula(kind: Any, function: Any, forward: _Forward) -> bool:
-    """Tries it on a layer of that class, whose projections are fixed matrices."""
     layer = object.__new__(kind)
     nn.Module.__init__(layer)
-    sizes = {"d_model": 6, "n_heads": 2, "n_levels": 2, "n_points": 3, "im2col_step": 64}
-    vars(layer).update(sizes, disable_custom_kernels=False, attn=_sample)
-    widths = {"value_proj": 6, "output_proj": 6, "sampling_offsets": 24, "attention_weights": 12}
-    for name, width in widths.items():
-        vars(layer)[name] = partial(nn.functional.linear, weight=probe.numbers(width, 6))
-    shapes, mask = [(3, 5), (4, 2)], probe.numbers(2, 23) > -0.3
+    vars(layer).update(trial_layer(), im2col_step=64, disable_custom_kernels=False, attn=_sample)
+    shapes, mask = list(TRIAL_SHAPES), probe.numbers(2, 23) > -0.3
     geometry = {"spatial_shapes": torch.tensor(shapes), "level_start_index": torch.tensor([0, 15])}
     geometry = {name: item for name, item in geometry.items() if name in forward.parameters}
 
     def theirs(queries: Tensor, positions: Tensor, pixels: Tensor, points: Tensor) -> Any:
-        given = dict(zip((*_TENSORS, *_EXTRAS), (queries, pixels, points, mask, positions)))
+        given = dict(zip((*TENSORS, *_EXTRAS), (queries, pixels, points, mask, positions)))
         return function(layer, **given, **geometry, spatial_shapes_list=shapes)
 
     def ours(queries: Tensor, positions: Tensor, pixels: Tensor, points: Tensor) -> Any:
         return forward.fused(layer, queries, pixels, points, shapes, mask, positions)
 
     def outcome(one: Any, numbers: int) -> Any:
-        points = 0.5 + 0.4 * probe.numbers(2, 5, 2, numbers)
-        inputs = (*probe.numbers(2, 2, 5, 6), probe.numbers(2, 23, 6), points)
+        inputs = trial_inputs(2, numbers)
         return probe.outcome(lambda *x: torch.cat([y.flatten() for y in one(*x)]), inputs)
 
     return all(probe.agree(outcome(ours, numbers), outcome(theirs, numbers)) for numbers in (2, 4))

@@ -22,13 +22,13 @@ from warpgather._ops import projections
 from warpgather._ops.geometry import miscounts
 from warpgather._patching import functions, instance, ledger, methods, obstacles, probe, reading
 from warpgather._patching.libraries import transformers
+from warpgather._patching.libraries.transformers import TENSORS
 from warpgather._patching.methods import Method
 from warpgather._patching.samplers import sampler
 from warpgather._patching.samplers.sampler import Sampler
 
 _CHECK, _HELD = "torch_compilable_check", "ms_deformable_attn_core"
 _SAMPLER = "multi_scale_deformable_attention_v2"
-_TENSORS = ("hidden_states", "encoder_hidden_states", "reference_points")
 # A layer's points on each level, their scales, and its way to sample.
 _OF_RT_DETR = ("n_points_list", "n_points_scale", "method")
 _OF_D_FINE = ("num_points_list", "num_points_scale", "decoder_method")
@@ -65,7 +65,7 @@ class _Forward:
         if shapes is None or pixels is None or miscounts(shapes, pixels.shape[1]):
             return original(layer, *arguments, **keywords)
         # A compiler fuses their own code, and a tracer has to see it.
-        if not self.is_fused or not _backend.in_memory(*map(given.get, _TENSORS)):
+        if not self.is_fused or not _backend.in_memory(*map(given.get, TENSORS)):
             return unchecked(layer, *arguments, **keywords)
         if not self._serves(layer, given):
             obstacles.hand_back(self.place, obstacles.UNFUSED)
@@ -76,7 +76,7 @@ class _Forward:
         return self._fused(layer, given, partial(self._sampler.answer, self._global, True))
 
     def _serves(self, layer: Any, given: Mapping[str, Any]) -> bool:
-        queries, pixels, boxes = (given[name] for name in _TENSORS)
+        queries, pixels, boxes = (given[name] for name in TENSORS)
         return (
             given.get("attention_mask") is None
             and (queries.dim(), pixels.dim(), boxes.dim()) == (3, 3, 4)
@@ -86,7 +86,7 @@ class _Forward:
         )
 
     def _fused(self, layer: Any, given: Mapping[str, Any], sample: Any) -> tuple[Tensor, Tensor]:
-        queries, pixels, boxes = (given[name] for name in _TENSORS)
+        queries, pixels, boxes = (given[name] for name in TENSORS)
         if self._embeds and given.get("position_embeddings") is not None:
             queries = queries + given["position_embeddings"]
         counts, scales, method = (getattr(layer, name) for name in self._settings)
@@ -106,26 +106,16 @@ class _Forward:
         return output, weights
 
     def _has_known_formula(self) -> bool:
-        widths = {
-            "value_proj": 6,
-            "output_proj": 6,
-            "sampling_offsets": 24,
-            "attention_weights": 12,
-        }
         layer = SimpleNamespace(
-            **{"d_model": 6, "n_heads": 2, "n_levels": 2, "n_points": 3, "offset_scale": 0.7},
+            **transformers.trial_layer(),
             **dict(zip(self._settings, ([2, 4], 0.4 + 0.3 * probe.numbers(6), "default"))),
-            **{
-                name: partial(torch.nn.functional.linear, weight=probe.numbers(width, 6))
-                for name, width in widths.items()
-            },
-            **{_HELD: self._global},
+            **{"offset_scale": 0.7, _HELD: self._global},
         )
-        shapes = [(3, 5), (4, 2)]
+        shapes = list(transformers.TRIAL_SHAPES)
 
         def outcome(is_ours: bool) -> Any:
             def run(positions: Tensor, *tensors: Tensor) -> Tensor:
-                given: dict[str, Any] = dict(zip(_TENSORS, tensors), position_embeddings=positions)
+                given: dict[str, Any] = dict(zip(TENSORS, tensors), position_embeddings=positions)
                 given.update(spatial_shapes=torch.tensor(shapes), spatial_shapes_list=shapes)
                 if is_ours:
                     results = self._fused(layer, given, self._global)
@@ -133,8 +123,7 @@ class _Forward:
                     results = self.unchecked(layer, **given)
                 return torch.cat([one.flatten() for one in results]) + 0 * positions.sum()
 
-            boxes = 0.5 + 0.4 * probe.numbers(2, 5, 1, 4)
-            return probe.outcome(run, (*probe.numbers(2, 2, 5, 6), probe.numbers(2, 23, 6), boxes))
+            return probe.outcome(run, transformers.trial_inputs(1, 4))
 
         return probe.agree(outcome(True), outcome(False))
 
