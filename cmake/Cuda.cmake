@@ -45,6 +45,11 @@ endif()
 warpgather_cuda_architectures("${TORCH_CUDA_ARCH_LIST}" ${CMAKE_CUDA_COMPILER_VERSION}
                               CMAKE_CUDA_ARCHITECTURES WARPGATHER_CUDA_DESCRIPTION)
 message(STATUS "warpgather: CUDA architectures ${WARPGATHER_CUDA_DESCRIPTION}")
+if(SKBUILD)
+  # A wheel packs plain PTX a quarter smaller than PTX that nvcc has compressed. nvcc's stronger
+  # modes would need driver 550.
+  add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--no-compress>")
+endif()
 set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CUDA_STANDARD_REQUIRED ON)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)

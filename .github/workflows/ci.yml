@@ -55,6 +55,7 @@ jobs:
         with:
           python-version: "3.12"
       - uses: mamba-org/setup-micromamba@v2
+      - run: sudo apt-get update && sudo apt-get install --yes advancecomp
       - run: make manylinux
       - run: make check-installs
       - uses: actions/upload-artifact@v4

@@ -40,10 +40,10 @@ LevelSource inline_levels(const Geometry& geometry, int64_t first) {
 __global__ void resolve_levels_kernel(const __grid_constant__ LevelSource source, Level* levels,
                                       int first, Pass pass) {
   const Level before = first > 0 ? levels[first - 1] : Level{};
-  if (pass == Pass::forward) {
-    resolve_levels<true>(source, before, levels + first, first);
-  } else {
-    resolve_levels(source, before, levels + first);
+  const bool are_bad = resolve_levels<Pass::forward>(source, before, levels + first);
+  __syncwarp();
+  if (are_bad && pass == Pass::forward && threadIdx.x == 0) {
+    print_bad_level(first, source.scales, source.pixels);
   }
 }
 

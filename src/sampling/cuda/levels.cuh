@@ -46,8 +46,6 @@ inline Level* take_level_workspace(Arena& arena, const Geometry& geometry) {
   return arena.take<Level>(geometry.levels > kInlineLevels ? geometry.levels : 0);
 }
 
-static_assert(sizeof(Level) * kInlineLevels <= kStaticSharedBytes);
-
 // Only a forward pass prints a message about levels that do not fit.
 enum class Pass : uint8_t { forward, backward };
 
@@ -60,27 +58,44 @@ __device__ __forceinline__ bool is_bad(const Level& level) {
   return level.height == 0;
 }
 
-__device__ __forceinline__ void print_bad_level(const LevelSource& source, int level,
-                                                long long height, long long width,
-                                                long long start) {
-  if (source.scales == 0) {
+// The first that does not fit, as it was given.
+struct BadLevel {
+  long long height;
+  long long width;
+  long long start;
+  int index;
+};
+
+static_assert(sizeof(Level) * kInlineLevels + sizeof(BadLevel) <= kStaticSharedBytes);
+
+// Written by resolve_levels in a forward pass.
+__device__ __forceinline__ BadLevel& first_bad_level() {
+  __shared__ BadLevel level;
+  return level;
+}
+
+// `first` is the number of the first level that was resolved. See LevelSource for `scales`.
+__device__ __forceinline__ void print_bad_level(int first, int scales, int pixels) {
+  const auto [height, width, start, index] = first_bad_level();
+  const int level = first + index;
+  if (scales == 0) {
     printf(
         "warpgather: spatial_shapes[%d] is (%lld, %lld) and starts at pixel %lld, but must be a "
         "map within the %d pixels of value. The output and the gradients are NaN.\n",
-        level, height, width, start, source.pixels);
+        level, height, width, start, pixels);
   } else {
     printf(
         "warpgather: spatial_shapes[%d, %d] is (%lld, %lld) and starts at pixel %lld, but must be "
         "a map within the %d pixels of features. The output and the gradients are NaN.\n",
-        level / source.scales, level % source.scales, height, width, start, source.pixels);
+        level / scales, level % scales, height, width, start, pixels);
   }
 }
 
-// Run by one whole warp, a level for each lane. `before` is the level that the first one follows,
-// and `first` that one's number. `levels` may be null. Returns whether they are bad.
-template <bool kPrints = false>
+// Run by one whole warp, a level for each lane. `before` is the level that the first one follows.
+// Returns whether they are bad.
+template <Pass kPass>
 __device__ __forceinline__ bool resolve_levels(const LevelSource& source, const Level& before,
-                                               Level* levels, int first = 0) {
+                                               Level* levels) {
   const int level = threadIdx.x;
   const bool exists = level < source.count;
   const int64_t height = exists ? source.heights[level] : 0;
@@ -96,32 +111,36 @@ __device__ __forceinline__ bool resolve_levels(const LevelSource& source, const 
     start = before.start + before.height * before.width + end - area;
   }
   const bool fits = !exists || level_fits(height, width, start, source.pixels);
-  const bool all_fit = __all_sync(kWholeWarp, fits);
-  if (exists && (!kPrints || levels != nullptr)) {
+  const uint32_t misfits = __ballot_sync(kWholeWarp, !fits);
+  const bool all_fit = misfits == 0;
+  if (exists) {
     const int32_t sample_end = before.sample_end + source.sample_ends[level];
     levels[level] = all_fit ? Level{static_cast<int32_t>(height), static_cast<int32_t>(width),
                                     static_cast<int32_t>(start), sample_end}
                             : Level{.sample_end = sample_end};
   }
-  if (kPrints && !fits) print_bad_level(source, first + level, height, width, start);
+  if (kPass == Pass::forward && (misfits & -misfits) == 1U << level) {
+    first_bad_level() = {height, width, start, level};
+  }
   return !all_fit;
 }
 
 // Run by a whole block, once. With `kAreInline`, the compiler knows that they are in shared memory.
-template <bool kAreInline = false>
+template <Pass kPass, bool kAreInline = false>
 __device__ __forceinline__ const Level* stage_levels(const LevelSource& source) {
   __shared__ Level staged[kInlineLevels];
   if (!kAreInline && source.resolved != nullptr) return source.resolved;
-  if (threadIdx.x < kWarpSize) resolve_levels(source, {}, staged);
+  if (threadIdx.x < kWarpSize) resolve_levels<kPass>(source, {}, staged);
   __syncthreads();
   return staged;
 }
 
 // Run by all threads at the end of a forward kernel, where it costs no registers.
-__device__ __forceinline__ void print_bad_levels(const LevelSource& source, const Level* staged) {
-  if (blockIdx.x == 0 && threadIdx.x < kWarpSize && source.resolved == nullptr &&
-      source.count > 0 && is_bad(staged[0])) [[unlikely]] {
-    resolve_levels<true>(source, {}, nullptr);
+__device__ __forceinline__ void print_if_bad(const LevelSource& source, const Level* staged,
+                                             int scales = 0) {
+  if (blockIdx.x == 0 && threadIdx.x == 0 && source.resolved == nullptr && source.count > 0 &&
+      is_bad(staged[0])) [[unlikely]] {
+    print_bad_level(0, scales, source.pixels);
   }
 }
 
@@ -148,7 +167,7 @@ __device__ __forceinline__ const Level* stage_levels_or_exit(const LevelSource& 
   const bool are_inline = kAreInline || source.resolved == nullptr;
   bool found_bad = false;
   if (are_inline) {
-    if (threadIdx.x < kWarpSize) found_bad = resolve_levels(source, {}, staged);
+    if (threadIdx.x < kWarpSize) found_bad = resolve_levels<Pass::backward>(source, {}, staged);
   } else {
 #pragma unroll 1
     for (int level = threadIdx.x; level < source.all_levels; level += blockDim.x) {

@@ -13,8 +13,10 @@ namespace warpgather {
 
 // What code knows of its sampler when it is compiled: its type, or one of these.
 struct UnknownSampler {};
-template <int kTaps>
-struct SamplerWithTaps {};
+template <int kCount>
+struct SamplerWithTaps {
+  static constexpr int kTaps = kCount;
+};
 
 // A variant that kernels can take, which std::variant is not.
 template <class... Samplers>

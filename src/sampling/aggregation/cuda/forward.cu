@@ -123,7 +123,7 @@ __global__ __launch_bounds__(kMaxForwardThreads, kWidth == 1 ? 1 : 2) void forwa
     }
     output[int64_t{anchor} * problem.channels + first_channel + channel] = narrow<T>(sum);
   }
-  print_bad_levels(params.iterator.levels, iterator.levels);
+  print_if_bad(params.iterator.levels, iterator.levels, params.iterator.levels.scales);
 }
 
 template <class T, int kWidth>

@@ -58,8 +58,8 @@ class PairIterator {
         samples_(shared),
         lanes_(static_cast<std::byte*>(shared) + Samples::bytes(blockDim.x)) {
     look_ahead();
-    levels =
-        kPass == Pass::forward ? stage_levels(params.levels) : stage_levels_or_exit(params.levels);
+    levels = kPass == Pass::forward ? stage_levels<kPass>(params.levels)
+                                    : stage_levels_or_exit(params.levels);
   }
 
   // Moves to the next round, or returns false after the last.

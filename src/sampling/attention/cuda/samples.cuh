@@ -191,6 +191,15 @@ __device__ __forceinline__ void read_samples(const Problem& problem, const Sampl
   problem.sampler.visit<KnownSampler>([&](const auto& sampler) { locate(sampler, locations); });
 }
 
+// Pixels in a unit of location, for a sampler of corners.
+template <class KnownSampler, class Real>
+__device__ __forceinline__ Pair<Real> location_scale(const Problem& problem, const Level& level) {
+  Pair<Real> scale;
+  problem.sampler.visit<KnownSampler>(
+      [&](const auto& sampler) { scale = sampler.template scale<Real>(level); });
+  return scale;
+}
+
 // A sample in the plain specialization, as it is stored. It can be read long before it is located.
 template <class Sampler>
 struct PlainSample {

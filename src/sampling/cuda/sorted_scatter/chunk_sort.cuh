@@ -41,7 +41,7 @@ __global__ __launch_bounds__(kChunkThreads,
   const int level_index = partition.level_count.take_remainder(index);
   const Partition::Table table = partition.table(index);
 
-  const Level* levels = stage_levels(partition.levels);
+  const Level* levels = stage_levels<Pass::backward>(partition.levels);
   const uint32_t cells = cell_count(levels[level_index]);
 
   // Keys pass through shared memory, so that the loops that read samples need not be unrolled.

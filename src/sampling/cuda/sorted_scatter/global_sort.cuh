@@ -32,7 +32,7 @@ struct LevelPart {
     table_index = rest;
     first_key = partition.first_key(table_index, level_index);
     table = partition.table(rest);
-    levels = stage_levels(partition.levels);
+    levels = stage_levels<Pass::backward>(partition.levels);
     level = levels[level_index];
   }
 

@@ -78,7 +78,7 @@ __global__ __launch_bounds__(G::kMaxThreads,
       }
     }
   }
-  print_bad_levels(params.levels, subwarp.levels());
+  print_if_bad(params.levels, subwarp.levels());
 }
 
 }  // namespace

@@ -131,37 +131,38 @@ void dispatch_gather(const Problem& problem, const GatherShape& shape, const Bod
   using enum Specialization;
   const auto with_sampler = [&]<class T, class S>() {
     constexpr int kWidest = kVecBytes / sizeof(T);
-    const auto run = [&]<int kWidth, int kLanes, int kVecs = 1, Specialization kSpec = general>() {
-      body.template operator()<Gather<T, kWidth, kLanes, kVecs, S, kSpec>>();
-    };
-    const auto run_vectors = [&]<int kWidth, int kLanes, int kVecs = 1>() {
-      if constexpr (kWidth == kWidest || std::is_same_v<S, BilinearSampler>) {
-        dispatch_specialization<S>(shape.spec, [&]<Specialization kSpec>() {
-          run.template operator()<kWidth, kLanes, kVecs, kSpec>();
-        });
+    const auto run = [&]<int kWidth, int kLanes, int kVecs = 1>() {
+      // Sharing spares code, but would cost vectors of corners up to 20% of their speed.
+      using Shared = std::conditional_t<kWidth == 1 || S::kTaps == 1, SamplerWithTaps<S::kTaps>, S>;
+      const auto run_as = [&]<Specialization kSpec>() {
+        using Known = std::conditional_t<kSpec == general, Shared, S>;
+        body.template operator()<Gather<T, kWidth, kLanes, kVecs, Known, kSpec>>();
+      };
+      if constexpr (kWidth > 1 && (kWidth == kWidest || std::is_same_v<S, BilinearSampler>)) {
+        dispatch_specialization<S>(shape.spec, run_as);
       } else {
-        run.template operator()<kWidth, kLanes, kVecs>();
+        run_as.template operator()<general>();
       }
     };
     if constexpr (!std::is_same_v<T, double>) {
       if (shape.width == kWidest) {
         if constexpr (S::kTaps > 1) {
           if constexpr (sizeof(T) == 2) {
-            if (shape.lanes == 1) return run_vectors.template operator()<kWidest, 1>();
+            if (shape.lanes == 1) return run.template operator()<kWidest, 1>();
           }
-          if (shape.lanes == 2) return run_vectors.template operator()<kWidest, 2>();
+          if (shape.lanes == 2) return run.template operator()<kWidest, 2>();
         }
-        if (shape.lanes == 4) return run_vectors.template operator()<kWidest, 4>();
-        if (shape.vecs == 2) return run_vectors.template operator()<kWidest, kMaxGroupLanes, 2>();
-        return run_vectors.template operator()<kWidest, kMaxGroupLanes>();
+        if (shape.lanes == 4) return run.template operator()<kWidest, 4>();
+        if (shape.vecs == 2) return run.template operator()<kWidest, kMaxGroupLanes, 2>();
+        return run.template operator()<kWidest, kMaxGroupLanes>();
       }
       if constexpr (sizeof(T) == 2) {
         if constexpr (S::kTaps > 1) {
-          if (shape.width == 4 && shape.lanes == 4) return run_vectors.template operator()<4, 4>();
+          if (shape.width == 4 && shape.lanes == 4) return run.template operator()<4, 4>();
         }
-        if (shape.width == 4) return run_vectors.template operator()<4, kMaxGroupLanes>();
+        if (shape.width == 4) return run.template operator()<4, kMaxGroupLanes>();
       }
-      if (shape.width == 2) return run_vectors.template operator()<2, kMaxGroupLanes>();
+      if (shape.width == 2) return run.template operator()<2, kMaxGroupLanes>();
     }
     run.template operator()<1, kMaxGroupLanes>();
   };

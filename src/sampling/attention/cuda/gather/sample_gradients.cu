@@ -112,8 +112,7 @@ __global__ __launch_bounds__(G::kMaxThreads, 1) void sample_gradients_kernel(
       const bool counts = sample.cell.inside != 0;
       Real weight_gradient = counts ? dots.at[0] : 0;
       if constexpr (G::kTaps == kCorners) {
-        const auto scale =
-            problem.sampler.as<typename G::Sampler>().template scale<Real>(sample.level);
+        const auto scale = location_scale<typename G::Sampler, Real>(problem, sample.level);
         const auto [u, v, weight] =
             sample_gradient(dots.at, sample.cell.fx, sample.cell.fy, sample.weight, scale, counts);
         write_location_gradient(problem, gradients, sample.id, sample.level_index, sample.level, u,
@@ -132,6 +131,7 @@ __global__ __launch_bounds__(G::kMaxThreads, 1) void sample_gradients_kernel(
 
   const int64_t begin = blockIdx.x * clearing.block_vecs;
   const int64_t end = smaller(begin + clearing.block_vecs, clearing.vecs);
+#pragma unroll 1
   for (int64_t i = begin + threadIdx.x; i < end; i += blockDim.x) clearing.data[i] = uint4{};
   if (blockIdx.x + 1 == gridDim.x) pdl_wait();
 }

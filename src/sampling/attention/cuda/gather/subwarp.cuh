@@ -83,7 +83,7 @@ class Subwarp {
     // Where the query does not depend on the levels, the two loads overlap.
     if (!is_reordered()) look_ahead();
     constexpr bool kAreInline = G::kSpec != Specialization::general;
-    levels_ = kPass == Pass::forward ? stage_levels<kAreInline>(params.levels)
+    levels_ = kPass == Pass::forward ? stage_levels<kPass, kAreInline>(params.levels)
                                      : stage_levels_or_exit<kAreInline>(params.levels);
     if (!is_reordered()) return;
     const uint32_t position = min(position_in(lane), problem.queries - 1);
@@ -177,36 +177,37 @@ class Subwarp {
   }
 
   __device__ __forceinline__ void find_softmax() {
-    with_stored_type<Real>(problem_.weights_dtype, [&]<class T>() {
-      constexpr int kAtOnce = 4;
-      const T* own_logits = static_cast<const T*>(problem_.weights) + first().weight;
-      Real logits[kAtOnce];
-      const auto read = [&](int begin) {
+    constexpr int kAtOnce = 4;
+    const int64_t first_logit = first().weight;
+    Real logits[kAtOnce];
+    const auto read = [&](int begin) {
+      with_stored_type<Real>(problem_.weights_dtype, [&]<class T>() {
+        const T* own_logits = static_cast<const T*>(problem_.weights) + first_logit;
 #pragma unroll
         for (int i = 0; i < kAtOnce; ++i) {
           const int sample = begin + i * size + lane;
           logits[i] =
               sample < problem_.samples ? read_element<T>(own_logits, sample) : Real{-INFINITY};
         }
-      };
-      // Backwards and then forwards, so that the first few are read once.
-      const int last = (problem_.samples - 1) & -(kAtOnce * size);
-      softmax = {.largest = -INFINITY, .scale = 0};
+      });
+    };
+    // Backwards and then forwards, so that the first few are read once.
+    const int last = (problem_.samples - 1) & -(kAtOnce * size);
+    softmax = {.largest = -INFINITY, .scale = 0};
 #pragma unroll 1
-      for (int begin = last; begin >= 0; begin -= kAtOnce * size) {
-        read(begin);
+    for (int begin = last; begin >= 0; begin -= kAtOnce * size) {
+      read(begin);
 #pragma unroll
-        for (const Real logit : logits) softmax.largest = fmax(softmax.largest, logit);
-      }
-      softmax.largest =
-          warp_reduce(softmax.largest, size, 1, [](Real a, Real b) { return fmax(a, b); });
+      for (const Real logit : logits) softmax.largest = fmax(softmax.largest, logit);
+    }
+    softmax.largest =
+        warp_reduce(softmax.largest, size, 1, [](Real a, Real b) { return fmax(a, b); });
 #pragma unroll 1
-      for (int begin = 0; begin <= last; begin += kAtOnce * size) {
-        if (begin > 0) read(begin);
+    for (int begin = 0; begin <= last; begin += kAtOnce * size) {
+      if (begin > 0) read(begin);
 #pragma unroll
-        for (const Real logit : logits) softmax.scale += softmax.unscaled(logit);
-      }
-    });
+      for (const Real logit : logits) softmax.scale += softmax.unscaled(logit);
+    }
     softmax.scale = reciprocal(sum(softmax.scale));
   }
 
@@ -219,7 +220,8 @@ class Subwarp {
   uint32_t own_query_ = 0;  // If queries are reordered, each lane finds that of one step.
   uint32_t query_;
   uint32_t next_query_;
-  PlainSample<typename G::Sampler> upcoming_;
+  std::conditional_t<G::kSpec == Specialization::plain, PlainSample<typename G::Sampler>, bool>
+      upcoming_;
 };
 
 }  // namespace warpgather::ms_deform_attn

@@ -21,7 +21,7 @@ constexpr int kSortEach = 10;  // More queries than a block holds are sorted in 
 __global__ __launch_bounds__(kKeyThreads) void order_pixels_kernel(
     const __grid_constant__ LevelSource source, int queries, int tile_queries, int32_t* sorted) {
   pdl_launch_dependents();
-  const Level* levels = stage_levels(source);
+  const Level* levels = stage_levels<Pass::backward>(source);
   const int64_t query = int64_t{blockIdx.x} * kKeyThreads + threadIdx.x;
   if (query >= queries) return;
   int count = 0;  // Of the levels that the queries cover.

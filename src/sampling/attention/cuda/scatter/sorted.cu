@@ -59,9 +59,8 @@ void launch_sorted_scatter(const Launch& launch, const sorted_scatter::Plan& pla
       return launch_as.operator()<float, BilinearSampler, kPlain>();
     if (sampler.is<PixelSampler>()) return launch_as.operator()<float, PixelSampler, kPlain>();
   }
-  dispatch_scatter<false>(problem, [&]<class Sampler, Specialization>() {
-    launch_as.template operator()<float, Sampler>();
-  });
+  if (problem.taps() == 1) return launch_as.operator()<float, SamplerWithTaps<1>>();
+  launch_as.operator()<float, SamplerWithTaps<kCorners>>();
 }
 
 }  // namespace warpgather::ms_deform_attn
