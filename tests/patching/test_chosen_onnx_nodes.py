@@ -195,8 +195,13 @@ EXPORT = """
 def test_the_command(tmp_path, onnx_library):
     code = (Path(__file__).parents[1] / "support" / "research_code.py").read_text()
     write_files(tmp_path, {"export.py": EXPORT, "research_code.py": code})
-    warpgather("run", "--onnx", "fused", "export.py", "fused.onnx", cwd=tmp_path)
+    finished = warpgather("run", "--onnx", "fused", "export.py", "fused.onnx", cwd=tmp_path)
+    assert "exported ms_deform_attn to ONNX" in finished.stderr
+    assert "no export" not in finished.stderr
     assert custom_nodes(onnx.load(tmp_path / "fused.onnx")) == ["MSDeformAttn"]
+    without_torch = "import onnxruntime; onnxruntime.InferenceSession('fused.onnx')"
+    finished = warpgather("run", "--onnx", "fused", "-c", without_torch, cwd=tmp_path)
+    assert "no export to ONNX reached an operator of warpgather" in finished.stderr
     warpgather("run", "export.py", "plain.onnx", cwd=tmp_path)
     serve = "import onnxruntime; onnxruntime.InferenceSession('plain.onnx')"
     python("-c", WITHOUT_WARPGATHER + serve, cwd=tmp_path)

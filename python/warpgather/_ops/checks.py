@@ -74,6 +74,16 @@ def _integer(op: str, name: str, given: Any) -> int:
     return given
 
 
+def pinned(tensor: Tensor, *windows: Any) -> Tensor:
+    """For torch.jit.trace, in which sizes are tensors, and `pair` freezes them. The trace of the
+    result has an index out of range where those in the windows are not the example's."""
+    sides = [one for w in windows for one in (w if isinstance(w, (tuple, list)) else [w])]
+    for side in filter(torch.is_tensor, sides):
+        index = (side.cpu().long().view(1) - operator.index(side)).abs()
+        tensor = tensor[torch.zeros_like(index).index_select(0, index)[0] :]
+    return tensor
+
+
 def check_devices(op: str, **tensors: Tensor | None) -> None:
     """For tracing, and for meta tensors, which no kernel sees."""
     (first_name, first), *others = ((n, t) for n, t in tensors.items() if t is not None)

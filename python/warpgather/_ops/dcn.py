@@ -85,6 +85,8 @@ def dcn(
             groups = dcn_window.checked_groups(input.shape, offsets.shape, weights.shape, window)
             splits = [sharding.Split((0, 0, 0), 0), sharding.Split((3, 3, 3), 3, groups)]
             return sharding.run(OP, partial(dcn, **window._asdict()), splits, tensors)
+    if not checks.can_read_sizes():
+        input = checks.pinned(input, *options[:4])
     if not _backend.has_kernels(input):
         checks.warn_once_of_reference(OP, input.device)
         return reference.dcn(input, offsets, weights, **window._asdict())

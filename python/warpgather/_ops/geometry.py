@@ -112,7 +112,10 @@ def point_counts(op: str, counts: Any) -> list[int] | None:
     if counts is None:
         return None
     # They decide the shapes of other arguments, so reading a tensor would mean waiting for it.
-    if not isinstance(counts, Sequence) or any(isinstance(count, Tensor) for count in counts):
+    # Under torch.jit.trace they may be sizes, whose sum the weights pin.
+    if not isinstance(counts, Sequence) or (
+        any(isinstance(count, Tensor) for count in counts) and can_read_sizes()
+    ):
         raise TypeError(
             f"{op}: points_per_level must be a sequence of Python integers, but got {counts!r}"
         )

@@ -109,6 +109,8 @@ def max_pool2d(
             return checks.as_node(max_pool2d, input, *arguments)
         checks.reject_non_tensors(OP, input=input)
     window = pool_window.window_of(kernel_size, stride, padding, dilation, ceil_mode)
+    if not checks.can_read_sizes():
+        input = checks.pinned(input, kernel_size, stride, padding, dilation)
     if type(input) is not Tensor and sharding.has_dtensor(input):
         # No window spans images or channels. Only even cuts, which keep a layout known.
         splits = [

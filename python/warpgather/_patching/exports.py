@@ -8,11 +8,12 @@ import warnings
 from typing import Any
 
 from warpgather import onnx
+from warpgather._patching import ledger
 from warpgather.onnx import _target
 
 
 def choose(target: str) -> None:
-    _target.for_process = target
+    _target.for_process, _target.on_translation = target, ledger.exported
     # Patched code compares sizes only to see that the example's arguments fit each other.
     warnings.filterwarnings(
         "ignore", "Converting a tensor to a Python bool", module=r"warpgather\."

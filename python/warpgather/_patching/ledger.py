@@ -28,6 +28,10 @@ def replaced(place: str) -> None:
     _record(summary.REPLACED, place, "")
 
 
+def exported(operator: str) -> None:
+    _record(summary.EXPORTED, operator, "")
+
+
 def left_alone(place: str, reason: str, warns: bool = True) -> None:
     if _record(summary.LEFT_ALONE, place, reason) and warns:
         warnings.warn(f"warpgather left {place} alone: {reason}", stacklevel=1)

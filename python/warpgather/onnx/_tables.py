@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import Any, Callable, NoReturn
 
-from warpgather.onnx import _dcn, _fused, _pooling, _standard, _tensorrt
+from warpgather.onnx import _dcn, _fused, _pooling, _standard, _target, _tensorrt
 from warpgather.onnx._calls import Aggregation, Attention
 
 _ATTENTION: dict[str, Callable[[Attention], Any]] = {
@@ -23,12 +23,22 @@ def translations(target: str) -> dict[str, Callable[..., Any]]:
         "geometric_kernel_attn": (Attention, others.geometric_kernel_attn),
         "deformable_aggregation": (Aggregation, others.deformable_aggregation),
     }
-    return {
+    table = {
         **{name: partial(_translate, name, *steps) for name, steps in samplers.items()},
         "dcn": _dcn.through(_ATTENTION[target]),
         "max_pool2d": _pooling.max_pool2d,
+    }
+    return {
+        **{name: partial(_reported, name, translate) for name, translate in table.items()},
         **dict.fromkeys(("lsh_attention", "lsh_hash", "lsh_cumulation"), refuse_lsh),
     }
+
+
+def _reported(name: str, translate: Any, /, *arguments: Any, **options: Any) -> Any:
+    result = translate(*arguments, **options)
+    if _target.on_translation:
+        _target.on_translation(name)
+    return result
 
 
 def _translate(name: str, call: Any, translate: Any, /, *arguments: Any, **options: Any) -> Any:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Literal, get_args
+from typing import Callable, Literal, get_args
 
 Target = Literal["standard", "fused", "tensorrt", "tensorrt-plugin-2"]
 TARGETS = get_args(Target)
 
 for_process: str | None = None
 for_block: str | None = None
+on_translation: Callable[[str], None] | None = None  # Gets the operator's name.
 
 
 def chosen() -> str | None:

@@ -15,7 +15,7 @@ from torch import Tensor
 from warpgather import _torch
 from warpgather._backend.operator import Operator
 from warpgather.onnx import _graph, _tables, _target
-from warpgather.onnx._graph import INT64, Value
+from warpgather.onnx._graph import INT64, Value, op
 
 # So many leading axes may be dynamic: the batch, and the queries or pixels. A model's parameters
 # fix the others.
@@ -32,8 +32,9 @@ def record(operator: Operator, kernel: Callable[..., Any], inputs: Sequence[Any]
         translate()  # Now, or the exporter would first complain of the random signs.
     with _torch.without_jit_tracing():
         described = [_described(operator, *one) for one in zip(operator.arguments._fields, inputs)]
+        pixels = _filled_pixels(operator.arguments(*inputs)) if operator.geometry else None
     tensors = [one for one in inputs if isinstance(one, Tensor)]
-    return _Nodes.apply(_Call(kernel, translate, described), *tensors)
+    return _Nodes.apply(_Call(operator, kernel, translate, described, pixels), *tensors)
 
 
 def _described(operator: Operator, name: str, item: Any) -> Any:
@@ -44,11 +45,53 @@ def _described(operator: Operator, name: str, item: Any) -> Any:
     return Value(None, item.dtype, shape)
 
 
+def _filled_pixels(call: Any) -> int | None:
+    """Those of the table, if the levels have just as many."""
+    shapes = (
+        call.shape_list if call.spatial_shapes is None else call.spatial_shapes.flatten().tolist()
+    )
+    pixels = sum(height * width for height, width in zip(shapes[::2], shapes[1::2]))
+    return pixels if call[0].shape[1:2] == (pixels,) else None
+
+
+def _held_to(table: Value, pixels: int) -> Value:
+    """Makes the file fail on a table of other pixels, by an index that is then out of range.
+
+    A Reshape to those pixels would not do, since optimisers assume that sizes agree.
+    """
+    index = op.Abs(op.Sub(_graph.vector(_graph.size(table, 1)), [pixels]))
+    zero = op.Gather(_graph.vector(0), index, axis=0)
+    return Value(op.Reshape(table, op.Add(op.Shape(table), zero)).handle, table.dtype, table.shape)
+
+
+def _is_constant(handle: Any) -> bool:
+    waiting, seen = [handle], set()
+    while waiting:
+        node = waiting.pop().node()
+        if node.kind() == "prim::Param" or list(node.blocks()):
+            return False
+        sources = {one.unique(): one for one in node.inputs() if one.unique() not in seen}
+        seen.update(sources)
+        waiting += sources.values()
+    return True
+
+
 @dataclass
 class _Call:
+    operator: Operator
     kernel: Callable[..., Any]
     translate: Callable[..., Any]
     inputs: Sequence[Any]  # A tensor is a Value without a handle.
+    filled_pixels: int | None
+
+    def nodes(self, *inputs: Any) -> Any:
+        # A trace freezes sizes that pass through `torch.as_tensor` or `int`. The levels would then
+        # fit in the table of a larger image too, and the file would give wrong numbers.
+        if self.filled_pixels is not None:
+            shapes = self.operator.arguments(*inputs).spatial_shapes
+            if shapes is None or _is_constant(shapes.handle):
+                inputs = (_held_to(inputs[0], self.filled_pixels), *inputs[1:])
+        return self.translate(*inputs)
 
     def inputs_with(self, tensors: Sequence[Any], fill: Callable[[Value, Any], Any]) -> list[Any]:
         rest = iter(tensors)
@@ -66,7 +109,7 @@ class _Nodes(torch.autograd.Function):
     @staticmethod
     def symbolic(graph: Any, call: _Call, *handles: Any) -> Any:
         inputs = call.inputs_with(handles, lambda like, one: Value(one, like.dtype, like.shape))
-        result = _graph.build(_Builder(graph), call.translate, *inputs)
+        result = _graph.build(_Builder(graph), call.nodes, *inputs)
         if isinstance(result, Value):
             return result.handle
         return tuple(one and one.handle for one in result)

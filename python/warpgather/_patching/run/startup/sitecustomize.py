@@ -1,7 +1,8 @@
 """Runs at the start of each Python process under `warpgather run`, whatever its version.
 
-It imports warpgather only once the program imports PyTorch, or a module that warpgather replaces.
-Helper processes stay light, and a script can still set variables that PyTorch reads once.
+It imports warpgather only once the program imports PyTorch, a module that warpgather replaces, or
+ONNX Runtime where that needs our nodes. Helper processes stay light, and a script can still set
+variables that PyTorch reads once.
 """
 
 import atexit
@@ -16,6 +17,8 @@ from typing import Any
 import warpgather_sources
 import warpgather_summary as summary
 
+_ONNX = os.environ.get("WARPGATHER_RUN_ONNX")
+
 
 class _Trigger:
     def __init__(self, watched: str) -> None:
@@ -25,8 +28,8 @@ class _Trigger:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if self._is_busy or name.partition(".")[0] == "warpgather":
             return None
-        if name == "torch":
-            return self._torch_spec()
+        if name == "torch" or (name == "onnxruntime" and _ONNX == "fused"):
+            return self._spec_that_installs(name)
         if not self._watched.match(name) and not warpgather_sources.may_sample(
             importlib.machinery.PathFinder.find_spec(name, path)
         ):
@@ -34,10 +37,10 @@ class _Trigger:
         finder = self._install()
         return finder and finder.find_spec(name, path, target)
 
-    def _torch_spec(self) -> Any:
+    def _spec_that_installs(self, name: str) -> Any:
         self._is_busy = True
         try:
-            spec = importlib.util.find_spec("torch")
+            spec = importlib.util.find_spec(name)
         finally:
             self._is_busy = False
         if spec is None or spec.loader is None:
@@ -62,7 +65,7 @@ class _Trigger:
             summary.add(summary.LEFT_ALONE, sys.executable, f"it cannot import warpgather: {error}")
             return None
         stand_in = os.environ.get("WARPGATHER_RUN_STAND_IN", "").split()
-        return finder.install(stand_in, os.environ.get("WARPGATHER_RUN_ONNX"))
+        return finder.install(stand_in, _ONNX)
 
 
 def _finish(owner: int, folder: str) -> None:

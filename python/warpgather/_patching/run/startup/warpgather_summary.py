@@ -10,12 +10,15 @@ import sys
 
 FOLDER_VARIABLE = "WARPGATHER_RUN_FOLDER"
 REPLACED, RAN, HANDED_BACK, LEFT_ALONE = "replaced", "ran", "handed back", "left alone"
-_ORDER = (RAN, HANDED_BACK, LEFT_ALONE)
+EXPORTED = "exported"
+_ORDER = (RAN, EXPORTED, HANDED_BACK, LEFT_ALONE)
 
 
 def line(kind: str, place: str, reason: str) -> str:
     if kind == RAN:
         return f"ran {place} on its kernels"
+    if kind == EXPORTED:
+        return f"exported {place} to ONNX"
     return f"{kind} {place}: {reason}" if reason else f"{kind} {place}"
 
 
@@ -50,6 +53,8 @@ def finish(folder: str) -> None:
     has_replaced = any(text.startswith(REPLACED) for text in facts)
     if has_replaced and not any(text.startswith((RAN, HANDED_BACK)) for text in facts):
         lines.insert(0, "the program called nothing that was replaced")
+    if os.environ.get("WARPGATHER_RUN_ONNX") and not any(t.startswith(EXPORTED) for t in facts):
+        lines.append("no export to ONNX reached an operator of warpgather")
     if lines:
         _say("\n  ".join(["summary", *lines]))
     else:

@@ -1,0 +1,65 @@
+"""A size that a trace has frozen makes the file fail at other sizes, and not give wrong numbers."""
+
+import pytest
+import torch
+from exporting import export_by_tracing, open_session, run
+from frozen_sizes import FROZEN, attend
+from onnx_forms import assert_within_rounding
+
+import warpgather as wg
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+@pytest.mark.parametrize("target", ["standard", "fused"])
+@pytest.mark.parametrize("opset", [11, 16])
+@pytest.mark.parametrize("name", FROZEN)
+def test_a_file_takes_other_batches_but_refuses_larger_maps(onnx_library, name, opset, target):
+    function, other = FROZEN[name], torch.randn(3, 4, 4, 6)
+    model = export_by_tracing(function, [torch.randn(2, 4, 4, 6)], target, [[0, 2, 3]], opset)
+    session = open_session(model, onnx_library)
+    assert_within_rounding(*run(session, [other]), function(other))
+    with pytest.raises(Exception, match="running Gather node"):
+        run(session, [torch.randn(2, 4, 8, 12)])
+
+
+@pytest.mark.parametrize("name", ["a window", "one side", "a stride"])
+def test_a_trace_refuses_another_window(name):
+    traced = torch.jit._trace.trace(FROZEN[name], torch.randn(2, 4, 4, 6))
+    other = torch.randn(3, 4, 4, 6)
+    assert torch.equal(traced(other), FROZEN[name](other))
+    with pytest.raises(RuntimeError, match=r"out of (range|DATA bounds)"):
+        traced(torch.randn(2, 4, 8, 12))
+
+
+@pytest.mark.parametrize("target", ["standard", "fused"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64], ids=str)
+def test_fixed_shapes_in_each_dtype(onnx_library, dtype, target):
+    def function(value, *samples):
+        if dtype == torch.float64:
+            samples = [one.double() for one in samples]
+        return wg.ms_deform_attn(value.to(dtype), [(2, 3)], *samples).float()
+
+    inputs = [torch.randn(2, 6, 2, 4), torch.rand(2, 5, 2, 1, 3, 2), torch.rand(2, 5, 2, 1, 3)]
+    model = export_by_tracing(function, inputs, target, [[0, 1]])
+    [got] = run(open_session(model, onnx_library), inputs)
+    torch.testing.assert_close(got, function(*inputs), atol=0.02, rtol=0.01)
+
+
+def test_shapes_that_are_not_frozen_may_leave_pixels_over():
+    inputs = [torch.randn(2, 4, 4, 6), torch.tensor([(4, 6)])]
+    session = open_session(export_by_tracing(attend, inputs, dynamic_axes=[[2, 3]]))
+    inputs = [torch.randn(2, 4, 8, 12), torch.tensor([(5, 7)])]
+    assert_within_rounding(*run(session, inputs), attend(*inputs))
+
+
+def test_points_per_level_may_be_sizes():
+    def function(value, locations, weights):
+        counts = [weights.shape[3] - 1, 1]
+        return wg.ms_deform_attn(
+            value, [(2, 3), (1, 2)], locations, weights, points_per_level=counts
+        )
+
+    inputs = [torch.randn(2, 8, 2, 4), torch.rand(2, 5, 2, 3, 2), torch.rand(2, 5, 2, 3)]
+    session = open_session(export_by_tracing(function, inputs))
+    assert_within_rounding(*run(session, inputs), function(*inputs))
