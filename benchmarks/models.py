@@ -109,34 +109,44 @@ def _versions(original: Any, device: torch.device) -> list[Any]:
     return [before, ours, theirs]
 
 
-def _tasks(step: _Step, models: list[Any], inputs: steps.Inputs) -> list[steps.Step]:
-    torch.compiler.reset()
-    for model in models if step.is_compiled else ():
-        # The loss of transformers' models matches boxes on the host, so it stays outside.
-        inner = getattr(model, "model", model) if step.make is steps.training else model
-        inner.compile(mode="reduce-overhead")
-    return [step.make(model, inputs, step.in_bfloat16) for model in models]
+def _result(task: steps.Step) -> float:
+    torch.manual_seed(1)
+    return float(task())
 
 
-def _compare(step: _Step, tasks: list[steps.Step], device: torch.device, seconds: float) -> Record:
-    results = []
-    for task in tasks:
-        torch.manual_seed(1)
-        results.append(float(task()))
-    if not all(math.isclose(result, results[0], rel_tol=_TOLERANCE) for result in results):
-        raise RuntimeError(f"the results before and after differ: {results}")
-    row: Record = {"results": results}
-    if step.is_compiled:  # These runs record the CUDA graphs, which keep their memory.
-        detectors.median_milliseconds(tasks, device, 2)
-    else:
-        row["bytes"] = [memory.peak_bytes(task, device) for task in tasks]
+def _times(tasks: list[steps.Step], device: torch.device, seconds: float) -> Record:
     rounds = [detectors.median_milliseconds(tasks, device, 1)]
     while len(rounds) < _FEWEST_RUNS or (
         len(rounds) < _MOST_RUNS and sum(map(sum, rounds)) < seconds * 1e3
     ):
         rounds.append(detectors.median_milliseconds(tasks, device, 1))
     times = torch.tensor(rounds, dtype=torch.float64).quantile(0.5, 0).round(decimals=2).tolist()
-    return {"milliseconds": times, "runs": len(rounds), **row}
+    return {"milliseconds": times, "runs": len(rounds)}
+
+
+def _eager(step: _Step, models: list[Any], inputs: steps.Inputs, seconds: float) -> Record:
+    device = inputs["pixel_values"].device
+    tasks = [step.make(model, inputs, step.in_bfloat16) for model in models]
+    row: Record = {"results": [_result(task) for task in tasks]}
+    row["bytes"] = [memory.peak_bytes(task, device) for task in tasks]
+    return _times(tasks, device, seconds) | row
+
+
+def _compiled(step: _Step, models: list[Any], inputs: steps.Inputs, seconds: float) -> Record:
+    """One after the other. They share their code, so each would take up the others' graph breaks."""
+    device = inputs["pixel_values"].device
+    results, timings = [], []
+    for model in models:
+        torch.compiler.reset()
+        # The loss of transformers' models matches boxes on the host, so it stays outside.
+        inner = getattr(model, "model", model) if step.make is steps.training else model
+        inner.compile(mode="reduce-overhead")
+        task = step.make(model, inputs, step.in_bfloat16)
+        results.append(_result(task))
+        detectors.median_milliseconds([task], device, 3)  # These record the CUDA graphs.
+        timings.append(_times([task], device, seconds / len(models)))
+    times = [one["milliseconds"][0] for one in timings]
+    return {"milliseconds": times, "runs": min(one["runs"] for one in timings), "results": results}
 
 
 def _rows(name: str, device: torch.device, options: argparse.Namespace) -> Iterator[Record]:
@@ -150,9 +160,12 @@ def _rows(name: str, device: torch.device, options: argparse.Namespace) -> Itera
         )
         size = options.size or model.size
         inputs = _inputs(model, torch.randn(batch, 3, *size, device=device))
-        tasks = _tasks(step, _versions(original, device), inputs)
-        row = {"model": name, "images": [batch, *size], "step": step.name}
-        row |= _compare(step, tasks, device, options.seconds)
+        measure = _compiled if step.is_compiled else _eager
+        row: Record = {"model": name, "images": [batch, *size], "step": step.name}
+        row |= measure(step, _versions(original, device), inputs, options.seconds)
+        results = row["results"]
+        if not all(math.isclose(result, results[0], rel_tol=_TOLERANCE) for result in results):
+            raise RuntimeError(f"the results before and after differ: {results}")
         print(row, flush=True)
         yield row
 
