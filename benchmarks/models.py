@@ -133,7 +133,7 @@ def _eager(step: _Step, models: list[Any], inputs: steps.Inputs, seconds: float)
 
 
 def _compiled(step: _Step, models: list[Any], inputs: steps.Inputs, seconds: float) -> Record:
-    """One after the other. They share their code, so each would take up the others' graph breaks."""
+    """One after the other. They share code, so each would take up the others' graph breaks."""
     device = inputs["pixel_values"].device
     results, timings = [], []
     for model in models:
