@@ -65,7 +65,8 @@ def _held_to(table: Value, pixels: int) -> Value:
 
 
 def _is_constant(handle: Any) -> bool:
-    waiting, seen = [handle], set()
+    waiting = [handle]
+    seen: set[int] = set()
     while waiting:
         node = waiting.pop().node()
         if node.kind() == "prim::Param" or list(node.blocks()):
