@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
 from warpgather import _torch
-from warpgather._backend import autograd, c_interface
+from warpgather._backend import autograd, c_interface, frozen_levels
 from warpgather._backend.operator import Operator, exporters
 
 
@@ -76,6 +76,8 @@ def register(operator: Operator) -> Callable[..., Any]:
             refuse("forward mode")
         if records and _torch.is_tracing_for_onnx():
             return exporters.record_for_onnx(operator, kernel, inputs)
+        if records and _torch.is_jit_tracing():
+            return function.apply(*frozen_levels.held(operator, inputs))
         return function.apply(*inputs) if records else kernel(*inputs)
 
     return call

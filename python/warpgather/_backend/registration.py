@@ -10,7 +10,15 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from warpgather import _torch
-from warpgather._backend import autograd, batching, c_interface, flops, libraries, schemas
+from warpgather._backend import (
+    autograd,
+    batching,
+    c_interface,
+    flops,
+    frozen_levels,
+    libraries,
+    schemas,
+)
 from warpgather._backend.operator import Operator, exporters, tensor_slots
 
 _library = torch.library.Library("warpgather", "FRAGMENT")
@@ -56,8 +64,10 @@ def register(operator: Operator) -> Callable[..., Any]:
                 return recorded(*inputs)
             if _torch.is_tracing_for_onnx():
                 return exporters.record_for_onnx(operator, kernel, inputs)
-            if _torch.is_jit_tracing() and operator.multiply_adds is not None:
-                flops.offer_to_analysis(operator)
+            if _torch.is_jit_tracing():
+                if operator.multiply_adds is not None:
+                    flops.offer_to_analysis(operator)
+                return target(*frozen_levels.held(operator, inputs))
             return target(*inputs)
         except RuntimeError as error:
             _raise_if_out_of_memory(error)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from warpgather import _torch
+from warpgather._backend import frozen_levels
 from warpgather._backend.operator import Operator
 from warpgather.onnx import _graph, _tables, _target
 from warpgather.onnx._graph import INT64, Value, op
@@ -32,7 +33,7 @@ def record(operator: Operator, kernel: Callable[..., Any], inputs: Sequence[Any]
         translate()  # Now, or the exporter would first complain of the random signs.
     with _torch.without_jit_tracing():
         described = [_described(operator, *one) for one in zip(operator.arguments._fields, inputs)]
-        pixels = _filled_pixels(operator.arguments(*inputs)) if operator.geometry else None
+    pixels = frozen_levels.filled_pixels(operator, inputs)
     tensors = [one for one in inputs if isinstance(one, Tensor)]
     return _Nodes.apply(_Call(operator, kernel, translate, described, pixels), *tensors)
 
@@ -45,15 +46,6 @@ def _described(operator: Operator, name: str, item: Any) -> Any:
     return Value(None, item.dtype, shape)
 
 
-def _filled_pixels(call: Any) -> int | None:
-    """Those of the table, if the levels have just as many."""
-    shapes = (
-        call.shape_list if call.spatial_shapes is None else call.spatial_shapes.flatten().tolist()
-    )
-    pixels = sum(height * width for height, width in zip(shapes[::2], shapes[1::2]))
-    return pixels if call[0].shape[1:2] == (pixels,) else None
-
-
 def _held_to(table: Value, pixels: int) -> Value:
     """Makes the file fail on a table of other pixels, by an index that is then out of range.
 
@@ -62,19 +54,6 @@ def _held_to(table: Value, pixels: int) -> Value:
     index = op.Abs(op.Sub(_graph.vector(_graph.size(table, 1)), [pixels]))
     zero = op.Gather(_graph.vector(0), index, axis=0)
     return Value(op.Reshape(table, op.Add(op.Shape(table), zero)).handle, table.dtype, table.shape)
-
-
-def _is_constant(handle: Any) -> bool:
-    waiting = [handle]
-    seen: set[int] = set()
-    while waiting:
-        node = waiting.pop().node()
-        if node.kind() == "prim::Param" or list(node.blocks()):
-            return False
-        sources = {one.unique(): one for one in node.inputs() if one.unique() not in seen}
-        seen.update(sources)
-        waiting += sources.values()
-    return True
 
 
 @dataclass
@@ -86,11 +65,9 @@ class _Call:
     filled_pixels: int | None
 
     def nodes(self, *inputs: Any) -> Any:
-        # A trace freezes sizes that pass through `torch.as_tensor` or `int`. The levels would then
-        # fit in the table of a larger image too, and the file would give wrong numbers.
         if self.filled_pixels is not None:
             shapes = self.operator.arguments(*inputs).spatial_shapes
-            if shapes is None or _is_constant(shapes.handle):
+            if shapes is None or frozen_levels.is_constant(shapes.handle):
                 inputs = (_held_to(inputs[0], self.filled_pixels), *inputs[1:])
         return self.translate(*inputs)
 

@@ -23,13 +23,22 @@ def test_a_file_takes_other_batches_but_refuses_larger_maps(onnx_library, name, 
         run(session, [torch.randn(2, 4, 8, 12)])
 
 
-@pytest.mark.parametrize("name", ["a window", "one side", "a stride"])
-def test_a_trace_refuses_another_window(name):
+@pytest.mark.parametrize("name", FROZEN)
+def test_a_trace_takes_other_batches_but_refuses_larger_maps(name):
     traced = torch.jit._trace.trace(FROZEN[name], torch.randn(2, 4, 4, 6))
     other = torch.randn(3, 4, 4, 6)
     assert torch.equal(traced(other), FROZEN[name](other))
-    with pytest.raises(RuntimeError, match=r"out of (range|DATA bounds)"):
+    with pytest.raises(RuntimeError, match=r"out of (range|DATA bounds)|shape '\[2, 24,"):
         traced(torch.randn(2, 4, 8, 12))
+
+
+def test_a_trace_follows_shapes_that_are_not_frozen():
+    def function(maps):
+        return attend(maps, [maps.shape[2:]])
+
+    traced = torch.jit._trace.trace(function, torch.randn(2, 4, 4, 6))
+    larger = torch.randn(3, 4, 8, 12)
+    assert torch.equal(traced(larger), function(larger))
 
 
 @pytest.mark.parametrize("target", ["standard", "fused"])
