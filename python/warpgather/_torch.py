@@ -194,11 +194,14 @@ def is_tracing_for_onnx() -> bool:
     return is_jit_tracing() and torch.onnx.is_in_onnx_export()
 
 
-def onnx_opset_of(graph: Any) -> int:
-    """For what the older exporter passes to a `symbolic` method."""
+def onnx_context_of(graph: Any) -> Any:
+    """For what the older exporter passes to a `symbolic` method. PyTorch 1.13 passes a bare graph,
+    which knows no opset, and warns at each node."""
     if hasattr(graph, "opset"):
-        return graph.opset
-    return sys.modules["torch.onnx._globals"].GLOBALS.export_onnx_opset_version
+        return graph
+    utils = sys.modules["torch.onnx.utils"]
+    opset = utils.GLOBALS.export_onnx_opset_version
+    return utils.jit_utils.GraphContext(graph, graph.block(), opset, None, utils._params_dict, {})
 
 
 def absent_input(graph: Any) -> Any:

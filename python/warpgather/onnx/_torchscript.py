@@ -95,7 +95,8 @@ class _Nodes(torch.autograd.Function):
 
 class _Builder:
     def __init__(self, graph: Any) -> None:
-        self._graph, self.opset = graph, _torch.onnx_opset_of(graph)
+        self._graph = _torch.onnx_context_of(graph)
+        self.opset = self._graph.opset
 
     def node(
         self, name: str, inputs: Sequence[Any], attributes: Mapping[str, Any], outputs: int
