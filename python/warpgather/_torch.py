@@ -167,9 +167,8 @@ def without_jit_tracing() -> Iterator[None]:
         torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
 
 
-def traced_value(tensor: Tensor) -> Any:
-    """What stands for it in the graph that torch.jit.trace is recording."""
-    return torch._C._get_value_trace(tensor)  # type: ignore[attr-defined]
+def is_input_of_trace(tensor: Tensor) -> bool:
+    return torch._C._get_value_trace(tensor).node().kind() == "prim::Param"  # type: ignore[attr-defined]
 
 
 # The ONNX exporters.

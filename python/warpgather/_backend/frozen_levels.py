@@ -1,50 +1,77 @@
 """torch.jit.trace freezes sizes that pass through `torch.as_tensor` or `int`.
 
-Frozen levels would fit in the table of a larger image too, and give wrong numbers there. So a trace
-whose frozen levels fill the example's table is made to fail on any other number of pixels.
+Frozen shapes or starts would fit in the table of a larger image too, and give wrong numbers there.
+A graph does not show reliably what is frozen. So if the example's levels fill its table, the trace
+checks in each run that they still do.
 """
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+import itertools
+from typing import Any, NamedTuple, Sequence
+
+import torch
+from torch import Tensor
 
 from warpgather import _torch
 from warpgather._backend.operator import Operator
 
 
-def filled_pixels(operator: Operator, inputs: Sequence[Any]) -> int | None:
-    """Those of a sampler's table, which is its first input, if the levels have just as many."""
+class Filling(NamedTuple):
+    """How the example's levels fill its table."""
+
+    pixels: int
+    has_packed_starts: bool  # Starts are given, and each level follows the one before.
+
+
+def geometry_of(operator: Operator, inputs: Sequence[Any]) -> tuple[Any, Any]:
+    """A sampler's shapes and starts. Each is a tensor, a flat list or None."""
+    call = operator.arguments(*inputs)
+    shapes, starts = (getattr(call, name) for name in operator.geometry)
+    return (
+        call.shape_list if shapes is None else shapes,
+        call.start_list if starts is None else starts,
+    )
+
+
+def filling_of(operator: Operator, inputs: Sequence[Any]) -> Filling | None:
+    """For the forward pass of a sampler, whose first input is its table."""
     if not operator.geometry or "grad_output" in operator.arguments._fields:
         return None
-    call = operator.arguments(*inputs)
-    sides, tensor = call.shape_list, call.spatial_shapes
     with _torch.without_jit_tracing():
-        if tensor is not None:
-            sides = [] if tensor.is_meta else tensor.flatten().tolist()
-        pixels = sum(height * width for height, width in zip(sides[::2], sides[1::2]))
-        return pixels if call[0].shape[1:2] == (pixels,) else None
+        sides, starts = map(_numbers, geometry_of(operator, inputs))
+        areas = (height * width for height, width in zip(sides[::2], sides[1::2]))
+        *packed, pixels = itertools.accumulate(areas, initial=0)
+        if not packed or len(sides) % 2 or inputs[0].shape[1:2] != (pixels,):
+            return None
+    return Filling(pixels, starts == packed)
 
 
-def is_constant(handle: Any) -> bool:
-    """Whether a value of a TorchScript graph depends on none of its inputs."""
-    waiting = [handle]
-    seen: set[int] = set()
-    while waiting:
-        node = waiting.pop().node()
-        if node.kind() == "prim::Param" or list(node.blocks()):
-            return False
-        sources = {one.unique(): one for one in node.inputs() if one.unique() not in seen}
-        seen.update(sources)
-        waiting += sources.values()
-    return True
+def _numbers(given: Any) -> list[Any]:
+    if isinstance(given, Tensor):
+        return [] if given.is_meta else given.flatten().tolist()
+    return list(given or ())
 
 
 def held(operator: Operator, inputs: Sequence[Any]) -> Sequence[Any]:
-    """The inputs of a call under torch.jit.trace. An export to ONNX has a check of its own."""
-    pixels = filled_pixels(operator, inputs)
-    if pixels is None:
+    """The inputs of a call under torch.jit.trace. An export to ONNX has nodes of its own."""
+    filling = filling_of(operator, inputs)
+    if filling is None:
         return inputs
-    table, shapes = inputs[0], operator.arguments(*inputs).spatial_shapes
-    if shapes is not None and not is_constant(_torch.traced_value(shapes)):
+    table, (shapes, starts) = inputs[0], geometry_of(operator, inputs)
+    if not isinstance(shapes, Tensor):
+        return table.view(table.shape[0], filling.pixels, *table.shape[2:]), *inputs[1:]
+    if _torch.is_input_of_trace(shapes) or shapes.dtype not in (torch.int32, torch.int64):
         return inputs
-    return (table.view(table.shape[0], pixels, *table.shape[2:]), *inputs[1:])
+    areas = shapes.reshape(-1, 2).prod(1)
+    fits = areas.sum() == table.shape[1]
+    if filling.has_packed_starts:
+        if not isinstance(starts, Tensor):
+            with _torch.without_jit_tracing():
+                starts = torch.tensor(starts, device=shapes.device)
+        if starts.device == shapes.device:
+            fits = fits & (areas.cumsum(0) - areas == starts.flatten()).all()
+    # The kernels refuse sides of 0. Raising here would have to wait for a GPU.
+    checked, slot = list(inputs), operator.arguments._fields.index("spatial_shapes")
+    checked[slot] = shapes * fits.to(shapes.dtype)
+    return checked

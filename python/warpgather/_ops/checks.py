@@ -74,12 +74,14 @@ def _integer(op: str, name: str, given: Any) -> int:
     return given
 
 
-def pinned(tensor: Tensor, *windows: Any) -> Tensor:
-    """For torch.jit.trace, in which sizes are tensors, and `pair` freezes them. The trace of the
-    result has an index out of range where those in the windows are not the example's."""
-    sides = [one for w in windows for one in (w if isinstance(w, (tuple, list)) else [w])]
+def pinned(tensor: Tensor, *sizes: Any) -> Tensor:
+    """For torch.jit.trace, in which sizes are tensors, and reading them freezes them. The trace of
+    the result has an index out of range where those sizes are not the example's."""
+    sides = [one for s in sizes for one in (s if isinstance(s, (tuple, list)) else [s])]
     for side in filter(torch.is_tensor, sides):
-        index = (side.cpu().long().view(1) - operator.index(side)).abs()
+        with _torch.without_jit_tracing():
+            frozen = side.to("cpu", torch.int64, copy=True).flatten()
+        index = (side.cpu().long().reshape(-1) - frozen).abs().sum(0, keepdim=True)
         tensor = tensor[torch.zeros_like(index).index_select(0, index)[0] :]
     return tensor
 

@@ -180,17 +180,16 @@ def _checked_triple(triple: Sequence[Any]) -> tuple[Tensor, list[list[list[int]]
             f"{_OP}: spatial_shapes must describe the {features.shape[1]} pixels of features with "
             f"sides from 1, but describes {pixels}: {cameras}"
         )
-    return features, cameras
+    return features if checks.can_read_sizes() else checks.pinned(features, shapes), cameras
 
 
 def _taken_apart(features: Tensor, cameras: list[list[list[int]]]) -> list[list[Tensor]]:
     runs = [(shapes, len(list(run))) for shapes, run in itertools.groupby(cameras)]
     areas = [[height * width for height, width in shapes] for shapes, _ in runs]
     tables = features.split([count * sum(a) for (_, count), a in zip(runs, areas)], 1)
-    return [
-        [
-            scale.unflatten(2, shape).movedim(4, 2)
-            for scale, shape in zip(table.unflatten(1, (count, sum(area))).split(area, 2), shapes)
-        ]
-        for table, (shapes, count), area in zip(tables, runs, areas)
-    ]
+    groups = []
+    for table, (shapes, count), area in zip(tables, runs, areas):
+        scales = _torch.unflatten(table, 1, (count, sum(area))).split(area, 2)
+        maps = [_torch.unflatten(scale, 2, shape) for scale, shape in zip(scales, shapes)]
+        groups.append([one.permute(0, 1, 4, 2, 3) for one in maps])
+    return groups

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from warpgather import _backend, _torch
 from warpgather._backend.c_interface import glue, sampling
+from warpgather._ops import checks
 from warpgather._ops.geometry import Shapes, Starts, split_shapes, split_starts
 from warpgather._ops.ms_deform_attn import Call, around_reference_points, passes, points_for
 from warpgather._ops.projections import Projected
@@ -30,8 +32,10 @@ class Setting(NamedTuple):
 def by_head(projected: Projected, setting: Setting) -> tuple[Tensor, Tensor, Tensor]:
     """The masked value, the offsets and the logits, in the shapes that the operator takes."""
     value, samples = _masked(projected.value, setting), setting.samples
+    # ONNX Runtime would make -1 of a traced size, and then refuse an empty batch.
+    width = value.shape[2] if checks.can_read_sizes() else operator.index(value.shape[2])
     return (
-        _torch.unflatten(value, 2, (samples[0], value.shape[2] // samples[0])),
+        _torch.unflatten(value, 2, (samples[0], width // samples[0])),
         _torch.unflatten(projected.offsets, 2, (*samples, 2)),
         _torch.unflatten(projected.logits, 2, samples),
     )

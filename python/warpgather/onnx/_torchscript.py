@@ -15,8 +15,8 @@ from torch import Tensor
 from warpgather import _torch
 from warpgather._backend import frozen_levels
 from warpgather._backend.operator import Operator
-from warpgather.onnx import _graph, _tables, _target
-from warpgather.onnx._graph import INT64, Value, op
+from warpgather.onnx import _frozen_levels, _graph, _tables, _target
+from warpgather.onnx._graph import INT64, Value
 
 # So many leading axes may be dynamic: the batch, and the queries or pixels. A model's parameters
 # fix the others.
@@ -33,9 +33,9 @@ def record(operator: Operator, kernel: Callable[..., Any], inputs: Sequence[Any]
         translate()  # Now, or the exporter would first complain of the random signs.
     with _torch.without_jit_tracing():
         described = [_described(operator, *one) for one in zip(operator.arguments._fields, inputs)]
-    pixels = frozen_levels.filled_pixels(operator, inputs)
+    filling = frozen_levels.filling_of(operator, inputs)
     tensors = [one for one in inputs if isinstance(one, Tensor)]
-    return _Nodes.apply(_Call(operator, kernel, translate, described, pixels), *tensors)
+    return _Nodes.apply(_Call(operator, kernel, translate, described, filling), *tensors)
 
 
 def _described(operator: Operator, name: str, item: Any) -> Any:
@@ -46,30 +46,18 @@ def _described(operator: Operator, name: str, item: Any) -> Any:
     return Value(None, item.dtype, shape)
 
 
-def _held_to(table: Value, pixels: int) -> Value:
-    """Makes the file fail on a table of other pixels, by an index that is then out of range.
-
-    A Reshape to those pixels would not do, since optimisers assume that sizes agree.
-    """
-    index = op.Abs(op.Sub(_graph.vector(_graph.size(table, 1)), [pixels]))
-    zero = op.Gather(_graph.vector(0), index, axis=0)
-    return Value(op.Reshape(table, op.Add(op.Shape(table), zero)).handle, table.dtype, table.shape)
-
-
 @dataclass
 class _Call:
     operator: Operator
     kernel: Callable[..., Any]
     translate: Callable[..., Any]
     inputs: Sequence[Any]  # A tensor is a Value without a handle.
-    filled_pixels: int | None
+    filling: frozen_levels.Filling | None
 
     def nodes(self, *inputs: Any) -> Any:
-        if self.filled_pixels is not None:
-            shapes = self.operator.arguments(*inputs).spatial_shapes
-            if shapes is None or frozen_levels.is_constant(shapes.handle):
-                inputs = (_held_to(inputs[0], self.filled_pixels), *inputs[1:])
-        return self.translate(*inputs)
+        if self.filling is None:
+            return self.translate(*inputs)
+        return self.translate(*_frozen_levels.held(self.operator, inputs, self.filling))
 
     def inputs_with(self, tensors: Sequence[Any], fill: Callable[[Value, Any], Any]) -> list[Any]:
         rest = iter(tensors)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from exporting import export_by_tracing, open_session, run
-from frozen_sizes import FROZEN, attend
+from frozen_sizes import FREE, FROZEN, attend, taken_apart
 from onnx_forms import assert_within_rounding
 
 import warpgather as wg
@@ -28,17 +28,25 @@ def test_a_trace_takes_other_batches_but_refuses_larger_maps(name):
     traced = torch.jit._trace.trace(FROZEN[name], torch.randn(2, 4, 4, 6))
     other = torch.randn(3, 4, 4, 6)
     assert torch.equal(traced(other), FROZEN[name](other))
-    with pytest.raises(RuntimeError, match=r"out of (range|DATA bounds)|shape '\[2, 24,"):
+    with pytest.raises(RuntimeError, match=r"out of (range|DATA)|shape '\[2, 24,|spatial_shapes"):
         traced(torch.randn(2, 4, 8, 12))
 
 
-def test_a_trace_follows_shapes_that_are_not_frozen():
-    def function(maps):
-        return attend(maps, [maps.shape[2:]])
+@pytest.mark.parametrize("opset", [11, 16])
+@pytest.mark.parametrize("name", FREE)
+def test_sizes_that_are_not_frozen_may_change(name, opset):
+    function, example, larger = FREE[name], torch.randn(2, 4, 4, 6), torch.randn(3, 4, 8, 12)
+    assert torch.equal(torch.jit._trace.trace(function, example)(larger), function(larger))
+    session = open_session(export_by_tracing(function, [example], None, [[0, 2, 3]], opset))
+    assert_within_rounding(*run(session, [larger]), function(larger))
 
-    traced = torch.jit._trace.trace(function, torch.randn(2, 4, 4, 6))
-    larger = torch.randn(3, 4, 8, 12)
-    assert torch.equal(traced(larger), function(larger))
+
+def test_maps_that_are_taken_apart_refuse_other_sides_with_as_many_pixels():
+    example, turned = torch.randn(2, 4, 4, 6), torch.randn(2, 4, 6, 4)
+    with pytest.raises(RuntimeError, match=r"out of (range|DATA)"):
+        torch.jit._trace.trace(taken_apart, example)(turned)
+    with pytest.raises(Exception, match="running Gather node"):
+        run(open_session(export_by_tracing(taken_apart, [example], None, [[2, 3]])), [turned])
 
 
 @pytest.mark.parametrize("target", ["standard", "fused"])
@@ -55,10 +63,12 @@ def test_fixed_shapes_in_each_dtype(onnx_library, dtype, target):
     torch.testing.assert_close(got, function(*inputs), atol=0.02, rtol=0.01)
 
 
-def test_shapes_that_are_not_frozen_may_leave_pixels_over():
+def test_shapes_that_are_inputs_may_leave_pixels_over():
     inputs = [torch.randn(2, 4, 4, 6), torch.tensor([(4, 6)])]
     session = open_session(export_by_tracing(attend, inputs, dynamic_axes=[[2, 3]]))
+    traced = torch.jit._trace.trace(attend, inputs)
     inputs = [torch.randn(2, 4, 8, 12), torch.tensor([(5, 7)])]
+    assert torch.equal(traced(*inputs), attend(*inputs))
     assert_within_rounding(*run(session, inputs), attend(*inputs))
 
 

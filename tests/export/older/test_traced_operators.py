@@ -3,6 +3,7 @@
 import functools
 import io
 
+import onnxruntime
 import pytest
 import torch
 from exporting import custom_nodes, export_by_tracing, open_session, run
@@ -130,6 +131,24 @@ def test_from_opset_14_there_may_be_no_queries_or_images(opset):
     model = export_by_tracing(attend, make_inputs()[:3], None, [[0], [0, 1], [0, 1]], opset)
     for inputs in (make_inputs(2, 0)[:3], make_inputs(0, 4)[:3]):
         assert_within_rounding(*run(open_session(model), inputs), attend(*inputs))
+
+
+@pytest.mark.skipif(
+    onnxruntime.__version__.startswith("1.19."), reason="its FusedMatMul refuses an empty batch"
+)
+def test_the_layer_may_have_no_queries_or_images():
+    layer = wg.nn.MSDeformAttn(16, 1, 2, 3).requires_grad_(False)
+
+    def model(query, points, pixels):
+        return layer(query, points, pixels, [(4, 6)])
+
+    def inputs(batch, queries):
+        shapes = (batch, queries, 16), (batch, queries, 1, 2), (batch, 24, 16)
+        return [torch.rand(shape) for shape in shapes]
+
+    session = open_session(export_by_tracing(model, inputs(2, 5), None, [[0, 1], [0, 1], [0]]))
+    for others in (inputs(2, 0), inputs(0, 5)):
+        assert_within_rounding(*run(session, others), model(*others))
 
 
 def test_a_module_that_is_already_traced_is_refused():
