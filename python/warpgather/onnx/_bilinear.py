@@ -75,7 +75,8 @@ def _cell(coordinate: Value, side: Size, real: torch.dtype) -> tuple[Value, Valu
     """Along one axis: the first pixel in the padded map, and the share of the next, which has an
     axis for the channels."""
     length, half = cast(vector(side), real), constant(0.5, real)
-    pixel = op.Sub(op.Mul(op.Add(coordinate, constant(1.0, real)), op.Mul(length, half)), half)
+    # onnxslim would truncate half of the length.
+    pixel = op.Sub(op.Mul(op.Mul(op.Add(coordinate, constant(1.0, real)), half), length), half)
     pixel = op.Min(op.Max(pixel, constant(-_BORDER, real)), length)
     first = op.Floor(pixel)
     share = op.Unsqueeze(op.Sub(pixel, first), [3])

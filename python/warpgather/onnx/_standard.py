@@ -91,7 +91,8 @@ def _bilinear_attention(
     images, one = product(batch, heads), constant(1.0, real)
 
     grid = op.Sub(op.Add(locations, locations), one)
-    is_near = op.Less(op.Abs(grid), op.Add(one, op.Div(one, cast(_sides(call, levels), real))))
+    # Not Div. onnxslim multiplies and divides sizes and constants as integers, even after a Cast.
+    is_near = op.Less(op.Abs(grid), op.Add(one, op.Reciprocal(cast(_sides(call, levels), real))))
     grid = op.Where(is_near, grid, constant(_OFF_THE_MAP, real))
     weights = op.Where(_both(is_near, batch, queries, heads, samples), weights, constant(0.0, real))
 
