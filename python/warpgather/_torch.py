@@ -168,7 +168,14 @@ def without_jit_tracing() -> Iterator[None]:
 
 
 def is_input_of_trace(tensor: Tensor) -> bool:
-    return torch._C._get_value_trace(tensor).node().kind() == "prim::Param"  # type: ignore[attr-defined]
+    """Or a cast, copy or view of one."""
+    node = torch._C._get_value_trace(tensor).node()  # type: ignore[attr-defined]
+    while node.kind().partition("::")[2] in _KEEP_NUMBERS:
+        node = next(node.inputs()).node()
+    return node.kind() == "prim::Param"
+
+
+_KEEP_NUMBERS = ("to", "type_as", "clone", "contiguous", "detach", "view", "reshape")
 
 
 # The ONNX exporters.

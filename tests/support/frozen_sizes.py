@@ -64,6 +64,7 @@ FROZEN = {
     "one level": lambda maps: two_levels(maps, lambda sizes: [sizes[0], [*map(int, sizes[1])]]),
     "listed starts": lambda maps: two_levels(maps, list, lambda s: [0, int(s[0][0] * s[0][1])]),
     "a tensor of starts": lambda m: two_levels(m, list, lambda s: starts_of(torch.as_tensor(s))),
+    "reversed starts": lambda maps: two_levels(maps, list, lambda s: [int(s[1][0] * s[1][1]), 0]),
     "maps taken apart": taken_apart,
     "a window": lambda maps: wg.max_pool2d(maps, maps.shape[2:]),
     "one side": lambda maps: wg.max_pool2d(maps, 2, maps.shape[3] // 2, return_indices=True)[1] / 1,

@@ -21,7 +21,7 @@ class Filling(NamedTuple):
     """How the example's levels fill its table."""
 
     pixels: int
-    has_packed_starts: bool  # Starts are given, and each level follows the one before.
+    order: list[int] | None  # That of the levels in the table, if their starts are given.
 
 
 def geometry_of(operator: Operator, inputs: Sequence[Any]) -> tuple[Any, Any]:
@@ -40,11 +40,14 @@ def filling_of(operator: Operator, inputs: Sequence[Any]) -> Filling | None:
         return None
     with _torch.without_jit_tracing():
         sides, starts = map(_numbers, geometry_of(operator, inputs))
-        areas = (height * width for height, width in zip(sides[::2], sides[1::2]))
-        *packed, pixels = itertools.accumulate(areas, initial=0)
-        if not packed or len(sides) % 2 or inputs[0].shape[1:2] != (pixels,):
+        areas = [height * width for height, width in zip(sides[::2], sides[1::2])]
+        if not areas or len(sides) % 2 or inputs[0].shape[1:2] != (sum(areas),):
             return None
-    return Filling(pixels, starts == packed)
+    if len(starts) != len(areas):
+        return Filling(sum(areas), None)
+    order = sorted(range(len(starts)), key=starts.__getitem__)
+    *packed, pixels = itertools.accumulate((areas[level] for level in order), initial=0)
+    return Filling(pixels, order if sorted(starts) == packed else None)
 
 
 def _numbers(given: Any) -> list[Any]:
@@ -65,12 +68,14 @@ def held(operator: Operator, inputs: Sequence[Any]) -> Sequence[Any]:
         return inputs
     areas = shapes.reshape(-1, 2).prod(1)
     fits = areas.sum() == table.shape[1]
-    if filling.has_packed_starts:
-        if not isinstance(starts, Tensor):
-            with _torch.without_jit_tracing():
+    if filling.order is not None:
+        with _torch.without_jit_tracing():
+            order = torch.tensor(filling.order, device=shapes.device)
+            if not isinstance(starts, Tensor):
                 starts = torch.tensor(starts, device=shapes.device)
-        if starts.device == shapes.device:
-            fits = fits & (areas.cumsum(0) - areas == starts.flatten()).all()
+        if starts.device == shapes.device and not _torch.is_input_of_trace(starts):
+            areas, starts = (one.flatten().index_select(0, order) for one in (areas, starts))
+            fits = fits & (areas.cumsum(0) - areas == starts).all()
     # The kernels refuse sides of 0. Raising here would have to wait for a GPU.
     checked, slot = list(inputs), operator.arguments._fields.index("spatial_shapes")
     checked[slot] = shapes * fits.to(shapes.dtype)

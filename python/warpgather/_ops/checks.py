@@ -76,13 +76,16 @@ def _integer(op: str, name: str, given: Any) -> int:
 
 def pinned(tensor: Tensor, *sizes: Any) -> Tensor:
     """For torch.jit.trace, in which sizes are tensors, and reading them freezes them. The trace of
-    the result has an index out of range where those sizes are not the example's."""
+    the result fails at other sizes than the example's, as `onnx/_frozen_levels.py` explains."""
     sides = [one for s in sizes for one in (s if isinstance(s, (tuple, list)) else [s])]
     for side in filter(torch.is_tensor, sides):
         with _torch.without_jit_tracing():
             frozen = side.to("cpu", torch.int64, copy=True).flatten()
-        index = (side.cpu().long().reshape(-1) - frozen).abs().sum(0, keepdim=True)
-        tensor = tensor[torch.zeros_like(index).index_select(0, index)[0] :]
+        gaps = torch.cat([side.cpu().long().reshape(-1) - frozen, frozen.new_zeros(1)])
+        index = (gaps.max() - gaps.min()).view(1)
+        one: Any = index[0] + 1
+        zero = torch.zeros_like(index).view(one, one).index_select(0, index).sum()
+        tensor = tensor[zero:]
     return tensor
 
 

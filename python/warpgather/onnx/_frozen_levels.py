@@ -11,23 +11,29 @@ from warpgather.onnx._graph import INT64, Value, op
 
 
 def held(operator: Operator, inputs: Sequence[Any], filling: Filling) -> Sequence[Any]:
-    """Makes the file fail where the levels do not fill the table, by an index out of range.
+    """Makes the file fail where the levels do not fill the table.
 
-    A Reshape to the levels' pixels would not do, since optimisers assume that sizes agree.
+    It has a Reshape to another size there, and an index out of range. Optimisers may remove the
+    Reshape, since they assume that sizes agree, and OpenVINO takes any index.
     """
     table, (shapes, starts) = inputs[0], geometry_of(operator, inputs)
     if _reads_inputs(shapes):
         return inputs
     pixels = _graph.vector(_graph.size(table, 1))
     if not isinstance(shapes, Value):
-        misfit = op.Sub(pixels, [filling.pixels])
-    elif filling.has_packed_starts and not _reads_inputs(starts):
+        gaps = op.Sub(pixels, [filling.pixels])
+    elif filling.order is not None and not _reads_inputs(starts):
         starts = _flat(starts) if isinstance(starts, Value) else _graph.vector(*starts)
-        ends = op.Concat(_graph.vector(0), op.Add(starts, _areas(shapes)), axis=0)
-        misfit = op.ReduceSum(op.Abs(op.Sub(op.Concat(starts, pixels, axis=0), ends)), [0])
+        starts, areas = (_graph.select(one, 0, filling.order) for one in (starts, _areas(shapes)))
+        ends = op.Concat(_graph.vector(0), op.Add(starts, areas), axis=0)
+        gaps = op.Sub(op.Concat(starts, pixels, axis=0), ends)
     else:
-        misfit = op.Sub(pixels, op.ReduceSum(_areas(shapes), [0]))
-    zero = op.Gather(_graph.vector(0), op.Abs(misfit), axis=0)
+        gaps = op.Sub(pixels, op.ReduceSum(_areas(shapes), [0]))
+    # OpenVINO would drop an Abs of sizes, and onnxslim would take an Equal of them for false.
+    gaps = op.Concat(gaps, _graph.vector(0), axis=0)
+    misfit = op.Sub(op.ReduceMax(gaps), op.ReduceMin(gaps))
+    square = op.Reshape(_graph.vector(0), op.Add(misfit, [1, 1]))  # One free axis would become -1.
+    zero = op.ReduceSum(op.Gather(square, misfit, axis=0), [1], keepdims=0)
     same = op.Reshape(table, op.Add(op.Shape(table), zero))
     return Value(same.handle, table.dtype, table.shape), *inputs[1:]
 

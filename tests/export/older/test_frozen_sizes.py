@@ -3,7 +3,7 @@
 import pytest
 import torch
 from exporting import export_by_tracing, open_session, run
-from frozen_sizes import FREE, FROZEN, attend, taken_apart
+from frozen_sizes import FREE, FROZEN, attend, taken_apart, two_levels
 from onnx_forms import assert_within_rounding
 
 import warpgather as wg
@@ -19,7 +19,7 @@ def test_a_file_takes_other_batches_but_refuses_larger_maps(onnx_library, name, 
     model = export_by_tracing(function, [torch.randn(2, 4, 4, 6)], target, [[0, 2, 3]], opset)
     session = open_session(model, onnx_library)
     assert_within_rounding(*run(session, [other]), function(other))
-    with pytest.raises(Exception, match="running Gather node"):
+    with pytest.raises(Exception, match=r"running (Gather|Reshape) node"):
         run(session, [torch.randn(2, 4, 8, 12)])
 
 
@@ -28,7 +28,7 @@ def test_a_trace_takes_other_batches_but_refuses_larger_maps(name):
     traced = torch.jit._trace.trace(FROZEN[name], torch.randn(2, 4, 4, 6))
     other = torch.randn(3, 4, 4, 6)
     assert torch.equal(traced(other), FROZEN[name](other))
-    with pytest.raises(RuntimeError, match=r"out of (range|DATA)|shape '\[2, 24,|spatial_shapes"):
+    with pytest.raises(RuntimeError, match=r"is invalid for input|spatial_shapes\["):
         traced(torch.randn(2, 4, 8, 12))
 
 
@@ -43,9 +43,9 @@ def test_sizes_that_are_not_frozen_may_change(name, opset):
 
 def test_maps_that_are_taken_apart_refuse_other_sides_with_as_many_pixels():
     example, turned = torch.randn(2, 4, 4, 6), torch.randn(2, 4, 6, 4)
-    with pytest.raises(RuntimeError, match=r"out of (range|DATA)"):
+    with pytest.raises(RuntimeError, match="is invalid for input"):
         torch.jit._trace.trace(taken_apart, example)(turned)
-    with pytest.raises(Exception, match="running Gather node"):
+    with pytest.raises(Exception, match=r"running (Gather|Reshape) node"):
         run(open_session(export_by_tracing(taken_apart, [example], None, [[2, 3]])), [turned])
 
 
@@ -63,13 +63,32 @@ def test_fixed_shapes_in_each_dtype(onnx_library, dtype, target):
     torch.testing.assert_close(got, function(*inputs), atol=0.02, rtol=0.01)
 
 
-def test_shapes_that_are_inputs_may_leave_pixels_over():
-    inputs = [torch.randn(2, 4, 4, 6), torch.tensor([(4, 6)])]
-    session = open_session(export_by_tracing(attend, inputs, dynamic_axes=[[2, 3]]))
-    traced = torch.jit._trace.trace(attend, inputs)
-    inputs = [torch.randn(2, 4, 8, 12), torch.tensor([(5, 7)])]
-    assert torch.equal(traced(*inputs), attend(*inputs))
-    assert_within_rounding(*run(session, inputs), attend(*inputs))
+def check_on_others(function, example, others, axes):
+    assert torch.equal(torch.jit._trace.trace(function, example)(*others), function(*others))
+    session = open_session(export_by_tracing(function, example, dynamic_axes=[axes]))
+    assert_within_rounding(*run(session, others), function(*others))
+
+
+@pytest.mark.parametrize("cast", [lambda one: one, lambda one: one.to("cpu").int().view(-1, 2)])
+def test_shapes_that_are_inputs_may_leave_pixels_over(cast):
+    example = [torch.randn(2, 4, 4, 6), torch.tensor([(4, 6)])]
+    others = [torch.randn(2, 4, 8, 12), torch.tensor([(5, 7)])]
+    check_on_others(lambda maps, shapes: attend(maps, cast(shapes)), example, others, [2, 3])
+
+
+def test_starts_that_are_inputs_may_change_their_order():
+    def function(maps, starts):
+        return two_levels(maps, torch.as_tensor, lambda _: starts)
+
+    maps = torch.randn(2, 4, 4, 6)
+    check_on_others(function, [maps, torch.tensor([0, 24])], [maps, torch.tensor([6, 0])], [0])
+
+
+def test_an_example_with_spare_pixels_is_not_checked():
+    def function(maps):
+        return attend(maps, [(maps.shape[2] // 2 * 2, maps.shape[3])])
+
+    check_on_others(function, [torch.randn(2, 4, 5, 6)], [torch.randn(2, 4, 7, 8)], [2, 3])
 
 
 def test_points_per_level_may_be_sizes():
