@@ -67,18 +67,17 @@ def register(operator: Operator) -> Callable[..., Any]:
         return run(*inputs)
 
     def run(*inputs: Any) -> Any:
-        records = _torch.is_jit_tracing() or (
-            torch.is_grad_enabled() and any(getattr(one, "requires_grad", False) for one in inputs)
-        )
         if transform := _torch.transform_in_progress():
             refuse(transform)
         if _torch.is_in_forward_mode() and _torch.any_has_tangent(inputs):
             refuse("forward mode")
-        if records and _torch.is_tracing_for_onnx():
-            return exporters.record_for_onnx(operator, kernel, inputs)
-        if records and _torch.is_jit_tracing():
+        if _torch.is_jit_tracing():
+            if _torch.is_tracing_for_onnx():
+                return exporters.record_for_onnx(operator, kernel, inputs)
             return function.apply(*frozen_levels.held(operator, inputs))
-        return function.apply(*inputs) if records else kernel(*inputs)
+        if torch.is_grad_enabled() and any(getattr(one, "requires_grad", False) for one in inputs):
+            return function.apply(*inputs)
+        return kernel(*inputs)
 
     return call
 

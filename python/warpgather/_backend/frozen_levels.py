@@ -41,12 +41,13 @@ def filling_of(operator: Operator, inputs: Sequence[Any]) -> Filling | None:
     with _torch.without_jit_tracing():
         sides, starts = map(_numbers, geometry_of(operator, inputs))
         areas = [height * width for height, width in zip(sides[::2], sides[1::2])]
-        if not areas or len(sides) % 2 or inputs[0].shape[1:2] != (sum(areas),):
+        pixels = sum(areas)
+        if not areas or len(sides) % 2 or inputs[0].shape[1:2] != (pixels,):
             return None
     if len(starts) != len(areas):
-        return Filling(sum(areas), None)
+        return Filling(pixels, None)
     order = sorted(range(len(starts)), key=starts.__getitem__)
-    *packed, pixels = itertools.accumulate((areas[level] for level in order), initial=0)
+    packed = list(itertools.accumulate((areas[level] for level in order[:-1]), initial=0))
     return Filling(pixels, order if sorted(starts) == packed else None)
 
 

@@ -11,6 +11,12 @@ import warpgather as wg
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
+def check_on_others(function, example, others, axes, opset=None):
+    assert torch.equal(torch.jit._trace.trace(function, example)(*others), function(*others))
+    session = open_session(export_by_tracing(function, example, None, [axes], opset))
+    assert_within_rounding(*run(session, others), function(*others))
+
+
 @pytest.mark.parametrize("target", ["standard", "fused"])
 @pytest.mark.parametrize("opset", [11, 16])
 @pytest.mark.parametrize("name", FROZEN)
@@ -35,10 +41,8 @@ def test_a_trace_takes_other_batches_but_refuses_larger_maps(name):
 @pytest.mark.parametrize("opset", [11, 16])
 @pytest.mark.parametrize("name", FREE)
 def test_sizes_that_are_not_frozen_may_change(name, opset):
-    function, example, larger = FREE[name], torch.randn(2, 4, 4, 6), torch.randn(3, 4, 8, 12)
-    assert torch.equal(torch.jit._trace.trace(function, example)(larger), function(larger))
-    session = open_session(export_by_tracing(function, [example], None, [[0, 2, 3]], opset))
-    assert_within_rounding(*run(session, [larger]), function(larger))
+    example, larger = [torch.randn(2, 4, 4, 6)], [torch.randn(3, 4, 8, 12)]
+    check_on_others(FREE[name], example, larger, [0, 2, 3], opset)
 
 
 def test_maps_that_are_taken_apart_refuse_other_sides_with_as_many_pixels():
@@ -61,12 +65,6 @@ def test_fixed_shapes_in_each_dtype(onnx_library, dtype, target):
     model = export_by_tracing(function, inputs, target, [[0, 1]])
     [got] = run(open_session(model, onnx_library), inputs)
     torch.testing.assert_close(got, function(*inputs), atol=0.02, rtol=0.01)
-
-
-def check_on_others(function, example, others, axes):
-    assert torch.equal(torch.jit._trace.trace(function, example)(*others), function(*others))
-    session = open_session(export_by_tracing(function, example, dynamic_axes=[axes]))
-    assert_within_rounding(*run(session, others), function(*others))
 
 
 @pytest.mark.parametrize("cast", [lambda one: one, lambda one: one.to("cpu").int().view(-1, 2)])

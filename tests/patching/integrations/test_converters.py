@@ -1,9 +1,8 @@
 """Programs that `wg.decompositions()` has lowered, in OpenVINO and in Core ML's converter."""
 
-import sys
-
 import pytest
 import torch
+from converting import in_openvino
 from onnx_forms import CAMERAS, LEVELS, STARTS
 from torch import nn
 
@@ -11,7 +10,6 @@ import warpgather as wg
 from warpgather._accuracy import relative_error
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-sys.modules.setdefault("openvino_telemetry", None)  # It must send nothing.
 SHAPES = [(2, 8, 12, 20), (2, 5, 8), (2, 5, 4), (2, 6, 10, 36)]
 
 
@@ -66,11 +64,8 @@ def lowered(request):
 
 
 def test_openvino_gives_our_numbers(lowered):
-    import openvino
-
     program, inputs, wanted = lowered
-    exactly = {"INFERENCE_PRECISION_HINT": "f32"}
-    compiled = openvino.compile_model(openvino.convert_model(program), "CPU", exactly)
+    compiled = in_openvino(program)
     for got, want in zip(compiled([x.numpy() for x in inputs]).to_tuple(), wanted, strict=True):
         assert relative_error(torch.from_numpy(got), want) <= 2e-5
 
